@@ -1,0 +1,85 @@
+"""What all models share: camelCase on the wire, and rules that the API server and Python both enforce."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, GetJsonSchemaHandler, model_validator
+from pydantic.alias_generators import to_camel
+from pydantic_core import CoreSchema, core_schema
+
+GROUP = "slurmtune.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One check, written in CEL for the API server and in Python for files that never meet one.
+
+    It goes in a model's `rules`, or in the `Annotated` type of a field.
+    """
+
+    message: str
+    cel: str
+    holds: Callable[[Any], object]
+
+    def check(self, value: Any) -> Any:
+        if not self.holds(value):
+            raise ValueError(self.message)
+        return value
+
+    def add_to(self, schema: dict[str, Any]) -> dict[str, Any]:
+        schema.setdefault("x-kubernetes-validations", []).append({"rule": self.cel, "message": self.message})
+        return schema
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_after_validator_function(self.check, handler(source))
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return self.add_to(handler(schema))
+
+
+def matching(pattern: str, message: str) -> Rule:
+    """A rule for a string. Unlike a bare pattern, it tells the user what to write."""
+    return Rule(message, f"self.matches(r'^({pattern})$')", re.compile(pattern).fullmatch)
+
+
+def _publish_rules(schema: dict[str, Any], model: type["Model"]) -> None:
+    for rule in model.rules:
+        rule.add_to(schema)
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        json_schema_extra=_publish_rules,
+    )
+
+    rules: ClassVar[tuple[Rule, ...]] = ()
+
+    @model_validator(mode="after")
+    def _follow_rules(self) -> Self:
+        for rule in self.rules:
+            rule.check(self)
+        return self
+
+    def wire(self) -> dict[str, Any]:
+        """The JSON form, as Kubernetes stores it."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+    def choices(self, of: "type[Model] | None" = None) -> dict[str, Any]:
+        """What differs from the defaults, so that a field added by a later release changes no digest."""
+        return self.model_dump(mode="json", exclude_defaults=True, include=set(of.model_fields) if of else None)
+
+
+def digest(value: object) -> str:
+    """A short, stable name for JSON data."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,130 @@
+"""CustomResourceDefinitions, generated from the models."""
+
+import json
+from typing import Any
+
+from slurmtune_api.base import GROUP, VERSION, Model
+from slurmtune_api.profile import SlurmProfile
+from slurmtune_api.run import FineTuneRun
+
+Schema = dict[str, Any]
+_AGE = {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}
+
+
+def definitions() -> dict[str, Schema]:
+    """Each definition by its file's name."""
+    run_columns = [
+        _column("State", ".status.state"),
+        _column("Reason", ".status.reason"),
+        _column("Progress", ".status.display.progress"),
+        _column("GPU-Hours", ".status.display.gpuHours"),
+        _column("Accuracy", ".status.display.accuracy"),
+        _column("Valid-Calls", ".status.display.validCalls"),
+        _AGE,
+        _column("Job", ".status.display.job", wide=True),
+        _column("ETA", ".status.progress.eta", wide=True),
+        _column("Adapter", ".status.adapterPath", wide=True),
+        _column("Message", ".status.message", wide=True),
+    ]
+    profile_columns = [
+        _column("Ready", '.status.conditions[?(@.type=="Ready")].status'),
+        _column("Slurm", ".status.slurmVersion"),
+        _column("API", ".status.apiVersion"),
+        _AGE,
+        _column("Message", '.status.conditions[?(@.type=="Ready")].message', wide=True),
+    ]
+    return {
+        "finetuneruns.yaml": _definition(FineTuneRun, "Namespaced", ["ftr"], run_columns),
+        "slurmprofiles.yaml": _definition(SlurmProfile, "Cluster", [], profile_columns),
+    }
+
+
+def _column(name: str, path: str, *, wide: bool = False) -> Schema:
+    return {"name": name, "type": "string", "jsonPath": path} | ({"priority": 1} if wide else {})
+
+
+def _definition(model: type[Model], scope: str, short_names: list[str], columns: list[Schema]) -> Schema:
+    singular = model.__name__.lower()
+    source = model.model_json_schema()
+    spec, status = (_structural(source["properties"][part], source["$defs"]) for part in ("spec", "status"))
+    _drop_rules(status)
+    # With no status at all, Flux and Helm would take a new run for a finished one.
+    status["default"] = {"observedGeneration": -1}
+    schema = {
+        "description": source["description"],
+        "type": "object",
+        "required": ["spec"],
+        "properties": {
+            "apiVersion": {"type": "string"},
+            "kind": {"type": "string"},
+            "metadata": {"type": "object"},
+            "spec": spec,
+            "status": status,
+        },
+    }
+    names = {"kind": model.__name__, "singular": singular, "plural": f"{singular}s", "categories": ["slurmtune"]}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{singular}s.{GROUP}"},
+        "spec": {
+            "group": GROUP,
+            "scope": scope,
+            "names": names | ({"shortNames": short_names} if short_names else {}),
+            "versions": [
+                {
+                    "name": VERSION,
+                    "served": True,
+                    "storage": True,
+                    "subresources": {"status": {}},
+                    "additionalPrinterColumns": columns,
+                    "schema": {"openAPIV3Schema": schema},
+                }
+            ],
+        },
+    }
+
+
+def _structural(node: Schema, shared: Schema) -> Schema:
+    """Rewrite pydantic's JSON Schema in the subset that Kubernetes accepts."""
+    node = _one_type(node, shared)
+    node.pop("title", None)
+    # Defaults are described, not stored: an object stays as its author wrote it.
+    default = node.pop("default", None)
+    if "description" in node:
+        node["description"] = " ".join(node["description"].split())
+        if default not in (None, [], "") and not isinstance(default, dict):
+            node["description"] += f" Default: {default if isinstance(default, str) else json.dumps(default)}."
+    if "const" in node:
+        node["enum"] = [node.pop("const")]
+    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if exclusive in node:
+            node[bound], node[exclusive] = node[exclusive], True
+    if node.get("additionalProperties") is True:
+        node["x-kubernetes-preserve-unknown-fields"] = node.pop("additionalProperties")
+    for nested in {"items", "additionalProperties"} & node.keys():
+        node[nested] = _structural(node[nested], shared)
+    if "properties" in node:
+        node["properties"] = {name: _structural(child, shared) for name, child in node["properties"].items()}
+    return dict(sorted(node.items(), key=lambda entry: (entry[0] == "properties", entry[0])))
+
+
+def _one_type(node: Schema, shared: Schema) -> Schema:
+    node = dict(node)
+    if reference := node.pop("$ref", None):
+        return dict(shared[reference.rsplit("/", 1)[1]]) | node
+    options = [option for option in node.pop("anyOf", []) if option.get("type") != "null"]
+    if len(options) == 1:
+        return _one_type(options[0], shared) | node
+    if [option["type"] for option in options] == ["integer", "string"]:
+        return node | {"x-kubernetes-int-or-string": True, "maxLength": options[1]["maxLength"]}
+    if options:
+        return node | {"type": "string", "enum": [v for o in options for v in o.get("enum", [o.get("const")])]}
+    return node
+
+
+def _drop_rules(node: Schema) -> None:
+    """Only the operator writes status, and rules in its unbounded lists would exceed CEL's cost limit."""
+    node.pop("x-kubernetes-validations", None)
+    for child in [*node.get("properties", {}).values(), *([node["items"]] if "items" in node else [])]:
+        _drop_rules(child)

@@ -1,0 +1,160 @@
+"""SlurmProfile: the admin's description of a cluster, and of who may use it."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from slurmtune_api.base import API_VERSION, Model, Rule, matching
+from slurmtune_api.meta import Condition, Metadata
+from slurmtune_api.placement import EnvVar, JobResources, Scheduling, SecretKey
+from slurmtune_api.units import ClusterPath, Duration, KubernetesName, Size
+
+UserName = Annotated[str, Field(max_length=128), matching(r"\w[\w.@-]*", "must be a user name")]
+
+
+class SecretRef(Model):
+    namespace: KubernetesName
+    """The Secret's namespace."""
+    name: KubernetesName
+    """The Secret's name."""
+    key: SecretKey
+    """The key in that Secret."""
+
+
+class Slurm(Model):
+    rules = (
+        Rule(
+            "set exactly one of jwtKeySecretRef and tokenSecretRef",
+            "has(self.jwtKeySecretRef) != has(self.tokenSecretRef)",
+            lambda self: (self.jwt_key_secret_ref is None) != (self.token_secret_ref is None),
+        ),
+    )
+
+    url: Annotated[
+        str, Field(max_length=512), matching(r"https?://[^\s/@]+(/\S*)?", "must be a URL such as http://slurm:6820")
+    ]
+    """The address of slurmrestd."""
+    jwt_key_secret_ref: SecretRef | None = None
+    """Slurm's HS256 key. The operator signs a short-lived token for each tenant's user; jobs never see the key."""
+    token_secret_ref: SecretRef | None = None
+    """A ready-made token, which serves one user. It is read again when it changes."""
+
+
+class Tenant(Model):
+    namespace: Annotated[KubernetesName, Field(max_length=63)]
+    """Runs in this namespace may use the profile."""
+    user: UserName
+    """The Slurm user that their jobs run as. Whoever can create a run there has that user's access."""
+    account: Annotated[str, Field(min_length=1, max_length=128)] | None = None
+    """The Slurm account to charge. Default: the user's."""
+
+
+class Storage(Model):
+    root: ClusterPath
+    """Where results and logs go. All nodes must share it. {user} is filled in, here and below."""
+    scratch: ClusterPath | None = None
+    """Where checkpoints go. All nodes must share it. Default: root."""
+    cache: ClusterPath | None = None
+    """Where downloads and tokenised data go. All nodes must share it. Default: .cache under root."""
+
+
+class Runtime(Model):
+    python: ClusterPath
+    """A Python, 3.11 or later, that has the packages of the trainer extra. {user} is filled in."""
+
+
+class Gpus(Model):
+    type: Annotated[str, Field(min_length=1, max_length=64)] | None = None
+    """What the GPUs are called in messages, such as H200. To choose among kinds, use scheduling."""
+    per_node: int = Field(8, ge=1, le=1024)
+    """GPUs in one node."""
+    memory: Size | None = None
+    """The memory of one GPU. With it, a model that cannot fit is refused before GPUs are asked for."""
+    price_per_hour: float | None = Field(None, ge=0)
+    """The price of one GPU hour, for status.cost."""
+    emulated: bool = False
+    """Compute on CPUs, for test clusters whose GPUs are not real. Without it, a GPU job that finds none fails."""
+
+
+class StagePlacement(Model):
+    resources: JobResources = JobResources()
+    """Overrides the run's and the profile's resources for this stage."""
+    scheduling: Scheduling = Scheduling()
+    """Overrides the run's and the profile's scheduling for this stage. With partitions of its own, the stage
+    inherits no constraint or reservation."""
+
+
+class ProfileSpec(Model):
+    rules = (
+        Rule(
+            "tenants must list each namespace once",
+            "self.tenants.all(a, self.tenants.exists_one(b, b.__namespace__ == a.__namespace__))",
+            lambda self: len({tenant.namespace for tenant in self.tenants}) == len(self.tenants),
+        ),
+        Rule(
+            "slurm.tokenSecretRef serves one user, so all tenants must name the same; use jwtKeySecretRef for more",
+            "!has(self.slurm.tokenSecretRef) || self.tenants.all(t, t.user == self.tenants[0].user)",
+            lambda self: not self.slurm.token_secret_ref or len({tenant.user for tenant in self.tenants}) <= 1,
+        ),
+    )
+
+    slurm: Slurm
+    """How to reach Slurm."""
+    tenants: list[Tenant] = Field(max_length=256)
+    """Which namespaces may run here, and as whom. A namespace that is not listed gets nothing."""
+    storage: Storage
+    """Folders on the cluster's shared storage."""
+    runtime: Runtime
+    """The Python that jobs run in. The operator brings the trainer's own code."""
+    gpus: Gpus = Gpus()
+    """The cluster's GPUs."""
+    resources: JobResources = JobResources()
+    """Defaults for runs."""
+    scheduling: Scheduling = Scheduling()
+    """Defaults for runs. Its exclude always applies."""
+    env: list[EnvVar] = Field([], max_length=64)
+    """Environment variables for every job. Set PATH if srun and scontrol are not in a standard place."""
+    prepare: StagePlacement = StagePlacement()
+    """Placement of the prepare stage, which needs no GPU."""
+    evaluate: StagePlacement = StagePlacement()
+    """Placement of the evaluate stage, which takes one GPU."""
+    stop_grace: Duration = "5m"
+    """How long before its time limit a job is told to save, and how long a job that is stopped has to do so."""
+    hang_timeout: Duration = "20m"
+    """A GPU job that shows no progress for this long is ended and resumed. Loading the model must fit in it."""
+
+    def tenant(self, namespace: str) -> Tenant | None:
+        return next((tenant for tenant in self.tenants if tenant.namespace == namespace), None)
+
+
+class ProfileStatus(Model):
+    slurm_version: str | None = None
+    """Slurm's release."""
+    api_version: str | None = None
+    """The version of slurmrestd's API in use."""
+    conditions: list[Condition] = []
+    """Ready: Slurm answers with the profile's credentials."""
+    observed_generation: int = -1
+    """The generation of the spec that this status is about."""
+
+
+class SlurmProfile(Model):
+    """A Slurm cluster, its storage, and the namespaces that may use it."""
+
+    api_version: Annotated[str, matching(API_VERSION, f"must be {API_VERSION}")] = API_VERSION
+    kind: Literal["SlurmProfile"] = "SlurmProfile"
+    metadata: Metadata
+    spec: ProfileSpec
+    """What the admin declares."""
+    status: ProfileStatus = ProfileStatus()
+    """What the operator found."""
+
+
+class Connection(Model):
+    slurm: Slurm
+    """The endpoint and its credentials."""
+    user: str
+    """The Slurm user."""
+
+    def __hash__(self) -> int:
+        return hash((self.slurm.url, self.user))

@@ -1,0 +1,41 @@
+"""What a job tells the operator, through its Slurm Comment.
+
+Every Slurm user can read a Comment, and the job's user can forge one. So a report holds no row's content and no
+secret, and the operator takes no path from it.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, ValidationError
+
+from slurmtune_api.base import Model
+from slurmtune_api.results import Count, DataSummary, Failure, Progress, Scores
+
+
+class LedgerEntry(Model):
+    """What a job wrote to disk about itself, read back after Slurm forgot it."""
+
+    seconds: float = Field(0, ge=0)
+    exit_code: int | None = None
+
+
+class Report(Model):
+    v: Literal[1] = 1
+    final: bool = False
+    next: Literal["train", "evaluate", "done"] | None = None
+    fingerprint: Annotated[str, Field(pattern="^[0-9a-f]{16}$")] | None = None
+    checkpoint_step: Count | None = None
+    data: DataSummary | None = None
+    progress: Progress | None = None
+    scores: Scores | None = None
+    reason: Annotated[str, Field(pattern="^[A-Za-z]{1,48}$")] | None = None
+    message: str | None = None
+    failure: Failure | None = None
+    recovered: LedgerEntry | None = None
+
+
+def read_report(comment: str) -> Report | None:
+    try:
+        return Report.model_validate_json(comment)
+    except ValidationError:
+        return None

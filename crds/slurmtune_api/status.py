@@ -1,0 +1,186 @@
+"""A run's status: what users read, and the operator's own record of where the work stands."""
+
+from datetime import datetime
+from typing import Literal
+
+from slurmtune_api.base import Model
+from slurmtune_api.meta import Condition
+from slurmtune_api.profile import Connection
+from slurmtune_api.results import DataSummary, Failure, Progress, Scores, Stage
+
+State = Literal["Pending", "Preparing", "Queued", "Training", "Evaluating", "Suspended", "Succeeded", "Failed"]
+
+
+class Note(Model):
+    reason: str
+    """One word."""
+    message: str
+    """A sentence with the cause and what to do."""
+
+
+class OpenJob(Model):
+    connection: Connection
+    """Where and as whom the job was submitted, so that no edit can orphan it."""
+    seal: str = ""
+    """Shows that the operator wrote the connection."""
+    time_limit_minutes: int
+    """The job's time limit."""
+    stop_grace_seconds: int
+    """How long the job has to save when it is stopped."""
+    price_per_hour: float | None = None
+    """The price of a GPU hour when it was submitted."""
+    budget: float | None = None
+    """The run's budget, if that is what limits the job's time."""
+    recovers: bool = False
+    """The job only reads how the one before it ended, because Slurm no longer knows."""
+    slurm_submit_time: datetime | None = None
+    """When Slurm took the job. It tells the job from another with the same id, even after a rename."""
+    stop_requested_at: datetime | None = None
+    """When the operator decided to stop it."""
+
+
+class JobRecord(Model):
+    id: int
+    """Slurm's job id."""
+    name: str
+    """Slurm's job name."""
+    sequence: int
+    """The job's place among all jobs of this resource."""
+    stage: Stage
+    """The stage that it runs."""
+    attempt: int
+    """Which try at that stage it is, for its recipe."""
+    recipe: str
+    """A digest of the recipe that it was submitted with."""
+    user: str
+    """The Slurm user that it runs as."""
+    state: str = "PENDING"
+    """Slurm's state, or LOST if Slurm forgot the job before its end was seen."""
+    outcome: str | None = None
+    """How it ended: Completed, Stopped, or the reason of its failure."""
+    gpus: int
+    """GPUs that it holds."""
+    gpu_hours: float = 0
+    """GPUs times the time that Slurm allocated."""
+    nodes: str | None = None
+    """Nodes that it ran on."""
+    submit_time: datetime
+    """When it was submitted."""
+    start_time: datetime | None = None
+    """When it started."""
+    end_time: datetime | None = None
+    """When it ended."""
+    open: OpenJob | None = None
+    """What the operator needs until the job's outcome and hours are settled."""
+
+
+class Inputs(Model):
+    recipe: str = ""
+    """A digest of the recipe."""
+    evaluation: str = ""
+    """A digest of the evaluation."""
+    placement: str = ""
+    """A digest of the placement."""
+    rerun: str = ""
+    """The last value of the rerun annotation."""
+
+
+class Setbacks(Model):
+    counts: dict[str, int] = {}
+    """How often each reason has ended a job since the last progress."""
+    node_strikes: dict[str, int] = {}
+    """How many failed jobs each node is blamed for."""
+    last: Note | None = None
+    """Why the last job has to be repeated."""
+    retry_at: datetime | None = None
+    """The end of the back-off."""
+    fatal: Note | None = None
+    """Why the run has given up."""
+    spent_budget: float | None = None
+    """The budget that a job ran up against."""
+
+
+class Work(Model):
+    inputs: Inputs = Inputs()
+    """The spec that the work so far belongs to. An edit shows as a difference from it."""
+    next: Stage | Literal["done"] = "prepare"
+    """The stage to run, or to finish."""
+    pinned: bool = False
+    """Prepare keeps the fingerprint, and reads no input again."""
+    site: str | None = None
+    """A digest of the cluster, user and storage where the run was prepared."""
+    directory: str | None = None
+    """The run's folder there."""
+    code: str | None = None
+    """The copy of the trainer that prepare stored with the run."""
+    attempts: dict[str, int] = {}
+    """Jobs submitted for each stage of the current recipe."""
+    checkpoint_step: int = 0
+    """The newest checkpoint that a job has reported."""
+    setbacks: Setbacks = Setbacks()
+    """What has gone wrong since the last edit."""
+
+
+class Display(Model):
+    progress: str | None = None
+    """The PROGRESS column."""
+    gpu_hours: str | None = None
+    """The GPU-HOURS column."""
+    accuracy: str | None = None
+    """The ACCURACY column."""
+    valid_calls: str | None = None
+    """The VALID-CALLS column."""
+    job: str | None = None
+    """The JOB column."""
+
+
+class Outcome(Model):
+    state: State | None = None
+    """Where the run stands."""
+    reason: str | None = None
+    """One word for why it waits or failed: slurmtune's, or Slurm's own."""
+    message: str | None = None
+    """A sentence with the cause and what to do."""
+    fingerprint: str | None = None
+    """Names the recipe together with the content of its data, weights and tokenizer."""
+    gpu_hours: float = 0
+    """GPU hours of every job of this recipe, the running one too."""
+    cost: float | None = None
+    """Those hours at the profile's price."""
+    accuracy: float | None = None
+    """The tuned model's token accuracy on held-out rows, from 0 to 1."""
+    adapter_path: str | None = None
+    """The adapter's folder on the cluster. PEFT opens it as it is."""
+    scores: Scores | None = None
+    """The base and the tuned model on the same held-out rows."""
+
+
+class RunStatus(Outcome):
+    total_gpu_hours: float = 0
+    """GPU hours over the resource's life, earlier recipes too."""
+    log_path: str | None = None
+    """The newest job's log on the cluster."""
+    progress: Progress | None = None
+    """How far training has come."""
+    data: DataSummary | None = None
+    """What prepare found in the data."""
+    failure: Failure | None = None
+    """Where the last failure began."""
+    jobs: list[JobRecord] = []
+    """The newest 20 Slurm jobs, oldest first."""
+    history: list[Outcome] = []
+    """The newest 5 outcomes of earlier recipes, oldest first."""
+    conditions: list[Condition] = []
+    """Ready once succeeded; Reconciling while work goes on; Stalled when failed or out of budget; Suspended;
+    SlurmReachable, which is False during an outage."""
+    observed_generation: int = -1
+    """The generation of the spec that this status is about."""
+    display: Display = Display()
+    """Values formatted for kubectl get."""
+    work: Work = Work()
+    """The operator's own record. It is no part of the API."""
+
+    @property
+    def open_job(self) -> JobRecord | None:
+        """The newest job whose outcome is not settled yet."""
+        return next((job for job in reversed(self.jobs) if job.open), None)
