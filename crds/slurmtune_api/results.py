@@ -40,6 +40,12 @@ class Progress(Model):
     activity: str | None = None
     """What the job is doing when it is not taking steps."""
 
+    def sentence(self) -> str:
+        parts = [f"Step {self.step} of {self.total_steps}"]
+        parts += [f"loss {self.loss:.4f}"] if self.loss is not None else []
+        parts += [f"about {self.eta} left"] if self.eta else []
+        return ", ".join(parts)
+
 
 class Metrics(Model):
     loss: float

@@ -6,6 +6,7 @@ from typing import Literal
 from slurmtune_api.base import Model
 from slurmtune_api.meta import Condition
 from slurmtune_api.profile import Connection
+from slurmtune_api.report import Report
 from slurmtune_api.results import DataSummary, Failure, Progress, Scores, Stage
 
 State = Literal["Pending", "Preparing", "Queued", "Training", "Evaluating", "Suspended", "Succeeded", "Failed"]
@@ -184,3 +185,21 @@ class RunStatus(Outcome):
     def open_job(self) -> JobRecord | None:
         """The newest job whose outcome is not settled yet."""
         return next((job for job in reversed(self.jobs) if job.open), None)
+
+    def absorb(self, report: Report, directory: str) -> None:
+        """Take over what a job reported. The adapter's path is derived, since a report could forge one."""
+        self.fingerprint = report.fingerprint or self.fingerprint
+        self.data = report.data or self.data
+        if report.progress:
+            counts = report.progress if report.progress.total_steps else self.progress or report.progress
+            self.progress = counts.model_copy(update={"activity": report.progress.activity})
+        if report.next:
+            self.adapter_path = None if report.next == "train" else f"{directory}/{self.fingerprint}/adapter"
+            self.scores = report.scores
+            self.accuracy = report.scores.tuned.accuracy if report.scores else None
+
+    def verdict(self) -> str:
+        if not self.scores:
+            return "Trained. No rows were held out, so there are no scores."
+        base, tuned = self.scores.base, self.scores.tuned
+        return f"Accuracy went from {base.accuracy:.1%} to {tuned.accuracy:.1%} on {self.scores.rows} held-out rows."

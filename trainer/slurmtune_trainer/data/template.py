@@ -1,0 +1,106 @@
+"""The chat template that a run trains with. It is saved with the adapter, so serving renders the same text."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+from jinja2 import TemplateError
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from trl.chat_template_utils import add_response_schema, get_training_chat_template, supports_tool_calling
+
+from slurmtune_api.recipe import Recipe
+from slurmtune_trainer.data.conversation import Json
+from slurmtune_trainer.data.store import CallSyntax
+from slurmtune_trainer.errors import InputError, first_line
+
+_PLAIN = (
+    "{{ bos_token or '' }}{% for message in messages %}"
+    "{{ message['role'] | capitalize ~ ':\\n' ~ message['content'] }}"
+    "{{ eos_token ~ '\\n' if message['role'] == 'assistant' else '\\n\\n' }}"
+    "{% endfor %}{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
+)
+_PROBE = "probe7f3a"
+_QUESTION = {"role": "user", "content": "?"}
+
+
+@dataclass(frozen=True)
+class Template:
+    tokenizer: PreTrainedTokenizerBase
+    variables: Json
+    call_syntax: CallSyntax = "native"
+
+    def render(self, messages: list[Json], tools: list[Json] | None = None, *, prompt: bool = False) -> str:
+        text = self.tokenizer.apply_chat_template(
+            messages,
+            tools=[*tools] if tools else None,
+            add_generation_prompt=prompt,
+            tokenize=False,
+            **self.variables,
+        )
+        assert isinstance(text, str)
+        return text
+
+    def shows(self, messages: list[Json], tools: list[Json] | None = None) -> bool:
+        """Whether the probe word survives. Many templates drop what they do not know, in silence."""
+        try:
+            return _PROBE in self.render(messages, tools, prompt=True)
+        except TemplateError:
+            return False
+
+    def end_of_turn(self) -> str | None:
+        """The first special token after an answer."""
+        after = self.render([_QUESTION, {"role": "assistant", "content": _PROBE}]).rpartition(_PROBE)[2]
+        special = [token for token in self.tokenizer.get_added_vocab() if token.strip() and token in after]
+        return min(special, key=after.index, default=None)
+
+
+def training_template(model: Path, recipe: Recipe, has_tools: bool) -> Template:
+    tokenizer = _tokenizer(model, recipe.model.source)
+    if isinstance(named := tokenizer.chat_template, dict):
+        tokenizer.chat_template = named.get("tool_use") if has_tools and "tool_use" in named else named["default"]
+    tokenizer.chat_template = tokenizer.chat_template or _PLAIN
+    if not getattr(tokenizer, "response_template", None):
+        with suppress(ValueError):  # TRL knows no parser for this template
+            add_response_schema(tokenizer)
+    with suppress(ValueError):  # nor a variant for training, which keeps earlier turns as they were answered
+        tokenizer.chat_template = get_training_chat_template(tokenizer) or tokenizer.chat_template
+
+    own = Template(tokenizer, recipe.model.chat_template_kwargs)
+    try:
+        own.end_of_turn()
+    except (TemplateError, TypeError) as error:
+        raise InputError(
+            "InvalidModel", f"The chat template fails on a plain chat: {first_line(error)}. Check chatTemplateKwargs."
+        ) from error
+    has_system_role = own.shows([{"role": "system", "content": _PROBE}, _QUESTION])
+    if has_tools and recipe.data.tool_format == "json":
+        return _with_plain_tools(own, "json", has_system_role)
+    if (has_tools and not _renders_tools(own)) or not has_system_role:
+        return _with_plain_tools(own, "hermes", has_system_role)
+    return own
+
+
+def _tokenizer(model: Path, source: str) -> PreTrainedTokenizerBase:
+    try:
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    except (ValueError, OSError) as error:
+        raise InputError("InvalidModel", f"The tokenizer of {source} does not load: {first_line(error)}") from error
+    # With no tokenizer files, Transformers may build an empty tokenizer and say nothing.
+    if not (tokenizer.is_fast and tokenizer.eos_token and tokenizer.encode(_PROBE, add_special_tokens=False)):
+        raise InputError("InvalidModel", f"{source} needs a tokenizer.json, and an end-of-sequence token in it.")
+    return tokenizer
+
+
+def _renders_tools(template: Template) -> bool:
+    function = {"name": _PROBE, "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
+    offered = template.shows([_QUESTION], [{"type": "function", "function": function}])
+    return offered and supports_tool_calling(template.tokenizer)
+
+
+def _with_plain_tools(own: Template, syntax: CallSyntax, has_system_role: bool) -> Template:
+    settings = f"{{%- set call_syntax = '{syntax}' -%}}{{%- set has_system_role = {has_system_role} -%}}\n"
+    preamble = files("slurmtune_trainer.data").joinpath("tools.jinja").read_text(encoding="utf-8")
+    own.tokenizer.chat_template = f"{settings}{preamble}{own.tokenizer.chat_template}"
+    own.tokenizer.response_template = None  # it would parse the syntax that was just replaced
+    return Template(own.tokenizer, own.variables, syntax)

@@ -1,0 +1,61 @@
+"""How a stage ends short of its goal. Standard library only."""
+
+import errno
+import traceback
+from pathlib import Path
+
+from slurmtune_api.exits import Exit
+
+
+class StageError(Exception):
+    """An end that needs no traceback: the message says what happened and what to do."""
+
+    def __init__(self, code: Exit, message: str, *, reason: str | None = None, location: str | None = None) -> None:
+        super().__init__(f"{location}: {message}" if location else message)
+        self.code = code
+        self.reason = reason
+        self.location = location
+
+
+class InputError(StageError):
+    """A mistake in what the user gave, which another try would only repeat."""
+
+    def __init__(self, reason: str, message: str, *, location: str | None = None) -> None:
+        super().__init__(Exit.WRONG_INPUT, message, reason=reason, location=location)
+
+
+def explain(error: Exception) -> StageError | None:
+    """The known end that an exception amounts to, or None for a crash."""
+    if isinstance(error, StageError):
+        return error
+    # By name, so that this module needs no torch.
+    if type(error).__name__ == "OutOfMemoryError":
+        return StageError(
+            Exit.GPU_OUT_OF_MEMORY,
+            "The GPU ran out of memory even with one row at a time. "
+            "Lower data.maxLength, or use a smaller model or larger GPUs.",
+        )
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+        return StageError(Exit.HOST_OUT_OF_MEMORY, "The job ran out of host memory. Raise resources.memoryPerGpu.")
+    if is_disk_full(error):
+        where = getattr(error, "filename", None) or "the run's storage"
+        return StageError(Exit.DISK_FULL, f"There is no room left for {where}. Free some space.")
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
+        return StageError(Exit.NOT_WRITABLE, f"Cannot use {error.filename}: {error.strerror}. Fix its permissions.")
+    return None
+
+
+def is_disk_full(error: Exception) -> bool:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return True
+    # safetensors and pyarrow write outside Python, and pass on only the system's words.
+    return any(words in str(error) for words in ("No space left on device", "Disk quota exceeded"))
+
+
+def raised_at(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{'/'.join(Path(frame.filename).parts[-2:])}:{frame.lineno}"
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:200]

@@ -1,0 +1,93 @@
+"""Judging tool calls as a program that receives them would: nothing is repaired, renamed or coerced."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jsonschema import Draft202012Validator, SchemaError
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+from slurmtune_trainer.data.conversation import Json
+from slurmtune_trainer.data.store import Question
+
+
+@dataclass(frozen=True)
+class Reading:
+    tried: bool
+    """The answer looks like a call, well formed or not."""
+    calls: list[Any]
+    """Empty unless the whole answer parses."""
+
+
+Reader = Callable[[str], Reading]
+
+
+def read_hermes(answer: str) -> Reading:
+    bodies = re.findall(r"<tool_call>(.*?)</tool_call>", answer, re.DOTALL)
+    outside = re.sub(r"<tool_call>.*?</tool_call>", "", answer, flags=re.DOTALL)
+    try:
+        calls = [] if "tool_call>" in outside or "```" in outside else [json.loads(body) for body in bodies]
+    except ValueError:
+        calls = []
+    return Reading("<tool_call>" in answer, calls)
+
+
+def read_json_list(answer: str) -> Reading:
+    # The list is the answer's last line, or all of it: reasoning or a remark may come first.
+    start = re.search(r"^\s*\[\s*\{", answer, re.MULTILINE)
+    try:
+        return Reading(bool(start), json.loads(answer[start.start() :]) if start else [])
+    except ValueError:
+        return Reading(True, [])
+
+
+def is_valid(calls: list[Any], tools: list[Json]) -> bool:
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+    return bool(calls) and all(
+        isinstance(call, dict)
+        and call.keys() == {"name", "arguments"}
+        and isinstance(call["name"], str)
+        and call["name"] in schemas
+        and _fits(call["arguments"], schemas[call["name"]])
+        for call in calls
+    )
+
+
+def _fits(arguments: Any, schema: Json) -> bool:
+    if not isinstance(arguments, dict):
+        return False
+    # JSON Schema allows unknown keys by default, but a function does not.
+    strict = ({"additionalProperties": False} if "properties" in schema else {}) | schema
+    try:
+        Draft202012Validator.check_schema(strict)
+        # An empty registry: a $ref in a user's tool must never be fetched.
+        return Draft202012Validator(strict, registry=Registry()).is_valid(arguments)
+    except (SchemaError, Unresolvable):
+        return arguments.keys() <= set(schema.get("properties") or arguments)
+
+
+def is_exact(calls: list[Any], reference: list[Json]) -> bool:
+    return Counter(map(_canonical, calls)) == Counter(map(_canonical, reference))
+
+
+def _canonical(call: Any) -> str:
+    """2 and 2.0 are one number in JSON, while 1 and true are not, whatever Python says."""
+    whole_numbers = json.loads(json.dumps(call), parse_float=lambda n: int(f) if (f := float(n)).is_integer() else f)
+    return json.dumps(whole_numbers, sort_keys=True)
+
+
+def call_metrics(questions: Sequence[Question], answers: Sequence[str], read: Reader) -> dict[str, float]:
+    """Each metric that has at least one prompt behind it."""
+    judged: dict[str, list[bool]] = {"valid_calls": [], "exact_calls": [], "false_calls": []}
+    for question, answer in zip(questions, answers, strict=True):
+        if question.calls:
+            calls = read(answer).calls
+            judged["valid_calls"].append(is_valid(calls, question.tools))
+            judged["exact_calls"].append(is_exact(calls, question.calls))
+        elif question.tools:
+            judged["false_calls"].append(read(answer).tried)
+    return {name: round(sum(verdicts) / len(verdicts), 4) for name, verdicts in judged.items() if verdicts}

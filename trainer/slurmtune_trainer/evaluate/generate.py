@@ -1,0 +1,77 @@
+"""Greedy answers to prompts, in batches of like length."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import GenerationConfig, PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList
+
+from slurmtune_trainer.models import autocast
+from slurmtune_trainer.train.batches import longest_first, micro_batches
+
+_TOKEN_BUDGET = {"cuda": 65536, "cpu": 8192}
+
+
+class _Heartbeat(StoppingCriteria):
+    def __init__(self, beat: Callable[[], None]) -> None:
+        self._beat = beat
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> Any:
+        self._beat()
+        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+
+
+def generate(
+    model: PeftModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: Sequence[str],
+    stop_token: str,
+    max_new_tokens: int,
+    beat: Callable[[], None],
+) -> list[str]:
+    """Each answer as the model wrote it, with the token that ended it."""
+    stops = _stop_ids(model, tokenizer, stop_token)
+    # Replaced, not overridden: a model's own sampling and repetition penalty would bend the comparison.
+    model.get_base_model().generation_config = GenerationConfig(
+        do_sample=False, max_new_tokens=max_new_tokens, eos_token_id=stops, pad_token_id=stops[0]
+    )
+    encoded = [tokenizer.encode(prompt, add_special_tokens=False) for prompt in prompts]
+    lengths = [len(tokens) + max_new_tokens for tokens in encoded]
+    waiting = micro_batches(longest_first(lengths), lengths, _TOKEN_BUDGET[model.device.type])
+    answers = [""] * len(prompts)
+    while waiting:
+        batch = waiting.pop()
+        try:
+            written = _continue(model, [encoded[index] for index in batch], stops[0], beat)
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise
+            waiting += [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+            continue
+        for index, tokens in zip(batch, written, strict=True):
+            end = next((position + 1 for position, token in enumerate(tokens) if token in stops), len(tokens))
+            answers[index] = str(tokenizer.decode(tokens[:end]))
+    return answers
+
+
+def _stop_ids(model: PeftModel, tokenizer: PreTrainedTokenizerBase, stop_token: str) -> list[int]:
+    own = model.get_base_model().generation_config.eos_token_id
+    ids = [
+        tokenizer.convert_tokens_to_ids(stop_token),
+        tokenizer.eos_token_id,
+        *(own if isinstance(own, list) else [own]),
+    ]
+    return list(dict.fromkeys(token for token in ids if isinstance(token, int)))
+
+
+def _continue(model: PeftModel, prompts: list[list[int]], pad: int, beat: Callable[[], None]) -> list[list[int]]:
+    width = max(map(len, prompts))
+    tokens = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
+    with autocast(model.device):
+        output = model.generate(
+            input_ids=tokens, attention_mask=mask, stopping_criteria=StoppingCriteriaList([_Heartbeat(beat)])
+        )
+    written: list[list[int]] = output[:, width:].tolist()
+    return written

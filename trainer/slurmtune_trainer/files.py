@@ -1,0 +1,73 @@
+"""Writing to storage that other jobs read, and may still write. Standard library only."""
+
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from slurmtune_api.exits import Exit
+from slurmtune_trainer.errors import StageError
+
+PARTIAL = ".partial-"
+
+
+@contextmanager
+def publishing(target: Path, before_rename: Callable[[], None] = lambda: None) -> Iterator[Path]:
+    """Yield a path to write a file or folder at. It appears as `target` whole, or not at all.
+
+    A file replaces an older one. A folder does not: its name decides its content, so the first is kept.
+    """
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{target.name}")
+    try:
+        yield draft
+        for path in [*draft.rglob("*"), draft]:
+            _sync(path)
+        before_rename()
+        try:
+            draft.replace(target)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        _sync(target.parent)
+    finally:
+        remove(draft)
+
+
+def write_text(target: Path, text: str) -> None:
+    with publishing(target) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Ownership:
+    """A job on a node that Slurm gave up can go on writing, so only a run's newest job may publish."""
+
+    def __init__(self, directory: Path, job: str) -> None:
+        self._file = directory / "owner"
+        self._job = job
+
+    def take(self) -> None:
+        write_text(self._file, self._job)
+
+    def check(self) -> None:
+        owner = self._file.read_text(encoding="utf-8")
+        if owner != self._job:
+            raise StageError(Exit.SUPERSEDED, f"A newer job, {owner}, has taken over {self._file.parent}.")

@@ -1,0 +1,41 @@
+"""How ranks talk to the launcher: marked lines on standard output, which srun gathers from every node in order."""
+
+import json
+import os
+from typing import Any
+
+Message = dict[str, Any]
+_MARK = "@slurmtune "
+# srun splits longer lines, and the pieces of two ranks could mix.
+_LINE_BYTES = 1000
+
+
+def send(message: Message) -> None:
+    os.write(1, f"{_MARK}{shortened(message, _LINE_BYTES - len(_MARK))}\n".encode())
+
+
+def receive(line: str) -> tuple[str, Message | None]:
+    """Split a line of output into text for the log and the message in it, if any."""
+    text, mark, payload = line.partition(_MARK)
+    try:
+        message = json.loads(payload) if mark else None
+    except ValueError:
+        message = None
+    return (text, message) if isinstance(message, dict) else (line, None)
+
+
+def shortened(value: Message, limit: int) -> str:
+    """JSON of at most `limit` bytes. The longest text loses its middle, since cause and remedy are at its ends."""
+    value = json.loads(json.dumps(value))
+    while len(encoded := json.dumps(value, separators=(",", ":"))) > limit:
+        holder, key = max(_texts(value), key=lambda place: len(json.dumps(place[0][place[1]])))
+        keep = len(holder[key]) * 9 // 20 - 2
+        if keep <= 0:
+            raise ValueError(f"a report of {len(encoded)} bytes has no text left to cut")
+        holder[key] = f"{holder[key][:keep]}...{holder[key][-keep:]}"
+    return encoded
+
+
+def _texts(value: Message) -> list[tuple[Message, str]]:
+    nested = [place for child in value.values() if isinstance(child, dict) for place in _texts(child)]
+    return [(value, key) for key, child in value.items() if isinstance(child, str)] + nested

@@ -1,0 +1,28 @@
+"""Each job's own account of itself on disk. It outlives Slurm's memory of the job."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from slurmtune_trainer.files import write_text
+from slurmtune_trainer.launcher.channel import Message
+
+
+def write_entry(directory: Path, job: str, seconds: float, exit_code: int | None, report: Message) -> None:
+    entry = {"format": 1, "seconds": round(seconds, 1), "exitCode": exit_code, "report": report}
+    # A full disk must not hide the job's own account of that.
+    with suppress(OSError):
+        write_text(_path(directory, job), json.dumps(entry))
+
+
+def recovered_report(directory: Path, job: str) -> Message:
+    """That job's last report, with its time and exit code. A job that left no entry never ran."""
+    path = _path(directory, job)
+    if not path.exists():
+        return {"recovered": {}}
+    entry = json.loads(path.read_text(encoding="utf-8"))
+    return {**entry["report"], "recovered": {"seconds": entry["seconds"], "exitCode": entry["exitCode"]}}
+
+
+def _path(directory: Path, job: str) -> Path:
+    return directory / "jobs" / f"{job}.json"

@@ -1,0 +1,91 @@
+"""Watches a stage's tasks: passes on requests to stop, and ends them when they hang or the budget is spent."""
+
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from slurmtune_api.exits import Exit
+from slurmtune_trainer.launcher.witness import Witness
+
+_WHY = {signal.SIGUSR1: Exit.TIME_LIMIT, signal.SIGUSR2: Exit.STOPPED, signal.SIGTERM: Exit.STOPPED}
+
+
+@dataclass(frozen=True)
+class Limits:
+    warn_at: float
+    kill_at: float
+    silence_seconds: float
+
+
+class Supervisor:
+    def __init__(self, witness: Witness) -> None:
+        self._witness = witness
+        self._stop: Exit | None = None
+        self.terminated_at: float | None = None
+        for number in _WHY:
+            signal.signal(number, self._on_signal)
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        self._stop = self._stop or _WHY[signal.Signals(number)]
+        if number == signal.SIGTERM:
+            self.terminated_at = self.terminated_at or time.time()
+
+    def run(self, command: list[str], environment: dict[str, str], limits: Limits) -> Exit:
+        tasks = subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+        listener = threading.Thread(target=self._listen, args=(tasks,), daemon=True)
+        listener.start()
+        verdict = self._watch(tasks, limits)
+        if verdict:
+            tasks.terminate()  # srun answers this by killing its tasks
+            with suppress(subprocess.TimeoutExpired):
+                tasks.wait(10)
+            tasks.kill()
+        tasks.wait()
+        listener.join(5)
+        if verdict:
+            return verdict
+        ending = self._witness.conclude(tasks.returncode)
+        # A task that is told to stop before it has anything to save just dies of the signal.
+        return self._stop if self._stop and ending in (Exit.STOPPED, Exit.CRASHED) else ending
+
+    def _watch(self, tasks: subprocess.Popen[bytes], limits: Limits) -> Exit | None:
+        """Wait for the tasks to end, or return why they have to be killed."""
+        heard, heard_at, passed_on = 0, time.monotonic(), False
+        while tasks.poll() is None:
+            if time.time() >= limits.warn_at:
+                self._stop = self._stop or Exit.TIME_LIMIT
+            if self._stop and not passed_on:
+                _log(f"Stopping ({self._stop.name})")
+                tasks.send_signal(signal.SIGUSR1)
+                passed_on = True
+            if time.time() >= limits.kill_at:
+                return Exit.BUDGET_SPENT
+            if heard != self._witness.messages_heard:
+                heard, heard_at = self._witness.messages_heard, time.monotonic()
+            if time.monotonic() - heard_at > limits.silence_seconds:
+                _log(f"No progress for {limits.silence_seconds:.0f} seconds. Each rank's stack follows.")
+                self._witness.blame_for_hang()
+                tasks.send_signal(signal.SIGUSR2)
+                time.sleep(2)
+                return Exit.HUNG
+            time.sleep(0.1)
+        return None
+
+    def _listen(self, tasks: subprocess.Popen[bytes]) -> None:
+        assert tasks.stdout
+        for line in tasks.stdout:
+            if text := self._witness.hear(line.decode(errors="replace")):
+                _log(text.rstrip("\n"))
+
+
+def _log(text: str) -> None:
+    # The log may be on the disk that has just filled, and the tasks must still be heard.
+    with suppress(OSError):
+        sys.stdout.buffer.write(f"{text}\n".encode())
+        sys.stdout.buffer.flush()

@@ -1,0 +1,48 @@
+"""The training loop's sense of time: how fast it goes, when to save, and when the budget allows no further step."""
+
+import time
+from collections import deque
+
+from slurmtune_api.results import Progress
+from slurmtune_api.units import format_duration, seconds
+
+_SLOW_DISK_BYTES_PER_SECOND = 50e6
+_MARGIN_SECONDS = 1.0
+
+
+class Pace:
+    def __init__(self, every: int | str, deadline: float, checkpoint_bytes: int) -> None:
+        self._every = every
+        self._deadline = deadline
+        self._save_seconds = checkpoint_bytes / _SLOW_DISK_BYTES_PER_SECOND  # until a save has been timed
+        self._recent: deque[tuple[float, int]] = deque(maxlen=20)
+        self._mark = self._saved_at = time.monotonic()
+
+    def stepped(self, tokens: int) -> None:
+        self._recent.append((self._lap(), tokens))
+
+    def saved(self) -> None:
+        self._save_seconds = self._lap()
+        self._saved_at = self._mark
+
+    def _lap(self) -> float:
+        before, self._mark = self._mark, time.monotonic()
+        return self._mark - before
+
+    def save_is_due(self, step: int) -> bool:
+        if isinstance(self._every, int):
+            return step % self._every == 0
+        return time.monotonic() - self._saved_at >= seconds(self._every)
+
+    def out_of_time(self, step: int) -> bool:
+        """Whether one more step and its save might not end before the deadline."""
+        saves = 2 if self.save_is_due(step) else 1
+        needed = max(duration for duration, _ in self._recent) + saves * self._save_seconds
+        return time.time() + 1.25 * needed + _MARGIN_SECONDS > self._deadline
+
+    def progress(self, losses: list[float], total_steps: int) -> Progress:
+        progress = Progress(step=len(losses), total_steps=total_steps, loss=round(losses[-1], 4) if losses else None)
+        if elapsed := sum(duration for duration, _ in self._recent):
+            progress.tokens_per_second = round(sum(tokens for _, tokens in self._recent) / elapsed)
+            progress.eta = format_duration((total_steps - progress.step) * elapsed / len(self._recent))
+        return progress

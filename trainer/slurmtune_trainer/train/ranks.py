@@ -1,0 +1,69 @@
+"""The process group: NCCL between GPUs, gloo between CPUs, and nothing at all for one rank."""
+
+import os
+import socket
+from datetime import timedelta
+
+import torch
+from torch import distributed
+
+from slurmtune_api.exits import Exit
+from slurmtune_trainer.errors import StageError, first_line
+from slurmtune_trainer.job import Job
+
+_MEETING_SECONDS = 300
+
+
+class Ranks:
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self._job = job
+        self._device = device
+        self.rank, self.count = job.seat.rank, job.seat.ranks
+        self.is_first = self.rank == 0
+        if self.count > 1:
+            self._meet()
+
+    def _meet(self) -> None:
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        loopback_only = self._job.seat.nodes == 1 or os.getenv("GLOO_SOCKET_IFNAME") == "lo"
+        listener = socket.create_server(("127.0.0.1", port)).detach() if self.is_first and loopback_only else None
+        hang_seconds = self._job.order.hang_timeout_seconds
+        try:
+            store = distributed.TCPStore(
+                "127.0.0.1" if loopback_only else host,
+                port,
+                self.count,
+                is_master=self.is_first,
+                timeout=timedelta(seconds=min(_MEETING_SECONDS, hang_seconds / 2)),
+                master_listen_fd=listener,
+            )
+        except distributed.DistError as error:
+            raise StageError(
+                Exit.CRASHED,
+                f"The {self.count} ranks did not meet at {host}:{port} ({first_line(error)}). "
+                "Check that the nodes can resolve and reach each other by name.",
+                reason="RendezvousFailed",
+            ) from error
+        distributed.init_process_group(
+            "nccl" if self._device.type == "cuda" else "gloo",
+            store=store,
+            rank=self.rank,
+            world_size=self.count,
+            # The launcher's watchdog comes first, since it knows which rank hangs.
+            timeout=timedelta(seconds=2 * hang_seconds),
+        )
+        present = self.total(1)
+        assert present == self.count, f"{present} of {self.count} ranks answered"
+
+    def sum_in_place(self, tensor: torch.Tensor) -> None:
+        if self.count > 1:
+            self._job.beat(waiting=True)
+            distributed.all_reduce(tensor)
+
+    def total(self, value: int) -> int:
+        """Also a barrier."""
+        tensor = torch.tensor(value, device=self._device)
+        self.sum_in_place(tensor)
+        total = int(tensor)
+        self._job.beat()
+        return total
