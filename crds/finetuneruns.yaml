@@ -298,7 +298,7 @@ spec:
                     - message: must be a size such as 512Mi or 40Gi
                       rule: self.matches(r'^([1-9][0-9]{0,6}(\.[0-9]{1,3})?[MGT]i?)$')
                   timeLimit:
-                    description: "The limit for one attempt, in whole minutes. Training that reaches it saves and goes on in a new job. Default: the profile's, or as much as the partition and QoS allow, up to a day."
+                    description: "The limit for one attempt, in whole minutes. Training that reaches it saves and goes on in a new job. Default: the profile's, or what the partition and QoS give, up to a day."
                     maxLength: 24
                     type: string
                     x-kubernetes-validations:
@@ -753,6 +753,9 @@ spec:
                     state:
                       description: "Slurm's state, or LOST if Slurm forgot the job before its end was seen. Default: PENDING."
                       type: string
+                    reason:
+                      description: Slurm's reason, while the job waits.
+                      type: string
                     outcome:
                       description: 'How it ended: Completed, Stopped, or the reason of its failure.'
                       type: string
@@ -769,6 +772,10 @@ spec:
                       description: When it was submitted.
                       format: date-time
                       type: string
+                    expectedStartTime:
+                      description: When Slurm expects it to start, while it waits.
+                      format: date-time
+                      type: string
                     startTime:
                       description: When it started.
                       format: date-time
@@ -783,6 +790,7 @@ spec:
                       - connection
                       - timeLimitMinutes
                       - stopGraceSeconds
+                      - placement
                       type: object
                       properties:
                         connection:
@@ -851,7 +859,7 @@ spec:
                           description: Shows that the operator wrote the connection.
                           type: string
                         timeLimitMinutes:
-                          description: The job's time limit.
+                          description: The longest that the job may run.
                           type: integer
                         stopGraceSeconds:
                           description: How long the job has to save when it is stopped.
@@ -860,8 +868,11 @@ spec:
                           description: The price of a GPU hour when it was submitted.
                           type: number
                         budget:
-                          description: The run's budget, if that is what limits the job's time.
+                          description: The run's budget when it was submitted.
                           type: number
+                        placement:
+                          description: A digest of the placement that it was submitted with.
+                          type: string
                         recovers:
                           description: 'The job only reads how the one before it ended, because Slurm no longer knows. Default: false.'
                           type: boolean
@@ -1094,6 +1105,9 @@ spec:
                   checkpointStep:
                     description: 'The newest checkpoint that a job has reported. Default: 0.'
                     type: integer
+                  spentBudget:
+                    description: The budget that a job ran up against.
+                    type: number
                   setbacks:
                     description: What has gone wrong since the last edit.
                     type: object
@@ -1138,8 +1152,5 @@ spec:
                           message:
                             description: A sentence with the cause and what to do.
                             type: string
-                      spentBudget:
-                        description: The budget that a job ran up against.
-                        type: number
             default:
               observedGeneration: -1

@@ -182,7 +182,7 @@ spec:
                     - message: must be an absolute path with no colon, backslash or control character
                       rule: self.matches(r'^(/[^\x00-\x1f\\:]*)$')
                   cache:
-                    description: 'Where downloads and tokenised data go. All nodes must share it. Default: .cache under root.'
+                    description: 'Where downloads and tokenised data go. All nodes must share it. Default: .cache-{user} under root.'
                     maxLength: 512
                     type: string
                     x-kubernetes-validations:
@@ -246,7 +246,7 @@ spec:
                     - message: must be a size such as 512Mi or 40Gi
                       rule: self.matches(r'^([1-9][0-9]{0,6}(\.[0-9]{1,3})?[MGT]i?)$')
                   timeLimit:
-                    description: "The limit for one attempt, in whole minutes. Training that reaches it saves and goes on in a new job. Default: the profile's, or as much as the partition and QoS allow, up to a day."
+                    description: "The limit for one attempt, in whole minutes. Training that reaches it saves and goes on in a new job. Default: the profile's, or what the partition and QoS give, up to a day."
                     maxLength: 24
                     type: string
                     x-kubernetes-validations:
@@ -390,7 +390,7 @@ spec:
                         - message: must be a size such as 512Mi or 40Gi
                           rule: self.matches(r'^([1-9][0-9]{0,6}(\.[0-9]{1,3})?[MGT]i?)$')
                       timeLimit:
-                        description: "The limit for one attempt, in whole minutes. Training that reaches it saves and goes on in a new job. Default: the profile's, or as much as the partition and QoS allow, up to a day."
+                        description: "The limit for one attempt, in whole minutes. Training that reaches it saves and goes on in a new job. Default: the profile's, or what the partition and QoS give, up to a day."
                         maxLength: 24
                         type: string
                         x-kubernetes-validations:
@@ -484,7 +484,7 @@ spec:
                         - message: must be a size such as 512Mi or 40Gi
                           rule: self.matches(r'^([1-9][0-9]{0,6}(\.[0-9]{1,3})?[MGT]i?)$')
                       timeLimit:
-                        description: "The limit for one attempt, in whole minutes. Training that reaches it saves and goes on in a new job. Default: the profile's, or as much as the partition and QoS allow, up to a day."
+                        description: "The limit for one attempt, in whole minutes. Training that reaches it saves and goes on in a new job. Default: the profile's, or what the partition and QoS give, up to a day."
                         maxLength: 24
                         type: string
                         x-kubernetes-validations:

@@ -20,7 +20,7 @@ class JobResources(Model):
     """Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi."""
     time_limit: Duration | None = None
     """The limit for one attempt, in whole minutes. Training that reaches it saves and goes on in a new job.
-    Default: the profile's, or as much as the partition and QoS allow, up to a day."""
+    Default: the profile's, or what the partition and QoS give, up to a day."""
 
 
 class Resources(JobResources):

@@ -55,7 +55,7 @@ class Storage(Model):
     scratch: ClusterPath | None = None
     """Where checkpoints go. All nodes must share it. Default: root."""
     cache: ClusterPath | None = None
-    """Where downloads and tokenised data go. All nodes must share it. Default: .cache under root."""
+    """Where downloads and tokenised data go. All nodes must share it. Default: .cache-{user} under root."""
 
 
 class Runtime(Model):

@@ -25,13 +25,15 @@ class OpenJob(Model):
     seal: str = ""
     """Shows that the operator wrote the connection."""
     time_limit_minutes: int
-    """The job's time limit."""
+    """The longest that the job may run."""
     stop_grace_seconds: int
     """How long the job has to save when it is stopped."""
     price_per_hour: float | None = None
     """The price of a GPU hour when it was submitted."""
     budget: float | None = None
-    """The run's budget, if that is what limits the job's time."""
+    """The run's budget when it was submitted."""
+    placement: str
+    """A digest of the placement that it was submitted with."""
     recovers: bool = False
     """The job only reads how the one before it ended, because Slurm no longer knows."""
     slurm_submit_time: datetime | None = None
@@ -57,6 +59,8 @@ class JobRecord(Model):
     """The Slurm user that it runs as."""
     state: str = "PENDING"
     """Slurm's state, or LOST if Slurm forgot the job before its end was seen."""
+    reason: str | None = None
+    """Slurm's reason, while the job waits."""
     outcome: str | None = None
     """How it ended: Completed, Stopped, or the reason of its failure."""
     gpus: int
@@ -67,6 +71,8 @@ class JobRecord(Model):
     """Nodes that it ran on."""
     submit_time: datetime
     """When it was submitted."""
+    expected_start_time: datetime | None = None
+    """When Slurm expects it to start, while it waits."""
     start_time: datetime | None = None
     """When it started."""
     end_time: datetime | None = None
@@ -97,8 +103,6 @@ class Setbacks(Model):
     """The end of the back-off."""
     fatal: Note | None = None
     """Why the run has given up."""
-    spent_budget: float | None = None
-    """The budget that a job ran up against."""
 
 
 class Work(Model):
@@ -118,6 +122,8 @@ class Work(Model):
     """Jobs submitted for each stage of the current recipe."""
     checkpoint_step: int = 0
     """The newest checkpoint that a job has reported."""
+    spent_budget: float | None = None
+    """The budget that a job ran up against."""
     setbacks: Setbacks = Setbacks()
     """What has gone wrong since the last edit."""
 

@@ -1,0 +1,55 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+CLUSTER := PYTHONPATH=tests $(BIN)/python -m localcluster
+
+.PHONY: demo up down test lint format crds lock simulate test-slurm-releases
+
+demo: .venv/.operator  ## Train a small model on a local Kubernetes and Slurm, or without them if they cannot start
+	@if $(CLUSTER) check; then $(CLUSTER) demo; \
+	else echo "Training the same manifest with slurmtune run instead."; \
+	$(MAKE) --no-print-directory .venv/.all && PYTHONPATH=tests $(BIN)/python -m localcluster.demo; fi
+
+up: .venv/.operator  ## Start that cluster and the operator
+	@$(CLUSTER) up
+
+down: .venv/.operator  ## Stop it
+	@$(CLUSTER) down
+
+test: lint  ## Lint, types, unit tests, and end-to-end tests on the local cluster
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+test-slurm-releases: .venv/.all  ## The end-to-end tests on each Slurm release
+	for release in 24.11 26.05; do SLURM_RELEASE=$$release $(BIN)/pytest tests/e2e || exit; done
+
+simulate: .venv/.all  ## 10,000 seeded histories of crashes, edits and outages
+	PYTHONPATH=tests $(BIN)/python -m simulation 10000
+
+lint: .venv/.all
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.all
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+crds: .venv/.operator  ## Write crds/*.yaml from the models
+	$(BIN)/python crds/generate.py
+
+# torch's CUDA libraries are left out: they depend on which build of torch pip finds.
+lock:  ## Update requirements.lock after a change to pyproject.toml
+	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command 'make lock' --quiet --output-file requirements.lock
+	sed -i.old -E '/^(nvidia-|cuda-|triton)/d' requirements.lock && rm requirements.lock.old
+
+.venv/.operator: pyproject.toml requirements.lock
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "slurmtune needs Python 3.11 or later: set PYTHON")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) --constraint requirements.lock --editable '.[operator]'
+	@touch $@
+
+.venv/.all: .venv/.operator
+	$(PIP) --requirement requirements.lock
+	@touch $@

@@ -1,0 +1,82 @@
+"""The Slurm clusters in use: a client and a poller for each endpoint and user."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+
+import aiohttp
+
+from slurmtune_api.profile import Connection
+from slurmtune_operator.poller import Followed, Poller
+from slurmtune_operator.ports import Kubernetes, RunKey
+from slurmtune_operator.slurm.credentials import Credentials
+from slurmtune_operator.slurm.protocol import SlurmClient
+from slurmtune_operator.slurm.rest import RestClient
+
+log = logging.getLogger(__name__)
+# A submit whose reply was lost can turn into a job well after its run has gone.
+_LINGER_SECONDS = 300
+
+
+@dataclass
+class _Cluster:
+    credentials: Credentials
+    client: SlurmClient
+    poller: Poller
+    wanted_until: float = 0
+    polling: asyncio.Task[None] | None = None
+
+
+class SlurmClusters:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        kubernetes: Kubernetes,
+        wake: Callable[[RunKey], None],
+        clock: Callable[[], datetime],
+    ) -> None:
+        self._session, self._kubernetes, self._wake, self._clock = session, kubernetes, wake, clock
+        self._clusters: dict[Connection, _Cluster] = {}
+
+    def client(self, connection: Connection) -> SlurmClient:
+        return self._cluster(connection).client
+
+    async def seal(self, connection: Connection, namespace: str) -> str:
+        return await self._cluster(connection).credentials.seal(namespace)
+
+    def follow(self, key: RunKey, connection: Connection | None, job_id: int | None, state: str | None) -> None:
+        for cluster in self._clusters.values():
+            cluster.poller.followed.pop(key, None)
+        if connection:
+            cluster = self._cluster(connection)
+            cluster.wanted_until = time.monotonic() + _LINGER_SECONDS
+            if job_id and state:
+                cluster.poller.followed[key] = Followed(job_id, state)
+
+    async def poll(self, interval_seconds: float) -> None:
+        """Each poller runs on its own, so that a dead endpoint holds up no other."""
+        async with asyncio.TaskGroup() as group:
+            while True:
+                for cluster in self._clusters.values():
+                    wanted = cluster.poller.followed or time.monotonic() < cluster.wanted_until
+                    if wanted and (not cluster.polling or cluster.polling.done()):
+                        cluster.polling = group.create_task(_poll_once(cluster.poller))
+                await asyncio.sleep(interval_seconds)
+
+    def _cluster(self, connection: Connection) -> _Cluster:
+        if connection not in self._clusters:
+            credentials = Credentials(self._kubernetes, connection)
+            client = RestClient(self._session, connection.slurm.url, connection.user, credentials.token)
+            poller = Poller(client, self._kubernetes, self._wake, self._clock)
+            self._clusters[connection] = _Cluster(credentials, client, poller)
+        return self._clusters[connection]
+
+
+async def _poll_once(poller: Poller) -> None:
+    try:
+        await poller.poll()
+    except Exception as error:
+        log.warning("A poll failed: %r", error, exc_info=not isinstance(error, OSError))

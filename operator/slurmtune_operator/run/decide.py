@@ -1,0 +1,172 @@
+"""The operator's one decision: given a run, its profile and what Slurm says, the next status and the next action.
+
+Pure: no clock, network or Kubernetes. The reconciler stores the status before it acts on a job.
+"""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from slurmtune_api.profile import SlurmProfile
+from slurmtune_api.results import Stage
+from slurmtune_api.run import ABANDON_ANNOTATION, FineTuneRun
+from slurmtune_api.status import JobRecord, Note, RunStatus
+from slurmtune_operator.run import budget
+from slurmtune_operator.run.edits import apply_edits, inputs_of
+from slurmtune_operator.run.jobs import Submission, gpus_of, record_submission
+from slurmtune_operator.run.observe import abandon_recovery, live_job, observe, unexplained_job
+from slurmtune_operator.run.site import Site
+from slurmtune_operator.run.summary import Situation, summarise
+from slurmtune_operator.run.waiting import why_never
+from slurmtune_operator.slurm.protocol import NotedError, OutageError, RejectedError, SlurmJob
+
+_RETRY_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Submit:
+    site: Site
+    stage: Stage
+    recovers: JobRecord | None = None
+
+
+@dataclass(frozen=True)
+class Release:
+    time_limit_minutes: int | None
+
+
+@dataclass(frozen=True)
+class Shorten:
+    time_limit_minutes: int
+
+
+@dataclass(frozen=True)
+class AskToStop:
+    pass
+
+
+@dataclass(frozen=True)
+class Cancel:
+    pass
+
+
+JobAction = Release | Shorten | AskToStop | Cancel
+# None: there is no live job to ask about, or Slurm has answered that it knows none.
+Seen = SlurmJob | OutageError | None
+
+
+@dataclass(frozen=True)
+class Decision:
+    status: RunStatus
+    action: Submit | JobAction | None = None
+    wake_after_seconds: float | None = None
+
+
+def decide(run: FineTuneRun, profile: SlurmProfile | None, seen: Seen, now: datetime) -> Decision:
+    status = run.status.model_copy(deep=True)
+    if isinstance(seen, OutageError):
+        return Decision(summarise(run, status, Situation(outage=seen.note), now), None, _RETRY_SECONDS)
+    if job := live_job(status):
+        observe(status, job, seen, run.spec.retries, now)
+
+    situation = Situation(gpu_type=profile.spec.gpus.type if profile else None)
+    action: Submit | JobAction | None = None
+    if seen and (job := live_job(status)):
+        action = _steer(run, status, job, seen, now)
+    elif not run.metadata.deletion_timestamp:
+        action = _plan(run, profile, status, situation, now)
+    retry_at = status.work.setbacks.retry_at
+    wake = (retry_at - now).total_seconds() if retry_at and retry_at > now else None
+    return Decision(summarise(run, status, situation, now), action, wake)
+
+
+def after_submit(run: FineTuneRun, decision: Decision, result: Submission | NotedError, now: datetime) -> Decision:
+    """The same decision, once it is known how its Submit went."""
+    assert isinstance(decision.action, Submit)
+    status, situation = decision.status.model_copy(deep=True), Situation()
+    status.conditions = run.status.conditions  # the decision's own were never stored
+    setbacks, wake = status.work.setbacks, _RETRY_SECONDS
+    if isinstance(result, Submission):
+        record_submission(status, result)
+        wake = 0
+    elif isinstance(result, OutageError):
+        situation.outage = result.note
+    elif not isinstance(result, RejectedError) or decision.action.recovers:
+        situation.obstacle = result.note
+    elif setbacks.node_strikes:
+        setbacks.node_strikes, wake = {}, 0  # the job may need the very nodes that were left out
+    else:
+        setbacks.fatal = result.note
+    return Decision(summarise(run, status, situation, now), None, wake)
+
+
+def needs_finalizer(run: FineTuneRun, status: RunStatus) -> bool:
+    if run.metadata.deletion_timestamp:
+        return live_job(status) is not None and ABANDON_ANNOTATION not in run.metadata.annotations
+    return any(condition.type == "Reconciling" for condition in status.conditions)
+
+
+def _steer(run: FineTuneRun, status: RunStatus, job: JobRecord, seen: SlurmJob, now: datetime) -> JobAction | None:
+    """What to do with a job that is alive."""
+    assert job.open
+    if not job.open.stop_requested_at and _must_stop(run, status, job, seen):
+        job.open.stop_requested_at = now
+    if seen.state == "COMPLETING":
+        return None
+    if job.open.stop_requested_at:
+        overdue = now > job.open.stop_requested_at + timedelta(seconds=job.open.stop_grace_seconds)
+        return AskToStop() if seen.state == "RUNNING" and not overdue else Cancel()
+
+    seconds_allowed = seen.run_seconds + budget.seconds_left(run.spec, status, job.gpus)
+    minutes = budget.whole_minutes(job.open.time_limit_minutes, seconds_allowed)
+    too_long = seen.time_limit_minutes is None or seen.time_limit_minutes > minutes
+    if seen.awaits_release:
+        return Release(minutes if too_long else None)
+    return Shorten(minutes) if too_long and run.spec.budget.gpu_hours != job.open.budget else None
+
+
+def _must_stop(run: FineTuneRun, status: RunStatus, job: JobRecord, seen: SlurmJob) -> bool:
+    assert job.open
+    wanted, done = inputs_of(run), status.work.inputs
+    if run.metadata.deletion_timestamp or seen.restarts:
+        return True
+    if seen.state == "PENDING" and wanted.placement != job.open.placement:
+        return True
+    if job.open.recovers:
+        return False
+    if never := why_never(job, seen):
+        setbacks = status.work.setbacks
+        setbacks.fatal, setbacks.node_strikes = None if setbacks.node_strikes else never, {}
+        return True
+    return (
+        run.spec.suspend
+        or (wanted.recipe, wanted.rerun) != (done.recipe, done.rerun)
+        or (job.stage == "evaluate" and wanted.evaluation != done.evaluation)
+        or budget.seconds_left(run.spec, status, job.gpus) <= 0
+    )
+
+
+def _plan(
+    run: FineTuneRun, profile: SlurmProfile | None, status: RunStatus, situation: Situation, now: datetime
+) -> Submit | None:
+    """What to do when no job is alive."""
+    site = Site.of(run, profile)
+    if lost := unexplained_job(status):
+        if isinstance(site, Note):
+            situation.obstacle = site
+            return None
+        if site.key == status.work.site:
+            return Submit(site, "prepare", recovers=lost)
+        abandon_recovery(status, lost, run.spec.retries, now)
+
+    apply_edits(status, inputs_of(run))
+    work = status.work
+    if work.next == "done" or work.setbacks.fatal or run.spec.suspend:
+        return None
+    if isinstance(site, Note):
+        situation.obstacle = site
+        return None
+    if site.key != work.site:
+        work.next = "prepare"  # what was prepared elsewhere may not be here
+    situation.out_of_budget = budget.is_spent(run.spec, status, gpus_of(run.spec, work.next))
+    backing_off = work.setbacks.retry_at and work.setbacks.retry_at > now
+    return None if situation.out_of_budget or backing_off else Submit(site, work.next)

@@ -1,0 +1,60 @@
+"""What an edit to the spec means for the work done so far."""
+
+from slurmtune_api.base import digest
+from slurmtune_api.placement import Placement
+from slurmtune_api.recipe import Recipe
+from slurmtune_api.run import RERUN_ANNOTATION, FineTuneRun
+from slurmtune_api.status import Inputs, Outcome, RunStatus, Setbacks, Work
+
+_HISTORY = 5
+
+
+def inputs_of(run: FineTuneRun) -> Inputs:
+    return Inputs(
+        recipe=digest(run.spec.choices(Recipe)),
+        evaluation=digest(run.spec.evaluation.choices()),
+        placement=digest(run.spec.choices(Placement)),
+        # Removing the annotation, as a GitOps tool may, asks for nothing.
+        rerun=run.metadata.annotations.get(RERUN_ANNOTATION, run.status.work.inputs.rerun),
+    )
+
+
+def apply_edits(status: RunStatus, wanted: Inputs) -> None:
+    """Only between jobs, so that a job's hours and outcome always belong to the recipe that status shows."""
+    done = status.work.inputs
+    if wanted == done:
+        return
+    if wanted.recipe != done.recipe:
+        _archive(status)
+        status.work = Work()
+    elif wanted.rerun != done.rerun:
+        status.work.next, status.work.pinned = "prepare", False
+    elif wanted.evaluation != done.evaluation and status.work.next in ("evaluate", "done"):
+        # Prepare first, with no GPU: these scores may be on disk already.
+        status.work.next, status.work.pinned = "prepare", True
+        status.scores = status.accuracy = None
+    status.work.inputs, status.work.setbacks, status.failure = wanted, Setbacks(), None
+
+
+def adopt_fingerprint(status: RunStatus, fingerprint: str) -> None:
+    """Prepare has said what the inputs really are. They may be new, or those of an earlier outcome."""
+    if status.fingerprint not in (None, fingerprint):
+        _archive(status)
+        status.work.checkpoint_step, status.work.spent_budget = 0, None
+    if earlier := next((outcome for outcome in status.history if outcome.fingerprint == fingerprint), None):
+        status.history.remove(earlier)
+        status.gpu_hours = round(status.gpu_hours + earlier.gpu_hours, 6)
+        status.cost = earlier.cost if status.cost is None else round(status.cost + (earlier.cost or 0), 6)
+    status.fingerprint = fingerprint
+
+
+def _archive(status: RunStatus) -> None:
+    outcome = Outcome.model_validate(status.model_dump(include=set(Outcome.model_fields)))
+    if outcome.state not in ("Succeeded", "Failed"):
+        outcome.state = "Succeeded" if outcome.scores else "Suspended"
+        outcome.reason, outcome.message = "Superseded", "The recipe or its inputs changed. Its files are kept."
+    if outcome.fingerprint or outcome.state == "Failed":
+        status.history = [*status.history, outcome][-_HISTORY:]
+    for name, field in Outcome.model_fields.items():
+        setattr(status, name, field.default)
+    status.progress = status.data = None

@@ -1,0 +1,110 @@
+"""Brings a job's record up to date with what Slurm says of it."""
+
+from datetime import datetime
+
+from slurmtune_api.exits import Exit
+from slurmtune_api.report import Report, read_report
+from slurmtune_api.status import JobRecord, RunStatus
+from slurmtune_operator.run.budget import charge
+from slurmtune_operator.run.failures import Ending
+from slurmtune_operator.run.outcomes import settle, take_progress
+from slurmtune_operator.slurm.protocol import AWAITING_RELEASE, SlurmJob
+
+_RECOVERY_TRIES = 3
+# A job that exits with one of these has written a last report, with its results or the cause of its failure.
+_EXITS_WITH_A_REPORT = set(Exit) - {Exit.NO_PYTHON, Exit.NO_SLURM_COMMANDS, Exit.FILES_MISSING, Exit.NOT_WRITABLE}
+
+
+def is_ours(job: JobRecord, seen: SlurmJob) -> bool:
+    """Ids are reused, and a job's user can rename it."""
+    assert job.open
+    return seen.user == job.user and (seen.name == job.name or seen.submit_time == job.open.slurm_submit_time)
+
+
+def live_job(status: RunStatus) -> JobRecord | None:
+    """The job that Slurm may still be running."""
+    return next((job for job in status.jobs if job.open and not job.outcome), None)
+
+
+def unexplained_job(status: RunStatus) -> JobRecord | None:
+    """A job that has ended, whose ledger entry is still to be read."""
+    return next((job for job in status.jobs if job.open and job.outcome), None)
+
+
+def observe(status: RunStatus, job: JobRecord, seen: SlurmJob | None, retries: int, now: datetime) -> None:
+    """`seen` is None only when Slurm has answered that it knows no such job."""
+    assert job.open
+    report = read_report(seen.comment) if seen else None
+    if seen:
+        _copy(status, job, seen)
+    else:
+        job.state, job.reason, job.expected_start_time = "LOST", None, None
+    if report and not job.open.recovers:
+        take_progress(status, report)
+
+    if seen and seen.alive:
+        return
+    if job.open.recovers:
+        _end_recovery(status, job, report, retries, now)
+    elif seen and not _lacks_last_report(job, seen, report):
+        settle(status, job, _ending(seen, report), retries, now)
+    else:
+        job.outcome = "Unknown"
+
+
+def abandon_recovery(status: RunStatus, lost: JobRecord, retries: int, now: datetime) -> None:
+    """The ledger is out of reach, so the job keeps the hours that were last seen."""
+    settle(status, lost, Ending("LOST", exit_code=0 if lost.state == "COMPLETED" else None), retries, now)
+
+
+def _copy(status: RunStatus, job: JobRecord, seen: SlurmJob) -> None:
+    assert job.open
+    waits = seen.state == "PENDING"
+    job.state, job.open.slurm_submit_time = seen.state, seen.submit_time
+    job.reason = seen.reason if waits and seen.reason not in ("", "None") and not seen.awaits_release else None
+    job.expected_start_time = seen.start_time.replace(second=0) if waits and seen.start_time else None
+    job.end_time = seen.end_time
+    # A requeue starts Slurm's clock again, and must not wipe out the hours that were counted.
+    if seen.nodes and not waits and not seen.restarts:
+        job.start_time, job.nodes = seen.start_time, seen.nodes
+        job.gpus = job.gpus if seen.gpus is None else seen.gpus
+        charge(status, job, seen.run_seconds)
+
+
+def _lacks_last_report(job: JobRecord, seen: SlurmJob, report: Report | None) -> bool:
+    """Accounting drops a Comment by default, and the controller may have been down at the job's end."""
+    ended_itself = seen.state in ("COMPLETED", "FAILED") and not seen.signal and seen.exit_code in _EXITS_WITH_A_REPORT
+    return ended_itself and not (report and report.final)
+
+
+def _ending(seen: SlurmJob, report: Report | None) -> Ending:
+    only_node = seen.nodes if seen.nodes and not set(seen.nodes) & set("[,") else None
+    # A failed prolog looks like a cancel, except that the job got nodes and its launcher never spoke.
+    nobody_cancelled = not seen.cancelled_by_user if seen.from_accounting else report is None
+    return Ending(
+        state=seen.state,
+        exit_code=seen.exit_code,
+        signal=seen.signal,
+        report=report,
+        node=seen.failed_node or only_node,
+        was_released=seen.comment != AWAITING_RELEASE,
+        died_in_prolog=bool(seen.nodes) and nobody_cancelled,
+    )
+
+
+def _end_recovery(status: RunStatus, job: JobRecord, report: Report | None, retries: int, now: datetime) -> None:
+    assert job.open
+    entry, lost = report.recovered if report else None, unexplained_job(status)
+    job.outcome = "Completed" if entry else "Stopped" if job.open.stop_requested_at else "NoReport"
+    job.open = None
+    assert lost and lost.open
+    if entry:
+        if lost.state == "LOST" and lost.gpus:
+            # A tenant can forge the ledger: it cannot go below what was seen, or above what was possible.
+            possible = min((now - lost.submit_time).total_seconds(), (lost.open.time_limit_minutes + 1) * 60)
+            charge(status, lost, max(lost.gpu_hours * 3600 / lost.gpus, min(entry.seconds, possible)))
+        settle(status, lost, Ending("LOST", entry.exit_code, report=report), retries, now)
+    elif (
+        sum(later.sequence > lost.sequence and later.outcome == "NoReport" for later in status.jobs) >= _RECOVERY_TRIES
+    ):
+        abandon_recovery(status, lost, retries, now)

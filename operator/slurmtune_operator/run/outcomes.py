@@ -1,0 +1,97 @@
+"""Settling an ended job: the run moves on, tries again, or gives up."""
+
+from datetime import datetime, timedelta
+
+from slurmtune_api.exits import Exit
+from slurmtune_api.report import Report
+from slurmtune_api.results import Failure
+from slurmtune_api.status import JobRecord, Note, RunStatus
+from slurmtune_operator.run.edits import adopt_fingerprint
+from slurmtune_operator.run.failures import POLICIES, Ending, Policy, Then, classify
+
+_MAY_FOLLOW = {"prepare": ("train", "evaluate", "done"), "train": ("evaluate", "done"), "evaluate": ("done",)}
+_FIRST_BACK_OFF_SECONDS, _LONGEST_BACK_OFF_SECONDS = 10, 600
+
+
+def take_progress(status: RunStatus, report: Report) -> None:
+    """What a job says on its way. Its results count only once it has ended."""
+    status.absorb(Report(progress=report.progress), "")
+    if (report.checkpoint_step or 0) > status.work.checkpoint_step:
+        status.work.checkpoint_step = report.checkpoint_step or 0
+        _forgive_interruptions(status)
+
+
+def settle(status: RunStatus, job: JobRecord, ending: Ending, retries: int, now: datetime) -> None:
+    assert job.open
+    report = ending.report or Report()
+    take_progress(status, report)
+    if _finished(job, report):
+        job.outcome = "Completed"
+        _advance(status, job, report)
+    elif job.open.stop_requested_at:
+        job.outcome = "Stopped"
+    elif ending.exit_code == Exit.BUDGET_SPENT and job.open.budget:
+        job.outcome, status.work.spent_budget = "BudgetSpent", job.open.budget
+    else:
+        job.outcome = classify(ending)
+        _suffer(status, job, ending, retries, now)
+    job.open = None
+    if status.progress:
+        status.progress.activity = status.progress.eta = None
+
+
+def _finished(job: JobRecord, report: Report) -> bool:
+    """By its report, not its state: a job that is preempted in its last second has still done the work."""
+    return report.next in _MAY_FOLLOW[job.stage] and report.fingerprint is not None
+
+
+def _advance(status: RunStatus, job: JobRecord, report: Report) -> None:
+    assert report.next and report.fingerprint and status.work.directory
+    if job.stage == "prepare":
+        adopt_fingerprint(status, report.fingerprint)
+        if report.next == "train" and status.work.checkpoint_step:
+            report = report.model_copy(update={"progress": None})  # it knows nothing of checkpoints
+    else:
+        _forgive_interruptions(status)
+    status.absorb(report.model_copy(update={"fingerprint": None}), status.work.directory)
+    status.work.next, status.work.pinned = report.next, True
+    status.work.setbacks.last = status.work.setbacks.retry_at = status.failure = None
+
+
+def _forgive_interruptions(status: RunStatus) -> None:
+    setbacks = status.work.setbacks
+    setbacks.counts = {reason: count for reason, count in setbacks.counts.items() if reason == "Crashed"}
+
+
+def _suffer(status: RunStatus, job: JobRecord, ending: Ending, retries: int, now: datetime) -> None:
+    assert job.outcome
+    policy, setbacks, report = POLICIES[job.outcome], status.work.setbacks, ending.report or Report()
+    failure = (report.failure or Failure()).model_copy(update={"stage": job.stage, "exit_code": ending.exit_code})
+    failure.node = ending.node if job.outcome == "NodeFailure" else failure.node or ending.node
+    status.failure = failure
+    if policy.blames_node and failure.node:
+        setbacks.node_strikes[failure.node] = setbacks.node_strikes.get(failure.node, 0) + 1
+
+    count = setbacks.counts[job.outcome] = setbacks.counts.get(job.outcome, 0) + 1
+    # The job's own words are better than the table's, but only if it ended of its own accord.
+    own = report if policy.then in (Then.FAIL, Then.RETRY) and job.outcome != "Cancelled" else Report()
+    reason, account = own.reason or job.outcome, own.message or _account(job, policy, failure)
+    if policy.then is Then.FAIL:
+        setbacks.fatal = Note(reason=reason, message=own.message or f"{account} {policy.advice}".strip())
+    elif count > (retries if policy.then is Then.RETRY else policy.limit):
+        times = "No retries are left." if policy.then is Then.RETRY else f"That is {count} times with no progress."
+        setbacks.fatal = Note(reason=reason, message=f"{account} {times} {policy.advice}")
+    else:
+        setbacks.last = Note(reason=reason, message=account)
+        if policy.then is Then.PREPARE:
+            status.work.next = "prepare"
+        if policy.then is Then.RETRY:
+            pause = min(_FIRST_BACK_OFF_SECONDS * 2 ** (count - 1), _LONGEST_BACK_OFF_SECONDS)
+            setbacks.retry_at = now + timedelta(seconds=pause)
+
+
+def _account(job: JobRecord, policy: Policy, failure: Failure) -> str:
+    rank = None if failure.rank is None else f"rank {failure.rank}"
+    where = " on ".join(filter(None, [rank, failure.node if policy.blames_node else None]))
+    details = ": ".join(filter(None, [where, failure.exception]))
+    return f"The {job.stage} job {job.id} ended because {policy.what}{f' ({details})' if details else ''}."

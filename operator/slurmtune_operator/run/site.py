@@ -1,0 +1,57 @@
+"""Where a run's jobs go: its profile, as it applies to the run's namespace."""
+
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from slurmtune_api.base import digest
+from slurmtune_api.profile import Connection, ProfileSpec, SlurmProfile, Tenant
+from slurmtune_api.run import FineTuneRun
+from slurmtune_api.status import Note
+
+
+@dataclass(frozen=True)
+class Site:
+    profile: ProfileSpec
+    tenant: Tenant
+    run_name: str
+
+    @classmethod
+    def of(cls, run: FineTuneRun, profile: SlurmProfile | None) -> "Site | Note":
+        name, namespace = run.spec.profile, run.metadata.namespace
+        if not profile:
+            message = f"There is no SlurmProfile {name}. The run starts once there is, or set spec.profile."
+            return Note(reason="ProfileNotFound", message=message)
+        if not (tenant := profile.spec.tenant(namespace)):
+            message = f"The SlurmProfile {name} does not list the namespace {namespace}. Ask its admin to add it."
+            return Note(reason="NamespaceNotAllowed", message=message)
+        return cls(profile.spec, tenant, run.metadata.name)
+
+    @property
+    def connection(self) -> Connection:
+        return Connection(slurm=self.profile.slurm, user=self.tenant.user)
+
+    @property
+    def key(self) -> str:
+        return digest([self.profile.slurm.url, self.tenant.user, self.directory])
+
+    @property
+    def directory(self) -> str:
+        return self._path(self.profile.storage.root, self.tenant.namespace, self.run_name)
+
+    @property
+    def scratch(self) -> str:
+        storage = self.profile.storage
+        return self._path(storage.scratch or storage.root, self.tenant.namespace, self.run_name)
+
+    @property
+    def cache(self) -> str:
+        storage = self.profile.storage
+        # One per user even under a shared root, since users cannot write to each other's files.
+        return self._path(storage.cache) if storage.cache else self._path(storage.root, f".cache-{self.tenant.user}")
+
+    @property
+    def python(self) -> str:
+        return self._path(self.profile.runtime.python)
+
+    def _path(self, template: str, *parts: str) -> str:
+        return str(PurePosixPath(template.replace("{user}", self.tenant.user), *parts))

@@ -1,0 +1,120 @@
+"""Derives what users read (state, reason, message, conditions, events) from the record. Nothing branches on it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from slurmtune_api.display import display
+from slurmtune_api.meta import Condition, condition
+from slurmtune_api.run import ABANDON_ANNOTATION, FineTuneRun
+from slurmtune_api.status import JobRecord, Note, RunStatus, State
+from slurmtune_operator.ports import Event
+from slurmtune_operator.run.observe import live_job, unexplained_job
+from slurmtune_operator.run.waiting import why_waiting
+
+_RUNNING: dict[str, State] = {"prepare": "Preparing", "train": "Training", "evaluate": "Evaluating"}
+_WAITING: dict[str, State] = _RUNNING | {"train": "Queued"}
+_HARMLESS_OUTCOMES = ("Completed", "Stopped", "BudgetSpent")
+
+Headline = tuple[State, str | None, str]
+
+
+@dataclass
+class Situation:
+    """What this pass found that the record does not hold."""
+
+    outage: Note | None = None
+    obstacle: Note | None = None
+    out_of_budget: bool = False
+    gpu_type: str | None = None
+
+
+def summarise(run: FineTuneRun, status: RunStatus, situation: Situation, now: datetime) -> RunStatus:
+    job = live_job(status)
+    headline = _of_job(run, status, job, situation) if job else _between_jobs(run, status, situation, now)
+    status.state, status.reason, status.message = headline
+    if situation.outage and job:
+        way_out = f" To delete the run and leave its job, annotate it with {ABANDON_ANNOTATION}=true."
+        status.reason, status.message = (
+            situation.outage.reason,
+            f"{situation.outage.message} Job {job.id} is left alone.",
+        )
+        status.message += way_out if run.metadata.deletion_timestamp else ""
+    status.conditions = _conditions(status, situation, now)
+    status.observed_generation = run.metadata.generation
+    status.display = display(status)
+    return status
+
+
+def _of_job(run: FineTuneRun, status: RunStatus, job: JobRecord, situation: Situation) -> Headline:
+    assert job.open
+    waits, last = job.state == "PENDING", status.work.setbacks.last
+    state = (_WAITING if waits else _RUNNING)[job.stage]
+    if job.open.stop_requested_at:
+        saving = " at a checkpoint" if job.stage == "train" and not waits else ""
+        return state, "Stopping", f"Stopping job {job.id}{saving}."
+    if job.open.recovers:
+        return state, "Recovering", "Reading from disk how the last job ended, since Slurm no longer says."
+    if waits:
+        return state, job.reason or (last and last.reason), f"{last.message + ' ' if last else ''}{why_waiting(job)}"
+    if job.state != "RUNNING":
+        return state, job.state.title(), f"Job {job.id} is {job.state.lower()} in Slurm."
+    progress = status.progress
+    if progress and progress.activity:
+        return state, None, f"{progress.activity[0].upper()}{progress.activity[1:]}."
+    if progress and job.stage == "train":
+        gpus = " ".join(filter(None, [str(job.gpus), situation.gpu_type, "GPU" if job.gpus == 1 else "GPUs"]))
+        return state, None, f"{progress.sentence()}, on {gpus if job.gpus else 'CPUs'}."
+    return state, None, f"Job {job.id} is running."
+
+
+def _between_jobs(run: FineTuneRun, status: RunStatus, situation: Situation, now: datetime) -> Headline:
+    work, setbacks = status.work, status.work.setbacks
+    kept = f"at step {work.checkpoint_step}" if work.next == "train" and work.checkpoint_step else f"before {work.next}"
+    if blocker := situation.outage or situation.obstacle:
+        return "Pending", blocker.reason, blocker.message
+    if work.next == "done":
+        return "Succeeded", None, status.verdict()
+    if setbacks.fatal:
+        return "Failed", setbacks.fatal.reason, setbacks.fatal.message
+    if run.spec.suspend and not unexplained_job(status):
+        return "Suspended", "Suspended", f"Suspended {kept}. Set spec.suspend to false to go on."
+    if situation.out_of_budget:
+        spent = f"{status.gpu_hours:.4g} of {run.spec.budget.gpu_hours:g} GPU hours are spent"
+        return "Suspended", "BudgetSpent", f"Suspended {kept}: {spent}. Raise budget.gpuHours to go on."
+    if setbacks.last and setbacks.retry_at and setbacks.retry_at > now:
+        retry = f"Retry {setbacks.counts['Crashed']} of {run.spec.retries} is at {setbacks.retry_at:%H:%M:%S} UTC."
+        return _WAITING[work.next], setbacks.last.reason, f"{setbacks.last.message} {retry}"
+    return _WAITING[work.next], None, "No job is running."
+
+
+def _conditions(status: RunStatus, situation: Situation, now: datetime) -> list[Condition]:
+    """Reconciling, Stalled and Suspended are absent unless true, as Flux and Helm expect."""
+    reason, message = status.reason or str(status.state), status.message or ""
+    raised = {
+        "Reconciling": status.state not in ("Succeeded", "Failed", "Suspended"),
+        "Stalled": status.state == "Failed" or situation.out_of_budget,
+        "Suspended": status.state == "Suspended",
+    }
+    facts = [("Ready", status.state == "Succeeded", reason, message)]
+    facts += [(kind, True, reason, message) for kind, holds in raised.items() if holds]
+    if situation.outage:
+        facts.append(("SlurmReachable", False, situation.outage.reason, situation.outage.message))
+    elif status.jobs:
+        facts.append(("SlurmReachable", True, "Answered", ""))
+    return [condition(*fact, status.conditions, now) for fact in facts]
+
+
+def events(before: RunStatus, after: RunStatus) -> list[Event]:
+    """What is worth announcing about a change that has been stored."""
+    earlier = {job.sequence: job for job in before.jobs}
+    found = []
+    for job in after.jobs:
+        was = earlier.get(job.sequence)
+        if not was:
+            found.append(Event("Normal", "Submitted", f"Submitted job {job.id}: {job.stage}, attempt {job.attempt}."))
+        elif was.open and not job.open and job.outcome and job.outcome not in _HARMLESS_OUTCOMES:
+            found.append(Event("Warning", job.outcome, f"The {job.stage} job {job.id} ended: {job.outcome}."))
+    if (before.state, before.reason) != (after.state, after.reason):
+        kind = "Warning" if after.state in ("Failed", "Pending") else "Normal"
+        found.append(Event(kind, after.reason or str(after.state), after.message or ""))
+    return found

@@ -1,0 +1,42 @@
+"""Tokens for Slurm, from a Secret that may change at any time."""
+
+import hmac
+import time
+
+import jwt
+
+from slurmtune_api.profile import Connection
+from slurmtune_operator.ports import Kubernetes
+from slurmtune_operator.slurm.protocol import NotYetError, OutageError
+
+_TOKEN_SECONDS = 300
+_REREAD_SECONDS = 5
+
+
+class Credentials:
+    def __init__(self, kubernetes: Kubernetes, connection: Connection) -> None:
+        self._kubernetes, self._connection = kubernetes, connection
+        self._value, self._read_at = b"", -float("inf")
+
+    async def token(self) -> str:
+        secret = await self._secret()
+        if self._connection.slurm.token_secret_ref:
+            return "".join(secret.decode(errors="replace").split()).removeprefix("SLURM_JWT=")
+        now = int(time.time())
+        return jwt.encode({"sun": self._connection.user, "iat": now, "exp": now + _TOKEN_SECONDS}, secret, "HS256")
+
+    async def seal(self, namespace: str) -> str:
+        """Proof that this connection was given to that namespace by someone who can read its Secret."""
+        claim = f"{namespace} {self._connection.model_dump_json(exclude_defaults=True)}"
+        return hmac.new(await self._secret(), claim.encode(), "sha256").hexdigest()[:32]
+
+    async def _secret(self) -> bytes:
+        if time.monotonic() - self._read_at > _REREAD_SECONDS:
+            reference = self._connection.slurm.jwt_key_secret_ref or self._connection.slurm.token_secret_ref
+            assert reference
+            try:
+                self._value = await self._kubernetes.secret(reference.namespace, reference.name, reference.key)
+            except NotYetError as missing:
+                raise OutageError(missing.note.reason, missing.note.message) from missing
+            self._read_at = time.monotonic()
+        return self._value

@@ -1,0 +1,115 @@
+"""What the operator needs from Slurm, whichever way it gets there."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Protocol
+
+from slurmtune_api.placement import Scheduling
+from slurmtune_api.status import Note
+
+# A job's Comment from its submission to its release, which clears it in the same request.
+AWAITING_RELEASE = "held by slurmtune until its id is recorded"
+_ALIVE = ("PENDING", "RUNNING", "SUSPENDED", "COMPLETING")
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    name: str
+    script: str = field(repr=False)
+    environment: dict[str, str] = field(repr=False)
+    log_pattern: str
+    account: str | None
+    gpus: int
+    nodes: int
+    cpus_per_task: int
+    memory_per_cpu_mib: int
+    time_limit_minutes: int | None
+    """None takes the partition's and the QoS's own."""
+    warning_seconds: int | None
+    scheduling: Scheduling
+
+
+@dataclass(frozen=True)
+class SlurmJob:
+    id: int
+    name: str
+    user: str
+    state: str
+    """COMPLETING while processes of an ended job run on, and only then the state that it ended in."""
+    submit_time: datetime
+    reason: str = ""
+    partition: str = ""
+    comment: str = ""
+    from_accounting: bool = False
+    start_time: datetime | None = None
+    """While the job waits, Slurm's estimate."""
+    end_time: datetime | None = None
+    run_seconds: float = 0
+    time_limit_minutes: int | None = None
+    gpus: int | None = None
+    nodes: str = ""
+    failed_node: str = ""
+    exit_code: int | None = None
+    signal: int | None = None
+    restarts: int = 0
+    cancelled_by_user: bool = False
+    gpu_limit: int | None = None
+    """The QoS's cap on GPUs, while the job waits because of it."""
+
+    @property
+    def alive(self) -> bool:
+        return self.state in _ALIVE
+
+    @property
+    def awaits_release(self) -> bool:
+        return self.state == "PENDING" and self.comment == AWAITING_RELEASE
+
+
+@dataclass(frozen=True)
+class Versions:
+    slurm: str
+    api: str
+
+
+class NotedError(Exception):
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.note = Note(reason=reason, message=message)
+
+
+class OutageError(NotedError):
+    """Slurm could not be asked. That says nothing about a job, and a submit may still have made one."""
+
+
+class NotYetError(NotedError):
+    """The job cannot be submitted now, and may be later with no edit to the run."""
+
+
+class RejectedError(NotedError):
+    """Slurm will never take the job as it is."""
+
+
+class SlurmClient(Protocol):
+    """Acts as one user. Every method may raise OutageError. Acting on a job that has ended does nothing."""
+
+    async def versions(self) -> Versions: ...
+
+    async def states(self) -> dict[int, str]:
+        """Every job that the controller holds, in one cheap request."""
+
+    async def job(self, job_id: int) -> SlurmJob | None:
+        """From the controller. Ids are reused, so the job may be someone else's."""
+
+    async def past_jobs(self, job_id: int) -> list[SlurmJob]:
+        """Ended jobs with this id from accounting, or none where there is no accounting to ask."""
+
+    async def submit_held(self, request: JobRequest) -> int: ...
+
+    async def release(self, job_id: int, time_limit_minutes: int | None) -> None: ...
+
+    async def shorten(self, job_id: int, time_limit_minutes: int) -> None: ...
+
+    async def ask_to_stop(self, job_id: int) -> None:
+        """Signal the launcher alone, so that the ranks save first."""
+
+    async def cancel(self, job_id: int) -> None: ...

@@ -1,0 +1,177 @@
+"""The slurmrestd client."""
+
+import json
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from urllib.parse import quote
+
+import aiohttp
+
+from slurmtune_operator.slurm import wire
+from slurmtune_operator.slurm.protocol import JobRequest, NotYetError, OutageError, RejectedError, SlurmJob, Versions
+from slurmtune_operator.slurm.wire import Json
+
+_API_VERSIONS = [f"v0.0.{minor}" for minor in range(45, 39, -1)]
+_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
+
+# A refusal comes as HTTP 500 or 422, or even inside a 200, so only Slurm's error number tells what it is.
+_AUTHENTICATION = 1007
+_UNKNOWN_JOB = 2017
+_SUBMIT_LIMITS = (11, 2007, 2050)
+_OUTAGES = (range(-1, 0), range(1000, 2000), range(5000, 6000), range(7000, 8000))
+_ADVICE = {
+    2000: "Check scheduling.partitions.",
+    2014: "Check resources, scheduling.constraint and scheduling.exclude against what the nodes have.",
+    2018: "Check scheduling.exclude.",
+    2029: "Check scheduling.constraint.",
+    2045: "Check the tenant's user and account in the profile.",
+    2051: "Lower resources.timeLimit.",
+    2053: "Check scheduling.reservation.",
+    2066: "Check scheduling.qos.",
+}
+
+
+class _RefusedError(Exception):
+    def __init__(self, number: int, text: str) -> None:
+        super().__init__(text)
+        self.number = number
+
+
+class _NoSuchRouteError(Exception):
+    pass
+
+
+class RestClient:
+    def __init__(self, session: aiohttp.ClientSession, url: str, user: str, token: Callable[[], Awaitable[str]]):
+        self._session, self._url, self._user, self._token = session, url.rstrip("/"), user, token
+        self._api: str | None = None
+
+    async def versions(self) -> Versions:
+        # Not ping, which answers 200 with a bad token or no controller.
+        reply = await self._read("slurm", "jobs/state")
+        return Versions(reply["meta"]["slurm"]["release"], await self._negotiate())
+
+    async def states(self) -> dict[int, str]:
+        jobs = (await self._read("slurm", "jobs/state"))["jobs"]
+        # Arrays and heterogeneous jobs have compound ids, and are never ours.
+        return {int(job["job_id"]): wire.state(job["state"]) for job in jobs if str(job["job_id"]).isdigit()}
+
+    async def job(self, job_id: int) -> SlurmJob | None:
+        try:
+            jobs = (await self._call("GET", "slurm", f"job/{job_id}"))["jobs"]
+        except _RefusedError as refusal:
+            if refusal.number == _UNKNOWN_JOB:
+                return None
+            raise self._outage(str(refusal)) from refusal
+        if not jobs:
+            raise self._outage(f"an empty answer about job {job_id}")
+        job = wire.controller_job(jobs[0], datetime.now(UTC))
+        if job.state == "PENDING" and "GRES" in job.reason:
+            return replace(job, gpu_limit=await self._gpu_limit(jobs[0]["qos"]))
+        return job
+
+    async def past_jobs(self, job_id: int) -> list[SlurmJob]:
+        reply = await self._ask_accounting(f"job/{job_id}")
+        jobs = [wire.accounted_job(job, datetime.now(UTC)) for job in reply.get("jobs", [])]
+        return [job for job in jobs if not job.alive]
+
+    async def submit_held(self, request: JobRequest) -> int:
+        try:
+            return int((await self._call("POST", "slurm", "job/submit", {"job": wire.held_job(request)}))["job_id"])
+        except _RefusedError as refusal:
+            if refusal.number in _SUBMIT_LIMITS:
+                message = f"Slurm takes no such job from {self._user} now: {refusal}. The run will try again."
+                raise NotYetError("SubmitLimit", message) from refusal
+            advice = _ADVICE.get(refusal.number, "Check resources and scheduling.")
+            raise RejectedError("JobRejected", f"Slurm refused the job: {refusal}. {advice}") from refusal
+
+    async def release(self, job_id: int, time_limit_minutes: int | None) -> None:
+        if time_limit_minutes:
+            await self.shorten(job_id, time_limit_minutes)
+        await self._change("POST", f"job/{job_id}", {"hold": False, "comment": ""})
+
+    async def shorten(self, job_id: int, time_limit_minutes: int) -> None:
+        await self._change("POST", f"job/{job_id}", {"time_limit": wire.number(time_limit_minutes)})
+
+    async def ask_to_stop(self, job_id: int) -> None:
+        await self._change("DELETE", f"job/{job_id}?signal=USR2&flags=BATCH_JOB")
+
+    async def cancel(self, job_id: int) -> None:
+        await self._change("DELETE", f"job/{job_id}")
+
+    async def _gpu_limit(self, qos: str) -> int | None:
+        for record in (await self._ask_accounting(f"qos/{quote(qos, safe='')}")).get("qos", []):
+            limits = record["limits"]["max"]["tres"]
+            caps = [wire.gpu_count(cap) for cap in (limits["total"], limits["per"]["user"], limits["per"]["account"])]
+            return min((cap for cap in caps if cap is not None), default=None)
+        return None
+
+    async def _ask_accounting(self, path: str) -> Json:
+        """Accounting is optional, and everything that it knows can be done without."""
+        with suppress(OutageError, _RefusedError):
+            return await self._call("GET", "slurmdb", path)
+        return {}
+
+    async def _change(self, method: str, path: str, body: Json | None = None) -> None:
+        # The job may have started or ended since it was last seen. The next look at it shows what is left to do.
+        with suppress(_RefusedError):
+            await self._call(method, "slurm", path, body)
+
+    async def _read(self, service: str, path: str) -> Json:
+        try:
+            return await self._call("GET", service, path)
+        except _RefusedError as refusal:
+            raise self._outage(str(refusal)) from refusal
+
+    async def _call(self, method: str, service: str, path: str, body: Json | None = None) -> Json:
+        try:
+            reply = await self._request(method, f"{service}/{await self._negotiate()}/{path}", body)
+        except _NoSuchRouteError as error:
+            self._api = None  # Slurm may have been upgraded
+            raise self._outage(f"it has no route for {service}/{path}") from error
+        for problem in reply.get("errors") or []:
+            number, text = problem.get("error_number", -1), problem.get("error") or problem.get("description", "")
+            if number == _AUTHENTICATION:
+                raise self._bad_token()
+            if any(number in outage for outage in _OUTAGES):
+                raise self._outage(text)
+            raise _RefusedError(number, text)
+        return reply
+
+    async def _negotiate(self) -> str:
+        for candidate in _API_VERSIONS if not self._api else []:
+            with suppress(_NoSuchRouteError):
+                await self._request("GET", f"slurm/{candidate}/ping")
+                self._api = candidate
+                break
+        if not self._api:
+            raise self._outage(f"it serves no API from {_API_VERSIONS[-1]} to {_API_VERSIONS[0]}")
+        return self._api
+
+    async def _request(self, method: str, path: str, body: Json | None = None) -> Json:
+        headers = {"X-SLURM-USER-TOKEN": await self._token()}
+        try:
+            async with self._session.request(
+                method, f"{self._url}/{path}", json=body, headers=headers, timeout=_TIMEOUT, allow_redirects=False
+            ) as response:
+                status, text = response.status, await response.text(errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise self._outage(type(error).__name__) from error
+        if status in (401, 511):
+            raise self._bad_token()
+        with suppress(ValueError):
+            if isinstance(reply := json.loads(text), dict) and (status == 200 or reply.get("errors")):
+                return reply
+        raise _NoSuchRouteError if status == 404 else self._outage(f"HTTP {status}")
+
+    def _outage(self, cause: str) -> OutageError:
+        return OutageError("SlurmUnreachable", f"Slurm at {self._url} does not answer ({cause}).")
+
+    def _bad_token(self) -> OutageError:
+        return OutageError(
+            "SlurmTokenRejected",
+            f"Slurm at {self._url} rejects the token for {self._user}. It has expired, the key is wrong, or the "
+            "user is unknown. Check the Secret that the profile names.",
+        )

@@ -1,0 +1,36 @@
+"""python -m localcluster check | install | up | down | demo"""
+
+import argparse
+import os
+import sys
+
+from localcluster import machine
+from localcluster.cluster import Cluster
+
+parser = argparse.ArgumentParser(prog="localcluster")
+parser.add_argument("command", choices=["check", "install", "up", "down", "demo"])
+parser.add_argument("--slurm", choices=machine.SUITES, default=os.getenv("SLURM_RELEASE", "24.11"))
+arguments = parser.parse_args()
+
+if arguments.command == "down":
+    for folder in machine.HOME.glob("clusters/*"):
+        Cluster(folder.name).down()
+    sys.exit()
+if problem := machine.obstacle():
+    sys.exit(problem)
+try:
+    if arguments.command != "check":
+        machine.install(arguments.slurm)
+    if arguments.command in ("up", "demo"):
+        cluster = Cluster("demo", arguments.slurm)
+        cluster.up()
+        cluster.start_operator()
+        if arguments.command == "demo":
+            from localcluster.demo import on_cluster
+
+            on_cluster(cluster)
+        print(f"\nThe cluster is up, and `make down` stops it. To use it:\n\n  source {cluster.folder}/env")
+        print("  kubectl get finetuneruns -o wide\n  kubectl explain finetunerun.spec\n  sacct --allusers -X")
+        print(f"\nJobs can read and write {cluster.storage}.")
+except (machine.ClusterError, TimeoutError) as error:
+    sys.exit(str(error))

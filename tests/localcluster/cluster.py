@@ -1,0 +1,103 @@
+"""The two halves together, with the CRDs, a `default` profile and the operator."""
+
+import base64
+import json
+import os
+import random
+import shutil
+import socket
+import sys
+from pathlib import Path
+
+from localcluster import control_plane, machine, slurm
+from localcluster.daemons import Daemons
+
+_PORTS = ["apiserver", "etcd", "etcd-peers", "mariadb", "slurmdbd", "slurmctld", "slurmrestd", "slurmrestd-bare"]
+# What jobs need to reach the Hub from wherever this machine is.
+_NETWORK_VARIABLES = (
+    "HF_HUB_",
+    "HF_ENDPOINT",
+    "SSL_CERT_",
+    "REQUESTS_CA_BUNDLE",
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "NO_PROXY",
+)
+
+
+class Cluster:
+    def __init__(self, name, release="24.11"):
+        self.folder = machine.HOME / "clusters" / name
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.storage = self.folder / "storage"
+        settings_file = self.folder / "settings.json"
+        if not settings_file.exists():
+            settings_file.write_text(json.dumps({"release": release, "ports": _free_ports(_PORTS + slurm.NODES)}))
+        settings = json.loads(settings_file.read_text())
+        self.release, self.ports = settings["release"], settings["ports"]
+        self.daemons = Daemons(self.folder)
+        self.kubernetes = control_plane.ControlPlane(self.folder, self.ports, self.daemons)
+        self.slurm = slurm.Slurm(self.folder, self.ports, self.daemons, self.release)
+        self.kubectl = self.kubernetes.kubectl
+
+    def up(self):
+        machine.install(self.release)
+        self.kubernetes.start()
+        self.slurm.start()
+        self.storage.mkdir(exist_ok=True)
+        shutil.chown(self.storage, machine.JOB_USER, machine.JOB_USER)
+        self.kubectl("apply", "--server-side", "-f", machine.PROJECT / "crds")
+        self.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        key = {"key": base64.b64encode(self.slurm.jwt_key.read_bytes()).decode()}
+        self.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "slurm-jwt"}, "data": key})
+        self.apply(self.profile())
+        (self.folder / "env").write_text(
+            f"export KUBECONFIG={self.kubernetes.kubeconfig} SLURM_CONF={self.slurm.conf}\n"
+            f'export PATH="{machine.KUBERNETES_BIN}:{self.slurm.bin}:$PATH"\n'
+        )
+
+    def start_operator(self, *options, name="operator", program=None, kubeconfig=None):
+        program = program or Path(sys.executable).with_name("slurmtune-operator")
+        environment = os.environ | {"KUBECONFIG": str(kubeconfig or self.kubernetes.kubeconfig)}
+        self.daemons.start(name, [program, *options], env=environment)
+
+    def down(self):
+        for record in self.folder.glob("pids/operator*"):
+            self.daemons.stop(record.name)
+        self.slurm.cancel_jobs()
+        for name in slurm.DAEMONS + control_plane.DAEMONS:
+            self.daemons.stop(name)
+
+    def destroy(self):
+        self.down()
+        shutil.rmtree(self.folder)
+
+    def apply(self, *documents):
+        return self.kubectl("apply", "--server-side", "-f", "-", input="\n".join(map(json.dumps, documents)))
+
+    def profile(self, name="default", **changes):
+        environment = {key: value for key, value in os.environ.items() if key.upper().startswith(_NETWORK_VARIABLES)}
+        environment |= {"PATH": f"{self.slurm.bin}:/usr/bin:/bin", "GLOO_SOCKET_IFNAME": "lo"}
+        key = {"namespace": "default", "name": "slurm-jwt", "key": "key"}
+        spec = {
+            "slurm": {"url": self.slurm.url, "jwtKeySecretRef": key},
+            "tenants": [{"namespace": "default", "user": machine.JOB_USER}],
+            "storage": {"root": f"{self.storage}/runs", "scratch": f"{self.storage}/scratch"},
+            "runtime": {"python": str(machine.JOBS_PYTHON)},
+            "gpus": {"perNode": 8, "emulated": True, "pricePerHour": 2},
+            "resources": {"cpusPerGpu": 2},
+            "env": [{"name": key, "value": value} for key, value in environment.items()],
+        }
+        identity = {"apiVersion": "slurmtune.dev/v1alpha1", "kind": "SlurmProfile", "metadata": {"name": name}}
+        return identity | {"spec": spec | changes}
+
+
+def _free_ports(names):
+    """Below the range that Linux hands to outgoing connections, so that they stay free across a restart."""
+    candidates = (port for port in random.SystemRandom().sample(range(20000, 32000), 500) if _is_free(port))
+    return dict(zip(names, candidates, strict=False))
+
+
+def _is_free(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) != 0

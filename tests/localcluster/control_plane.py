@@ -1,0 +1,84 @@
+"""etcd, the API server and the controller manager. There is no kubelet, so Pods never run."""
+
+import json
+import secrets
+
+from localcluster.machine import KUBERNETES_BIN, run
+
+DAEMONS = ["kube-controller-manager", "kube-apiserver", "etcd"]
+
+
+class ControlPlane:
+    def __init__(self, folder, ports, daemons):
+        self._folder, self._ports, self._daemons = folder / "kubernetes", ports, daemons
+        self.kubeconfig = self._folder / "kubeconfig"
+        self._certificate, self._key = self._folder / "server.crt", self._folder / "server.key"
+        self._url = f"https://127.0.0.1:{ports['apiserver']}"
+
+    def kubectl(self, *arguments, **options):
+        return run(KUBERNETES_BIN / "kubectl", f"--kubeconfig={self.kubeconfig}", *arguments, **options)
+
+    def start(self):
+        if not self.kubeconfig.exists():
+            self._make_credentials()
+        clients, peers = (f"http://127.0.0.1:{self._ports[name]}" for name in ("etcd", "etcd-peers"))
+        self._launch(
+            "etcd",
+            lambda: True,
+            data_dir=self._folder / "etcd",
+            listen_client_urls=clients,
+            advertise_client_urls=clients,
+            listen_peer_urls=peers,
+            initial_advertise_peer_urls=peers,
+            initial_cluster=f"default={peers}",
+        )
+        self._launch(
+            "kube-apiserver",
+            lambda: self.kubectl("get", "--raw=/readyz"),
+            etcd_servers=clients,
+            bind_address="127.0.0.1",
+            advertise_address="127.0.0.1",
+            secure_port=self._ports["apiserver"],
+            endpoint_reconciler_type="none",  # it would refuse a loopback address
+            service_cluster_ip_range="10.96.0.0/24",
+            tls_cert_file=self._certificate,
+            tls_private_key_file=self._key,
+            authorization_mode="RBAC",
+            token_auth_file=self._folder / "tokens.csv",
+            service_account_issuer=self._url,
+            service_account_key_file=self._key,
+            service_account_signing_key_file=self._key,
+        )
+        self._launch(
+            "kube-controller-manager",
+            lambda: self.kubectl("get", "serviceaccount", "default"),
+            kubeconfig=self.kubeconfig,
+            secure_port=0,
+            leader_elect="false",
+            root_ca_file=self._certificate,
+            service_account_private_key_file=self._key,
+        )
+
+    def _launch(self, name, ready, **flags):
+        arguments = [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()]
+        self._daemons.start(name, [KUBERNETES_BIN / name, *arguments], ready)
+
+    def _make_credentials(self):
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        subject = ["-subj", "/CN=slurmtune-local", "-addext", "subjectAltName=IP:127.0.0.1"]
+        files = ["-keyout", self._key, "-out", self._certificate]
+        run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-noenc", "-days", "3650", *subject, *files)
+        token = secrets.token_hex()
+        (self._folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
+        self.kubeconfig.write_text(json.dumps(self.config(token)))
+
+    def config(self, token, server=None):
+        cluster = {"server": server or self._url, "certificate-authority": str(self._certificate)}
+        return {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "local", "cluster": cluster}],
+            "users": [{"name": "user", "user": {"token": token}}],
+            "contexts": [{"name": "local", "context": {"cluster": "local", "user": "user"}}],
+            "current-context": "local",
+        }
