@@ -22,6 +22,8 @@ class Order(Model):
     scratch: str
     cache: str
 
+    ranks: int = 1
+    cpus_per_rank: int | None = None
     cuda: bool = False
     gpu_memory_bytes: int | None = None
     stop_grace_seconds: int = 300

@@ -2,11 +2,12 @@
 
 import base64
 from collections.abc import Awaitable
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import aiohttp
-import kopf
 from kubernetes.aio import client, config
 from kubernetes.aio.client.exceptions import ApiException
 
@@ -75,10 +76,25 @@ class KubernetesApi:
         body = _identity(profile) | {"status": status.wire()}
         await _write(self._objects.replace_cluster_custom_object_status(*where, body, **_OPTIONS))
 
-    def announce(self, run: FineTuneRun, event: Event) -> None:
-        metadata = run.metadata.model_dump(include={"name", "namespace", "uid"})
-        subject: Any = {"apiVersion": API_VERSION, "kind": run.kind, "metadata": metadata}
-        kopf.event(subject, type=event.type, reason=event.reason, message=event.message)
+    async def announce(self, run: FineTuneRun, event: Event) -> None:
+        """Not through kopf, which posts events only from inside a handler."""
+        metadata, now = run.metadata, datetime.now(UTC)
+        body = client.CoreV1Event(
+            metadata=client.V1ObjectMeta(generate_name=f"{metadata.name[:200].rstrip('.-')}-"),
+            involved_object=client.V1ObjectReference(
+                api_version=API_VERSION,
+                kind=run.kind,
+                name=metadata.name,
+                namespace=metadata.namespace,
+                uid=metadata.uid,
+            ),
+            source=client.V1EventSource(component="slurmtune"),
+            first_timestamp=now,
+            last_timestamp=now,
+            **event._asdict(),
+        )
+        with suppress(OSError):  # status has the same news, and a namespace that is being deleted takes no events
+            await _read(self._core.create_namespaced_event(metadata.namespace, body, **_OPTIONS))
 
 
 def _identity(subject: FineTuneRun | SlurmProfile) -> dict[str, Any]:

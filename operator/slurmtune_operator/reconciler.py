@@ -1,5 +1,6 @@
 """One pass over one run: observe, decide, record, act."""
 
+import logging
 from collections.abc import Callable
 from datetime import datetime
 
@@ -17,6 +18,7 @@ from slurmtune_operator.run.site import Site
 from slurmtune_operator.run.summary import events
 from slurmtune_operator.slurm.protocol import NotedError, NotYetError, OutageError
 
+log = logging.getLogger(__name__)
 FINALIZER = f"{GROUP}/job"
 _SECONDS_FOR_SLURM_TO_ACT = 1.0
 
@@ -103,7 +105,8 @@ class Reconciler:
             return run
         stored = await self._kubernetes.write_status(run, status)
         for event in events(run.status, status):
-            self._kubernetes.announce(stored, event)
+            log.info("%s/%s: %s", run.metadata.namespace, run.metadata.name, event.message)
+            await self._kubernetes.announce(stored, event)
         return stored
 
     def _follow(self, key: RunKey, run: FineTuneRun, profile: SlurmProfile | None, job: JobRecord | None) -> None:

@@ -12,7 +12,7 @@ from kubernetes.aio.client.exceptions import ApiException
 from slurmtune_api.base import GROUP, VERSION
 from slurmtune_operator import kube, watches
 from slurmtune_operator.clusters import SlurmClusters
-from slurmtune_operator.leader import lead
+from slurmtune_operator.leader import Lease
 from slurmtune_operator.ports import RunKey
 from slurmtune_operator.profiles import check_profile
 from slurmtune_operator.reconciler import Reconciler
@@ -32,10 +32,10 @@ async def serve(poll_seconds: float, lease_seconds: int, liveness: str | None) -
     except config.ConfigException as error:
         raise SystemExit("Found no Kubernetes to talk to. Set KUBECONFIG, or run in a Pod.") from error
 
-    # A new connection for each request: slurmrestd serves few at a time, and an idle one would hold a place.
+    # slurmrestd serves few connections at a time, so none is left idle. Told to close one, it garbles its reply.
     async with (
         api,
-        aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True, limit_per_host=8)) as session,
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(keepalive_timeout=1, limit_per_host=8)) as session,
     ):
         await _wait_for_definitions(api)
         kubernetes, queue = kube.KubernetesApi(api), WorkQueue[RunKey | str]()
@@ -54,7 +54,7 @@ async def serve(poll_seconds: float, lease_seconds: int, liveness: str | None) -
 
         stop = asyncio.Event()
         await kopf.operator(
-            registry=watches.registry(queue.add, lambda: lead(api, namespace, lease_seconds, work), stop),
+            registry=watches.registry(queue.add, lambda: Lease(api, namespace, lease_seconds).lead(work), stop),
             settings=watches.settings(),
             standalone=True,
             clusterwide=True,

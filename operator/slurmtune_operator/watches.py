@@ -20,6 +20,7 @@ _WATCH_SECONDS = 60
 
 def settings() -> kopf.OperatorSettings:
     chosen = kopf.OperatorSettings()
+    chosen.posting.enabled = False
     chosen.scanning.disabled = True
     chosen.watching.server_timeout = _WATCH_SECONDS
     chosen.watching.client_timeout = _WATCH_SECONDS + 10
@@ -32,7 +33,7 @@ def settings() -> kopf.OperatorSettings:
 def registry(
     wake: Callable[[RunKey | str], None], background: Callable[[], Coroutine[Any, Any, None]], stop: asyncio.Event
 ) -> kopf.OperatorRegistry:
-    """`background` runs for as long as kopf does, and in its context, which events need. If it ends, so does kopf."""
+    """`background` runs for as long as kopf does. If it ends, so does kopf."""
     handlers = kopf.OperatorRegistry()
     tasks: list[asyncio.Task[None]] = []
 

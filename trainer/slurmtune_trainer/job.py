@@ -23,11 +23,10 @@ class Seat:
     ranks: int = 1
     local_rank: int = 0
     nodes: int = 1
-    cpus: int | None = None
 
     @classmethod
     def from_slurm(cls) -> "Seat":
-        names = ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_NNODES", "SLURM_CPUS_PER_TASK")
+        names = ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_NNODES")
         return cls(*(int(os.environ[name]) for name in names))
 
 

@@ -18,9 +18,9 @@ from slurmtune_trainer.job import Job
 def choose_device(job: Job) -> torch.device:
     seat = job.seat
     if not job.order.cuda:
-        if seat.cpus:
+        if cpus := job.order.cpus_per_rank:
             # The nodes of a test cluster may all be one machine, with fewer cores than they claim.
-            torch.set_num_threads(max(1, min(seat.cpus, (os.cpu_count() or 1) // seat.ranks)))
+            torch.set_num_threads(max(1, min(cpus, (os.cpu_count() or 1) // seat.ranks)))
         return torch.device("cpu")
     if torch.cuda.device_count() <= seat.local_rank:
         raise StageError(

@@ -92,8 +92,9 @@ def plan_submission(
         ),
     )
     code = code_digest() if stage == "prepare" or not work.code else work.code
-    order = _order(run, status, site, record, recovers, budget_seconds)
     cpus = resources.cpus_per_gpu or _DEFAULT_CPUS
+    order = _order(run, status, site, record, cpus, budget_seconds)
+    order.recovers = recovers.name if recovers else None
     request = JobRequest(
         name=record.name,
         script=script(with_source=stage == "prepare"),
@@ -150,9 +151,7 @@ def _nodes(spec: RunSpec, profile: ProfileSpec) -> int:
     return nodes
 
 
-def _order(
-    run: FineTuneRun, status: RunStatus, site: Site, job: JobRecord, recovers: JobRecord | None, budget_seconds: float
-) -> Order:
+def _order(run: FineTuneRun, status: RunStatus, site: Site, job: JobRecord, cpus: int, budget_seconds: float) -> Order:
     gpus = site.profile.gpus
     return Order(
         job=job.name,
@@ -161,10 +160,11 @@ def _order(
         evaluation=run.spec.evaluation,
         checkpoint=run.spec.checkpoint,
         fingerprint=status.fingerprint if status.work.pinned else None,
-        recovers=recovers.name if recovers else None,
         directory=site.directory,
         scratch=site.scratch,
         cache=site.cache,
+        ranks=max(job.gpus, 1),
+        cpus_per_rank=cpus,
         cuda=job.gpus > 0 and not gpus.emulated,
         gpu_memory_bytes=size_bytes(gpus.memory) if gpus.memory and run.spec.resources.gpus else None,
         stop_grace_seconds=seconds(site.profile.stop_grace),

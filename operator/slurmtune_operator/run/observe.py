@@ -45,7 +45,7 @@ def observe(status: RunStatus, job: JobRecord, seen: SlurmJob | None, retries: i
     if seen and seen.alive:
         return
     if job.open.recovers:
-        _end_recovery(status, job, report, retries, now)
+        _end_recovery(status, job, seen, retries, now)
     elif seen and not _lacks_last_report(job, seen, report):
         settle(status, job, _ending(seen, report), retries, now)
     else:
@@ -92,10 +92,11 @@ def _ending(seen: SlurmJob, report: Report | None) -> Ending:
     )
 
 
-def _end_recovery(status: RunStatus, job: JobRecord, report: Report | None, retries: int, now: datetime) -> None:
-    assert job.open
+def _end_recovery(status: RunStatus, job: JobRecord, seen: SlurmJob | None, retries: int, now: datetime) -> None:
+    report = read_report(seen.comment) if seen else None
     entry, lost = report.recovered if report else None, unexplained_job(status)
-    job.outcome = "Completed" if entry else "Stopped" if job.open.stop_requested_at else "NoReport"
+    had_its_chance = seen and seen.state in ("COMPLETED", "FAILED") and not seen.from_accounting
+    job.outcome = "Completed" if entry else "NoReport" if had_its_chance else "Interrupted"
     job.open = None
     assert lost and lost.open
     if entry:

@@ -47,6 +47,7 @@ def _finished(job: JobRecord, report: Report) -> bool:
 
 def _advance(status: RunStatus, job: JobRecord, report: Report) -> None:
     assert report.next and report.fingerprint and status.work.directory
+    status.work.next, status.work.pinned = report.next, True
     if job.stage == "prepare":
         adopt_fingerprint(status, report.fingerprint)
         if report.next == "train" and status.work.checkpoint_step:
@@ -54,7 +55,6 @@ def _advance(status: RunStatus, job: JobRecord, report: Report) -> None:
     else:
         _forgive_interruptions(status)
     status.absorb(report.model_copy(update={"fingerprint": None}), status.work.directory)
-    status.work.next, status.work.pinned = report.next, True
     status.work.setbacks.last = status.work.setbacks.retry_at = status.failure = None
 
 

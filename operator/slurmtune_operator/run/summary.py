@@ -55,23 +55,28 @@ def _of_job(run: FineTuneRun, status: RunStatus, job: JobRecord, situation: Situ
     if job.open.recovers:
         return state, "Recovering", "Reading from disk how the last job ended, since Slurm no longer says."
     if waits:
-        return state, job.reason or (last and last.reason), f"{last.message + ' ' if last else ''}{why_waiting(job)}"
+        return (
+            state,
+            job.reason or (last.reason if last else None),
+            f"{last.message + ' ' if last else ''}{why_waiting(job)}",
+        )
     if job.state != "RUNNING":
         return state, job.state.title(), f"Job {job.id} is {job.state.lower()} in Slurm."
     progress = status.progress
     if progress and progress.activity:
         return state, None, f"{progress.activity[0].upper()}{progress.activity[1:]}."
-    if progress and job.stage == "train":
+    if progress and progress.eta and job.stage == "train":
         gpus = " ".join(filter(None, [str(job.gpus), situation.gpu_type, "GPU" if job.gpus == 1 else "GPUs"]))
         return state, None, f"{progress.sentence()}, on {gpus if job.gpus else 'CPUs'}."
-    return state, None, f"Job {job.id} is running."
+    return state, None, f"The {job.stage} job {job.id} is starting."
 
 
 def _between_jobs(run: FineTuneRun, status: RunStatus, situation: Situation, now: datetime) -> Headline:
     work, setbacks = status.work, status.work.setbacks
     kept = f"at step {work.checkpoint_step}" if work.next == "train" and work.checkpoint_step else f"before {work.next}"
     if blocker := situation.outage or situation.obstacle:
-        return "Pending", blocker.reason, blocker.message
+        under_way = situation.outage and work.attempts and work.next != "done"
+        return _WAITING[work.next] if under_way else "Pending", blocker.reason, blocker.message
     if work.next == "done":
         return "Succeeded", None, status.verdict()
     if setbacks.fatal:

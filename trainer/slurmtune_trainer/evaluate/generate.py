@@ -31,9 +31,10 @@ def generate(
     beat: Callable[[], None],
 ) -> list[str]:
     """Each answer as the model wrote it, with the token that ended it."""
-    stops = _stop_ids(model, tokenizer, stop_token)
+    base: Any = model.get_base_model()
+    stops = _stop_ids(tokenizer, stop_token, base.generation_config.eos_token_id)
     # Replaced, not overridden: a model's own sampling and repetition penalty would bend the comparison.
-    model.get_base_model().generation_config = GenerationConfig(
+    base.generation_config = GenerationConfig(
         do_sample=False, max_new_tokens=max_new_tokens, eos_token_id=stops, pad_token_id=stops[0]
     )
     encoded = [tokenizer.encode(prompt, add_special_tokens=False) for prompt in prompts]
@@ -55,8 +56,7 @@ def generate(
     return answers
 
 
-def _stop_ids(model: PeftModel, tokenizer: PreTrainedTokenizerBase, stop_token: str) -> list[int]:
-    own = model.get_base_model().generation_config.eos_token_id
+def _stop_ids(tokenizer: PreTrainedTokenizerBase, stop_token: str, own: int | list[int] | None) -> list[int]:
     ids = [
         tokenizer.convert_tokens_to_ids(stop_token),
         tokenizer.eos_token_id,

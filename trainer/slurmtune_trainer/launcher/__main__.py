@@ -59,8 +59,7 @@ def _run_stage(order: Message) -> Exit:
     chores = [_repeat(write_ledger, finished, clock, 30), _repeat(post_report, finished, clock, 10)]
     limits = _limits(order, clock)
     with allocation.reserve_port() as port:
-        command = allocation.TASK if order["stage"] == "prepare" else allocation.SRUN + allocation.TASK
-        code = supervisor.run(command, _environment(order, port.getsockname()[1], limits), limits)
+        code = supervisor.run(allocation.command(order), _environment(order, port.getsockname()[1], limits), limits)
     finished.set()
     for chore in chores:
         chore.join()
@@ -103,8 +102,6 @@ def _environment(order: Message, port: int, limits: Limits) -> dict[str, str]:
         defaults |= {"HOME": order["cache"], "USER": os.getenv("SLURM_JOB_USER", "")}
     if "HF_HOME" not in os.environ:
         defaults |= {"HF_HUB_CACHE": f"{order['cache']}/hub", "HF_DATASETS_CACHE": f"{order['cache']}/datasets"}
-    if cpus := os.getenv("SLURM_CPUS_PER_TASK"):
-        defaults["SRUN_CPUS_PER_TASK"] = cpus
     ours = {
         "MASTER_ADDR": allocation.head_node_name(),
         "MASTER_PORT": str(port),

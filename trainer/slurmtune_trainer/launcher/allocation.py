@@ -10,9 +10,14 @@ from dataclasses import dataclass
 from slurmtune_api.exits import REPORT_BYTES, REPORT_VERSION
 from slurmtune_trainer.launcher.channel import Message, shortened
 
-TASK = [sys.executable, "-m", "slurmtune_trainer.task"]
-# Without --gpu-bind=none, some releases show a task only its own GPU, and NCCL needs to see the node's others.
-SRUN = ["srun", "--gpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL"]
+
+def command(order: Message) -> list[str]:
+    task = [sys.executable, "-m", "slurmtune_trainer.task"]
+    if order["stage"] == "prepare":
+        return task
+    # Without --gpu-bind=none, some releases show a task only its own GPU, and NCCL needs to see the node's others.
+    shape = [f"--ntasks={order['ranks']}", f"--cpus-per-task={order['cpusPerRank']}", "--gpu-bind=none"]
+    return ["srun", *shape, "--kill-on-bad-exit=1", "--export=ALL", *task]
 
 
 @dataclass(frozen=True)

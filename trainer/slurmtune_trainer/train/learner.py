@@ -54,7 +54,7 @@ class Learner:
         # Transformers' warm-up starts at a rate of 0. That point is left out, so that no step is wasted.
         warmup = math.ceil(training.warmup * total_steps)
         schedule = get_scheduler(_SCHEDULES[training.schedule], self._optimizer, warmup, total_steps + bool(warmup))
-        self._rate_at = lambda step: schedule.base_lrs[0] * schedule.lr_lambdas[0](step + bool(warmup))
+        self._schedule, self._first_point = schedule.lr_lambdas[0], int(warmup > 0)
 
     @property
     def step(self) -> int:
@@ -71,7 +71,9 @@ class Learner:
         if not (math.isfinite(loss) and norm.isfinite()):
             what = f"gradient became {norm.item()}" if math.isfinite(loss) else f"loss became {loss}"
             raise StageError(Exit.LOSS_NOT_FINITE, f"The {what} at step {self.step + 1}. Lower training.learningRate.")
-        self._optimizer.param_groups[0]["lr"] = self._rate_at(self.step)
+        self._optimizer.param_groups[0]["lr"] = self._optimizer.defaults["lr"] * self._schedule(
+            self._first_point + self.step
+        )
         self._optimizer.step()
         self.losses.append(loss)
 

@@ -29,7 +29,7 @@ class Ranks:
         listener = socket.create_server(("127.0.0.1", port)).detach() if self.is_first and loopback_only else None
         hang_seconds = self._job.order.hang_timeout_seconds
         try:
-            store = distributed.TCPStore(
+            store = distributed.TCPStore(  # type: ignore[attr-defined]
                 "127.0.0.1" if loopback_only else host,
                 port,
                 self.count,
@@ -53,7 +53,7 @@ class Ranks:
             timeout=timedelta(seconds=2 * hang_seconds),
         )
         present = self.total(1)
-        assert present == self.count, f"{present} of {self.count} ranks answered"
+        assert present == self._job.order.ranks, f"{present} of {self._job.order.ranks} ranks answered"
 
     def sum_in_place(self, tensor: torch.Tensor) -> None:
         if self.count > 1:

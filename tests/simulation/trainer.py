@@ -1,0 +1,73 @@
+"""What a job does to the disk, and says in its report, without doing the work."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from slurmtune_api.base import digest
+from slurmtune_api.exits import Exit
+from slurmtune_api.report import LedgerEntry, Report
+from slurmtune_api.results import Metrics, Progress, Scores
+
+STEPS = 12
+_SECONDS = {"prepare": 10, "evaluate": 20}
+_SECONDS_PER_STEP = 10
+_SCORES = Scores(base=Metrics(loss=2, accuracy=0.5), tuned=Metrics(loss=1, accuracy=0.8), rows=20, prompts=20)
+
+
+@dataclass
+class Disk:
+    checkpoints: Counter = field(default_factory=Counter)
+    adapters: set = field(default_factory=set)
+    scores: set = field(default_factory=set)
+    ledger: dict = field(default_factory=dict)
+
+
+class ModelTrainer:
+    def __init__(self, order, disk):
+        self._order, self._disk = order, disk
+        self.fingerprint = order.fingerprint or digest(order.recipe.choices())
+        self._scores_key = (self.fingerprint, digest(order.evaluation.choices()))
+        self._first_step = self._step = disk.checkpoints[self.fingerprint]
+        self.report = Report()
+
+    def run_until(self, seconds):
+        """Returns the exit code, and the job's age then, if it has ended by that age."""
+        order, budget = self._order, int(self._order.budget_seconds or 10**9)
+        if order.recovers:
+            entry, report = self._disk.ledger.get(order.recovers, (LedgerEntry(), Report()))
+            self.report = report.model_copy(update={"recovered": entry})
+            return Exit.DONE, min(seconds, 1)
+        needed = _SECONDS.get(order.stage, (STEPS - self._first_step) * _SECONDS_PER_STEP)
+        if order.stage == "train" and self.fingerprint in self._disk.adapters:
+            needed = 1
+        seconds = min(seconds, needed, budget)
+        if order.stage == "train":
+            self._step = self._first_step + seconds // _SECONDS_PER_STEP
+            if self._step - self._disk.checkpoints[self.fingerprint] >= 4:
+                self._save()
+            self.report.progress = Progress(step=self._step, total_steps=STEPS)
+        if seconds == needed:
+            self._finish()
+            return Exit.DONE, seconds
+        return (self.stop(Exit.BUDGET_SPENT), seconds) if seconds == budget else None
+
+    def stop(self, code):
+        if self._order.stage == "train":
+            self._save()
+        return code
+
+    def write_ledger(self, seconds, code):
+        self.report.final = code is not None
+        self._disk.ledger[self._order.job] = (LedgerEntry(seconds=seconds, exit_code=code), self.report.model_copy())
+
+    def _save(self):
+        self._disk.checkpoints[self.fingerprint] = self.report.checkpoint_step = min(self._step, STEPS - 1)
+
+    def _finish(self):
+        if self._order.stage == "train":
+            self._disk.adapters.add(self.fingerprint)
+        if self._order.stage == "evaluate":
+            self._disk.scores.add(self._scores_key)
+        scored, trained = self._scores_key in self._disk.scores, self.fingerprint in self._disk.adapters
+        self.report.fingerprint, self.report.scores = self.fingerprint, _SCORES if scored else None
+        self.report.next = "done" if scored else "evaluate" if trained else "train"
