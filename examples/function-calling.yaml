@@ -6,5 +6,5 @@ metadata: {name: home-assistant}
 spec:
   model: {source: HuggingFaceTB/SmolLM2-135M-Instruct}
   datasets: [{source: ./home-assistant.jsonl}]  # 100 model-written rows
-  training: {maxSteps: 12, batchSize: 4, learningRate: 1e-3}
+  training: {maxSteps: 20, batchSize: 4, learningRate: 1e-3}
   resources: {gpus: 2, nodes: 2}

@@ -54,7 +54,7 @@ def registry(
         with suppress(asyncio.CancelledError):
             await tasks[0]
 
-    @kopf.index(GROUP, VERSION, RUNS, registry=handlers)
+    @kopf.index(GROUP, VERSION, RUNS, id="runs_by_profile", registry=handlers)
     async def runs_by_profile(namespace: str | None, name: str, spec: kopf.Spec, **_: Any) -> dict[str, RunKey]:
         return {spec.get("profile", "default"): RunKey(str(namespace), name)}
 

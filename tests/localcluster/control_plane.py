@@ -12,7 +12,7 @@ class ControlPlane:
     def __init__(self, folder, ports, daemons):
         self._folder, self._ports, self._daemons = folder / "kubernetes", ports, daemons
         self.kubeconfig = self._folder / "kubeconfig"
-        self._certificate, self._key = self._folder / "server.crt", self._folder / "server.key"
+        self.certificate, self.key = self._folder / "server.crt", self._folder / "server.key"
         self._url = f"https://127.0.0.1:{ports['apiserver']}"
 
     def kubectl(self, *arguments, **options):
@@ -41,13 +41,13 @@ class ControlPlane:
             secure_port=self._ports["apiserver"],
             endpoint_reconciler_type="none",  # it would refuse a loopback address
             service_cluster_ip_range="10.96.0.0/24",
-            tls_cert_file=self._certificate,
-            tls_private_key_file=self._key,
+            tls_cert_file=self.certificate,
+            tls_private_key_file=self.key,
             authorization_mode="RBAC",
             token_auth_file=self._folder / "tokens.csv",
             service_account_issuer=self._url,
-            service_account_key_file=self._key,
-            service_account_signing_key_file=self._key,
+            service_account_key_file=self.key,
+            service_account_signing_key_file=self.key,
         )
         self._launch(
             "kube-controller-manager",
@@ -55,8 +55,8 @@ class ControlPlane:
             kubeconfig=self.kubeconfig,
             secure_port=0,
             leader_elect="false",
-            root_ca_file=self._certificate,
-            service_account_private_key_file=self._key,
+            root_ca_file=self.certificate,
+            service_account_private_key_file=self.key,
         )
 
     def _launch(self, name, ready, **flags):
@@ -66,14 +66,14 @@ class ControlPlane:
     def _make_credentials(self):
         self._folder.mkdir(mode=0o700, exist_ok=True)
         subject = ["-subj", "/CN=slurmtune-local", "-addext", "subjectAltName=IP:127.0.0.1"]
-        files = ["-keyout", self._key, "-out", self._certificate]
+        files = ["-keyout", self.key, "-out", self.certificate]
         run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-noenc", "-days", "3650", *subject, *files)
         token = secrets.token_hex()
         (self._folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
         self.kubeconfig.write_text(json.dumps(self.config(token)))
 
     def config(self, token, server=None):
-        cluster = {"server": server or self._url, "certificate-authority": str(self._certificate)}
+        cluster = {"server": server or self._url, "certificate-authority": str(self.certificate)}
         return {
             "apiVersion": "v1",
             "kind": "Config",

@@ -68,7 +68,8 @@ def _refusal(kind: str, source: str, error: Exception) -> StageError:
     if any(isinstance(cause, RevisionNotFoundError) for cause in causes):
         return InputError(f"{kind}NotFound", f"{source} has no such revision. Check revision.")
     statuses = {cause.response.status_code for cause in causes if isinstance(cause, HfHubHTTPError)}
-    if statuses & {401, 403, 404} or isinstance(error, HFValidationError):
+    unknown = isinstance(error, HFValidationError) or type(error).__name__ == "DatasetNotFoundError"
+    if unknown or statuses & {401, 403, 404}:
         return InputError(
             f"{kind}NotFound",
             f"The Hub has no {kind.lower()} {source} that this run may read. Check the name; a path must be "

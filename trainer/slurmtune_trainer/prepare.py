@@ -2,12 +2,17 @@
 
 import logging
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from slurmtune_api.base import digest
 from slurmtune_trainer import fingerprint, hub
+from slurmtune_trainer.data.build import tokenise
+from slurmtune_trainer.data.spool import spool_conversations
 from slurmtune_trainer.errors import InputError
+from slurmtune_trainer.files import write_text
 from slurmtune_trainer.job import Job
 from slurmtune_trainer.train.batches import total_steps
 from slurmtune_trainer.workspace import Prepared, load
@@ -30,8 +35,6 @@ def prepare(job: Job) -> None:
 
 
 def _resolve(job: Job) -> Prepared:
-    from slurmtune_trainer.data.spool import spool_conversations
-
     recipe, cache = job.order.recipe, job.workspace.cache
     job.busy("finding the model")
     model = hub.fetch_settings(recipe.model)
@@ -41,13 +44,9 @@ def _resolve(job: Job) -> Prepared:
     with tempfile.TemporaryFile("w+", encoding="utf-8", dir=cache) as file:
         spool = spool_conversations(recipe.datasets, file)
 
-        # Only now: these take seconds to import, and a broken file needs none of them.
-        from slurmtune_trainer.data.build import tokenise
-        from slurmtune_trainer.models import check_trainable
-
-        check_trainable(model, recipe.model.source, recipe.lora, job.order.gpu_memory_bytes)
-        job.busy("tokenising")
         settings_digest = fingerprint.content_digest(fingerprint.settings_files(model), cache)
+        _check_trainable_once(job, model, settings_digest)
+        job.busy("tokenising")
         key = fingerprint.data_key(recipe, spool.digest, settings_digest)
         tokens = tokenise(spool, recipe, model, cache / "tokens" / key)
 
@@ -66,6 +65,18 @@ def _resolve(job: Job) -> Prepared:
         data=tokens.summary,
         total_steps=steps,
     )
+
+
+def _check_trainable_once(job: Job, model: Path, settings_digest: str) -> None:
+    """The check needs torch, whose import would be most of the time of a prepare that finds all else cached."""
+    recipe, memory = job.order.recipe, job.order.gpu_memory_bytes
+    question = [settings_digest, recipe.lora.choices(), memory, version("transformers"), version("peft")]
+    passed = job.workspace.cache / "checked" / digest(question)
+    if not passed.exists():
+        from slurmtune_trainer.models import check_trainable
+
+        check_trainable(model, recipe.model.source, recipe.lora, memory)
+        write_text(passed, "")
 
 
 def _check_whole(weights: list[Path]) -> None:

@@ -2,17 +2,15 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from slurmtune_api.recipe import Data, Recipe
 from slurmtune_api.results import DataSummary
-from slurmtune_trainer.data.conversation import UnusableRowError
-from slurmtune_trainer.data.encode import Encoder
+from slurmtune_trainer.data.conversation import Conversation, UnusableRowError
 from slurmtune_trainer.data.holdout import choose_holdout, holdout_size, prompt_key
 from slurmtune_trainer.data.spool import Spool
 from slurmtune_trainer.data.store import Contents, Row, Tokens, write_rows
-from slurmtune_trainer.data.template import training_template
 from slurmtune_trainer.errors import InputError
 from slurmtune_trainer.files import publishing
 
@@ -33,10 +31,14 @@ def tokenise(spool: Spool, recipe: Recipe, model: Path, folder: Path) -> Tokens:
 
 
 def _build(spool: Spool, recipe: Recipe, model: Path, folder: Path) -> None:
+    # Imported here, since tokens that are cached need no Transformers.
+    from slurmtune_trainer.data.encode import Encoder
+    from slurmtune_trainer.data.template import training_template
+
     template = training_template(model, recipe, spool.has_tools)
     encoder = Encoder(template)
     tally = _Tally(recipe.data.max_length)
-    write_rows(folder, tally.usable_rows(spool, encoder))
+    write_rows(folder, tally.usable_rows(spool, encoder.encode))
 
     holdout = choose_holdout(tally.keys, holdout_size(recipe.data.holdout_rows, len(tally.keys)))
     held = set(holdout)
@@ -72,10 +74,10 @@ class _Tally:
         self.skipped: Counter[str] = Counter()
         self.first_skipped: dict[str, str] = {}
 
-    def usable_rows(self, spool: Spool, encoder: Encoder) -> Iterator[Row]:
+    def usable_rows(self, spool: Spool, encode: Callable[[Conversation], Row]) -> Iterator[Row]:
         for place, conversation in spool:
             try:
-                row = encoder.encode(conversation)
+                row = encode(conversation)
                 lengths = [len(sequence.tokens) for sequence in row.sequences]
                 self._longest = max(self._longest, *lengths)
                 if max(lengths) > self._max_length:

@@ -56,7 +56,9 @@ def _hub_files(dataset: Dataset, split: str) -> Iterator[tuple[Path, str]]:
     with hub_errors("Dataset", dataset.source):
         splits = load_dataset_builder(dataset.source, dataset.config, revision=dataset.revision).config.data_files
     if split not in splits:
-        raise InputError("InvalidDataset", f"{dataset.source} has no split {split}. It has {', '.join(splits)}.")
+        raise InputError(
+            "InvalidDataset", f"{dataset.source} has no split {split}. It has {', '.join(map(str, splits))}."
+        )
     for url in splits[split]:
         with hub_errors("Dataset", dataset.source):
             path = Path(DownloadManager().download(url))

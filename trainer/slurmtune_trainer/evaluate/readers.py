@@ -15,19 +15,19 @@ _MISTRAL_MARK = "[TOOL_CALLS]"
 
 
 def choose_reader(
-    syntax: CallSyntax, tokenizer: PreTrainedTokenizerBase, questions: Sequence[Question]
+    syntax: CallSyntax, tokenizer: PreTrainedTokenizerBase, stop_token: str, questions: Sequence[Question]
 ) -> Reader | None:
     """For a model's own syntax, the first reader that gets the right calls out of a reference answer."""
     if syntax != "native":
         return read_hermes if syntax == "hermes" else read_json_list
     candidates: list[Reader] = [read_hermes, _read_mistral]
     if getattr(tokenizer, "response_template", None):
-        candidates.append(partial(_read_by_template, tokenizer))
+        candidates.append(partial(_read_by_template, tokenizer, stop_token))
     examples = [question for question in questions if question.calls]
     if not examples:
         return candidates[-1] if len(candidates) > 2 else read_hermes
     for read in candidates:
-        if any(is_exact(read(example.reference).calls, example.calls) for example in examples):
+        if any(is_exact(read(example.reference.removesuffix(stop_token)).calls, example.calls) for example in examples):
             return read
     log.warning("No parser fits this model's calls, so they are not scored. data.toolFormat: json has one.")
     return None
@@ -36,16 +36,16 @@ def choose_reader(
 def _read_mistral(answer: str) -> Reading:
     _, mark, rest = answer.partition(_MISTRAL_MARK)
     try:
-        calls = json.loads(rest.removesuffix("</s>"))
+        calls = json.loads(rest)
         return Reading(True, [{key: value for key, value in call.items() if key != "id"} for call in calls])
     except (ValueError, TypeError, AttributeError):
         return Reading(bool(mark), [])
 
 
-def _read_by_template(tokenizer: PreTrainedTokenizerBase, answer: str) -> Reading:
+def _read_by_template(tokenizer: PreTrainedTokenizerBase, stop_token: str, answer: str) -> Reading:
     try:
         # No `tools=`: given them, the parser would coerce arguments to their declared types.
-        message = tokenizer.parse_response(answer, prefix="")
+        message = tokenizer.parse_response(answer + stop_token, prefix="")
         calls = [call["function"] for call in message.get("tool_calls") or []]
     except (ValueError, TypeError, KeyError, AttributeError):
         return Reading(True, [])

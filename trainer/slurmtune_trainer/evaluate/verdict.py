@@ -58,7 +58,7 @@ def _score(job: Job, model: PeftModel, tokenizer: PreTrainedTokenizerBase, token
     prompts = [question.prompt for question in questions]
     written = generate(model, tokenizer, prompts, contents.stop_token, limit, job.beat)
 
-    read = choose_reader(contents.call_syntax, tokenizer, questions)
+    read = choose_reader(contents.call_syntax, tokenizer, contents.stop_token, questions)
     answers = [answer.removesuffix(contents.stop_token) for answer in written]
     return Scored(
         metrics=Metrics(loss=loss, accuracy=accuracy, **(call_metrics(questions, answers, read) if read else {})),

@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from support.tiny import alpaca_rows, make_model, write_jsonl, xlam_rows
+
+# Tests share few cores, and on a tiny model threads only wait for each other.
+os.environ["OMP_NUM_THREADS"] = "1"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def alpaca(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("data") / "alpaca.jsonl", alpaca_rows())
+
+
+@pytest.fixture(scope="session")
+def xlam(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("data") / "xlam.jsonl", xlam_rows())
+
+
+@pytest.fixture
+def public_data():
+    folder = Path(__file__).parents[2] / "shared/data"
+    if not folder.is_dir():
+        pytest.skip("the public data files are not beside the checkout")
+    return folder

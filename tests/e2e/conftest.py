@@ -1,0 +1,52 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from localcluster import machine
+from localcluster.cluster import Cluster
+from support.bench import Bench
+from support.installs import install_outside_checkout
+
+
+def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.xdist_group("cluster"))  # these tests restart parts of the one cluster
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    if problem := machine.obstacle():
+        (pytest.fail if os.getenv("CI") else pytest.skip)(problem)
+    Cluster("test").destroy()
+    cluster = Cluster("test", os.getenv("SLURM_RELEASE", "24.11"))
+    try:
+        cluster.up()
+        yield cluster
+    finally:
+        cluster.down()
+
+
+@pytest.fixture(scope="session")
+def _bench(cluster, model, xlam, alpaca, tmp_path_factory):
+    """The operator runs from a wheel, so these tests also show that the wheel is whole."""
+    shutil.copytree(model, cluster.storage / "model").chmod(0o755)
+    shutil.copytree(Path(__file__).with_name("faults"), cluster.storage / "faults")
+    for data in (xlam, alpaca):
+        shutil.copyfile(data, cluster.storage / data.name)
+    programs = install_outside_checkout(tmp_path_factory.mktemp("wheel"), machine.PROJECT)
+    return Bench(cluster, programs / "slurmtune-operator")
+
+
+@pytest.fixture
+def bench(_bench):
+    _bench.start_operator()
+    yield _bench
+    _bench.tidy()
+
+
+@pytest.fixture(scope="session")
+def unbroken(_bench):
+    """The adapter of the standard run on two nodes, with nothing in its way."""
+    _bench.start_operator()
+    return _bench.apply("unbroken").succeeds()["adapterPath"]

@@ -1,0 +1,38 @@
+"""Loaded into every rank of a test's jobs through PYTHONPATH. Files in the run's FAULTS folder make it misbehave."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+
+def install(switches, rank):
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    def once(name):
+        switch = switches / name
+        return switch.exists() and not switch.unlink()
+
+    def after_step(*_):
+        (switches / f"pid-{rank}").write_text(str(os.getpid()))
+        if once(f"crash-{rank}"):
+            raise RuntimeError(f"planted fault, with {os.getenv('TOKEN')}")
+        if once(f"hang-{rank}"):
+            time.sleep(3600)
+        if (switches / "slow").exists():
+            time.sleep(0.5)
+
+    def write_bytes(path, content):
+        if path.name == "state.pt" and (switches / "slow-save").exists():
+            real_write_bytes(path, content[:100])
+            (switches / "saving").touch()
+            while (switches / "slow-save").exists():
+                time.sleep(0.1)
+        return real_write_bytes(path, content)
+
+    register_optimizer_step_post_hook(after_step)
+    real_write_bytes, Path.write_bytes = Path.write_bytes, write_bytes
+
+
+if "SLURM_STEP_ID" in os.environ and "slurmtune_trainer.task" in sys.orig_argv:
+    install(Path(os.environ["FAULTS"]), os.environ["SLURM_PROCID"])

@@ -1,0 +1,89 @@
+"""Walks one run through `decide`, with Slurm's answers written by the test."""
+
+from datetime import UTC, datetime, timedelta
+
+from slurmtune_api.exits import Exit
+from slurmtune_api.order import Order
+from slurmtune_api.report import Report
+from slurmtune_api.run import RunSpec
+from slurmtune_operator.run.decide import Submit, after_submit, decide
+from slurmtune_operator.run.jobs import plan_submission
+from slurmtune_operator.slurm.protocol import SlurmJob
+from support.objects import a_profile, a_run
+
+FINGERPRINT = "a" * 16
+SCORES = {"base": {"loss": 2, "accuracy": 0.5}, "tuned": {"loss": 1, "accuracy": 0.8}, "rows": 20, "prompts": 20}
+
+
+class Scenario:
+    def __init__(self, profile=None, **spec):
+        self.run, self.profile = a_run(**spec), a_profile(**profile or {})
+        self.now = datetime(2030, 1, 1, tzinfo=UTC)
+        self.action = self.request = None
+        self.look(None)
+
+    @property
+    def status(self):
+        return self.run.status
+
+    @property
+    def job(self):
+        return self.status.jobs[-1]
+
+    @property
+    def order(self):
+        return Order.model_validate_json(self.request.environment["SLURMTUNE_ORDER"])
+
+    @property
+    def headline(self):
+        return self.status.state, self.status.reason
+
+    def look(self, seen=None, refusal=None):
+        """One pass. A job that is decided on is submitted, unless Slurm answers with `refusal`."""
+        decision = decide(self.run, self.profile, seen, self.now)
+        self.action = submit = decision.action
+        if isinstance(submit, Submit):
+            job = plan_submission(self.run, decision.status, submit.site, submit.stage, submit.recovers, {}, self.now)
+            job.record.id, self.request = 100 + job.record.sequence, job.request
+            decision = after_submit(self.run, decision, refusal or job, self.now)
+        self.run.status = decision.status
+        return self
+
+    def sees(self, state, seconds=0, report=None, refusal=None, **facts):
+        job = self.job
+        known = {
+            "comment": "" if report is None else Report(**report).model_dump_json(),
+            "nodes": "" if state == "PENDING" else "node1",
+            "time_limit_minutes": job.open.time_limit_minutes,
+        }
+        seen = SlurmJob(job.id, job.name, job.user, state, job.submit_time, run_seconds=seconds, **known | facts)
+        return self.look(seen, refusal)
+
+    def exits(self, code, seconds=0, refusal=None, **report):
+        state = "COMPLETED" if code == Exit.DONE else "FAILED"
+        return self.sees(state, seconds, report | {"final": True}, refusal, exit_code=code)
+
+    def finishes(self, next_stage, seconds=0, fingerprint=FINGERPRINT, **options):
+        scores = SCORES if next_stage == "done" else None
+        return self.exits(Exit.DONE, seconds, next=next_stage, fingerprint=fingerprint, scores=scores, **options)
+
+    def edit(self, **changes):
+        self.run.spec = RunSpec.model_validate(self.run.spec.wire() | changes)
+        self.run.metadata.generation += 1
+        return self
+
+    def annotate(self, name, value):
+        self.run.metadata.annotations[f"slurmtune.dev/{name}"] = value
+        return self
+
+    def after(self, seconds):
+        self.now += timedelta(seconds=seconds)
+        return self
+
+
+def training(profile=None, **spec):
+    return Scenario(profile, **spec).finishes("train")
+
+
+def succeeded(profile=None, **spec):
+    return training(profile, **spec).finishes("evaluate", 3600).finishes("done", 360)

@@ -1,0 +1,49 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+from ruamel.yaml import YAML
+
+from localcluster.machine import PROJECT
+from slurmtune_api.crd import definitions
+from slurmtune_api.profile import SlurmProfile
+from slurmtune_api.run import FineTuneRun
+from slurmtune_api.units import format_duration, seconds, size_bytes
+from support.refusals import REFUSALS
+
+KINDS = {"FineTuneRun": FineTuneRun, "SlurmProfile": SlurmProfile}
+
+
+def test_crds_match_the_models():
+    stored = {path.name: YAML(typ="safe").load(path) for path in (PROJECT / "crds").glob("*.yaml")}
+    assert stored == definitions(), "run `make crds`"
+
+
+def undescribed(schema, path):
+    for name, field in schema.get("items", schema).get("properties", {}).items():
+        if not field.get("description"):
+            yield f"{path}.{name}"
+        yield from undescribed(field, f"{path}.{name}")
+
+
+@pytest.mark.parametrize("name", definitions())
+@pytest.mark.parametrize("part", ["spec", "status"])
+def test_every_field_is_described(name, part):
+    schema = definitions()[name]["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"][part]
+    assert list(undescribed(schema, part)) == []
+
+
+@pytest.mark.parametrize(("manifest", "words"), REFUSALS.values(), ids=REFUSALS)
+def test_the_models_refuse(manifest, words):
+    with pytest.raises(ValidationError, match=words):
+        KINDS[manifest["kind"]].model_validate(manifest)
+
+
+def test_units():
+    assert [seconds(text) for text in ("90s", "1h30m", "2d")] == [90, 5400, 172800]
+    assert [size_bytes(text) for text in ("1.5Gi", "512Mi", "2G")] == [3 * 2**29, 2**29, 2 * 10**9]
+
+
+@given(st.integers(0, 10**7))
+def test_a_shown_duration_reads_back_to_within_its_smaller_unit(total):
+    assert 0 <= total - seconds(format_duration(total)) <= total / 24

@@ -1,0 +1,53 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from slurmtune_api.recipe import Training
+from slurmtune_trainer.data.holdout import choose_holdout, holdout_size
+from slurmtune_trainer.train.batches import longest_first, micro_batches, rows_of_step, share_of_rank, total_steps
+
+lengths = st.lists(st.integers(1, 500), min_size=1, max_size=40)
+
+
+@given(st.integers(1, 60), st.integers(1, 70), st.integers(1, 3), st.integers(0, 9))
+def test_each_epoch_trains_each_row_once(rows, batch_size, epochs, seed):
+    training = Training(epochs=epochs, batch_size=batch_size, seed=seed)
+    order = [row for step in range(total_steps(training, rows)) for row in rows_of_step(training, rows, step)]
+    assert [sorted(order[start : start + rows]) for start in range(0, len(order), rows)] == [[*range(rows)]] * epochs
+
+
+def test_the_order_of_rows_never_changes():
+    """A checkpoint from an earlier release resumes into this order."""
+    assert rows_of_step(Training(max_steps=9, batch_size=4), 10, 2) == []
+
+
+@given(lengths, st.integers(1, 9))
+def test_ranks_share_a_step_whole_and_evenly(lengths, ranks):
+    shares = [share_of_rank(lengths, rank, ranks) for rank in range(ranks)]
+    assert sorted(index for share in shares for index in share) == [*range(len(lengths))]
+    loads = [sum(lengths[index] for index in share) for share in shares]
+    assert max(loads) - min(loads) <= max(lengths)
+
+
+@given(lengths, st.integers(0, 3000))
+def test_micro_batches_keep_to_their_budget(lengths, budget):
+    batches = micro_batches(longest_first(lengths), lengths, budget)
+    assert [index for batch in batches for index in batch] == longest_first(lengths)
+    assert all(len(batch) == 1 or len(batch) * max(lengths[index] for index in batch) <= budget for batch in batches)
+
+
+@given(st.lists(st.binary(min_size=1, max_size=1), max_size=80), st.integers(0, 30))
+def test_equal_prompts_stay_on_one_side(keys, size):
+    held = Counter(keys[row] for row in choose_holdout(keys, size))
+    assert held.total() <= size
+    assert all(count == keys.count(key) for key, count in held.items())
+
+
+@pytest.mark.parametrize(
+    ("setting", "rows", "size"),
+    [(None, 4, 0), (None, 50, 10), (None, 200, 20), (None, 5000, 100), (None, 10**6, 1000), (7, 9, 7), ("5%", 60, 3)],
+)
+def test_the_size_of_the_holdout(setting, rows, size):
+    assert holdout_size(setting, rows) == size

@@ -1,0 +1,119 @@
+import pytest
+from transformers import AutoTokenizer
+
+from slurmtune_api.recipe import Recipe
+from slurmtune_trainer.data.conversation import UnusableRowError
+from slurmtune_trainer.data.encode import Encoder
+from slurmtune_trainer.data.formats import to_conversation
+from slurmtune_trainer.data.template import training_template
+from slurmtune_trainer.evaluate.calls import is_exact
+from slurmtune_trainer.evaluate.readers import choose_reader
+from support.tiny import FORECAST, make_tokenizer
+
+# Each family's template, its end-of-sequence token, and the token that ends an answer.
+FAMILIES = {
+    "smollm2": ("<|im_end|>", "<|im_end|>"),
+    "qwen2_5": ("<|im_end|>", "<|im_end|>"),
+    "qwen3": ("<|im_end|>", "<|im_end|>"),
+    "llama3_1": ("<|eot_id|>", "<|eot_id|>"),
+    "gemma": ("</s>", "<end_of_turn>"),
+    "phi3": ("<|endoftext|>", "<|end|>"),
+    "mistral": ("</s>", "</s>"),
+    None: ("</s>", "</s>"),
+}
+CALL = {"name": "forecast", "arguments": {"city": "Zürich", "days": 2}}
+DIALOGUE = {
+    "tools": [FORECAST],
+    "messages": [
+        {"role": "system", "content": "SYSTEM"},
+        {"role": "user", "content": "QUESTION"},
+        {"role": "assistant", "tool_calls": [CALL | {"id": "abcdefghi"}]},
+        {"role": "tool", "content": "RESULT", "tool_call_id": "abcdefghi"},
+        {"role": "assistant", "content": "FIRST"},
+        {"role": "user", "content": "THANKS"},
+        {"role": "assistant", "content": "SECOND"},
+    ],
+}
+
+
+def template_of(folder, family, text=None, variables=None, **data):
+    tokenizer = make_tokenizer(family, FAMILIES[family][0])
+    tokenizer.chat_template = text or tokenizer.chat_template
+    tokenizer.save_pretrained(folder)
+    model = {"source": str(folder), "chatTemplateKwargs": variables or {}}
+    return training_template(folder, Recipe(model=model, datasets=[{"source": "/d"}], data=data), has_tools=True)
+
+
+def split(template, row):
+    """The text that is trained, and the text that is not."""
+    pairs = [pair for sequence in row.sequences for pair in zip(sequence.tokens, sequence.trained, strict=True)]
+    return [template.tokenizer.decode([token for token, mark in pairs if mark == wanted]) for wanted in (True, False)]
+
+
+@pytest.mark.parametrize("tool_format", ["native", "json"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_only_answers_and_their_end_tokens_are_trained(tmp_path, family, tool_format):
+    template = template_of(tmp_path, family, toolFormat=tool_format)
+    encoder = Encoder(template)
+    row = encoder.encode(to_conversation(DIALOGUE))
+    trained, context = split(template, row)
+    end = FAMILIES[family][1]
+
+    assert encoder.stop_token == end
+    assert [trained.count(text) for text in ("Zürich", f"FIRST{end}", f"SECOND{end}", end)] == [1, 1, 1, 3]
+    assert trained.endswith(end)
+    for word in ("SYSTEM", "QUESTION", "RESULT", "THANKS", FORECAST["description"]):
+        assert word in context
+        assert word not in trained
+
+    read = choose_reader(template.call_syntax, template.tokenizer, end, [row.question])
+    assert is_exact(read(row.question.reference.removesuffix(end)).calls, [CALL])
+
+
+def test_the_saved_tokenizer_renders_tools_in_plain_transformers(tmp_path):
+    template = template_of(tmp_path / "base", "smollm2")
+    template.tokenizer.save_pretrained(tmp_path / "tuned")
+    conversation = to_conversation(DIALOGUE)
+    prompt = AutoTokenizer.from_pretrained(tmp_path / "tuned").apply_chat_template(
+        conversation.messages[:2], tools=conversation.tools, add_generation_prompt=True, tokenize=False
+    )
+    assert prompt == Encoder(template).encode(conversation).question.prompt
+
+
+def test_a_chat_without_tools_renders_as_the_model_always_has(tmp_path):
+    chat = DIALOGUE["messages"][5:]
+    assert template_of(tmp_path, "smollm2").render(chat) == make_tokenizer().apply_chat_template(chat, tokenize=False)
+
+
+def test_a_template_that_rewrites_earlier_answers_gets_a_sequence_for_each(tmp_path):
+    forgetful = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content if loop.last or m.role != 'assistant' else '...' }}"
+        "<|im_end|>{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+    )
+    template = template_of(tmp_path, "smollm2", forgetful)
+    row = Encoder(template).encode(to_conversation({"messages": DIALOGUE["messages"][5:] * 2}))
+    assert len(row.sequences) == 2
+    assert split(template, row)[0].replace(" ", "") == "SECOND<|im_end|>" * 2
+
+
+@pytest.mark.parametrize(("thinking", "trained_from"), [(True, "<think>"), (False, "SECOND")])
+def test_scoring_uses_the_thinking_mode_of_training(tmp_path, thinking, trained_from):
+    template = template_of(tmp_path, "qwen3", variables={"enable_thinking": thinking})
+    row = Encoder(template).encode(to_conversation({"messages": DIALOGUE["messages"][5:]}))
+    assert row.question.reference == split(template, row)[0]
+    assert row.question.reference.startswith(trained_from)
+
+
+def test_a_message_of_weight_zero_is_context_only(tmp_path):
+    template, (question, answer) = template_of(tmp_path, "smollm2"), DIALOGUE["messages"][5:]
+    messages = [question, {"role": "assistant", "content": "WRONG", "weight": 0}, question, answer]
+    assert split(template, Encoder(template).encode(to_conversation({"messages": messages})))[0] == "SECOND<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [(DIALOGUE | {"tools": []}, "does not offer"), ({"instruction": "Hi", "output": " "}, "no assistant answer")],
+)
+def test_rows_with_nothing_to_learn(tmp_path, row, cause):
+    with pytest.raises(UnusableRowError, match=cause):
+        Encoder(template_of(tmp_path, "smollm2")).encode(to_conversation(row))

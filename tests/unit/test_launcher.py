@@ -1,0 +1,110 @@
+import json
+import re
+from importlib.resources import files
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from slurmtune_api.exits import REPORT_BYTES, Exit
+from slurmtune_api.report import LedgerEntry, Report, read_report
+from slurmtune_api.results import DataSummary, Metrics, Progress, Scores
+from slurmtune_trainer.launcher import allocation
+from slurmtune_trainer.launcher.channel import shortened
+from slurmtune_trainer.launcher.witness import Witness
+
+
+def said(rank, **message):
+    return "@slurmtune " + json.dumps({"rank": rank, "node": f"node{rank}", **message})
+
+
+def crash(rank, exception):
+    return said(rank, end={"code": Exit.CRASHED, "failure": {"exception": exception}})
+
+
+def heard(*lines, secrets=()):
+    witness = Witness(secrets)
+    return witness, "".join(witness.hear(line) for line in lines)
+
+
+@given(st.text(max_size=3000), st.text(max_size=3000))
+def test_any_failure_fits_a_comment_and_keeps_its_ends(text, location):
+    report = {"reason": "InvalidData", "message": f"cause {text} remedy", "failure": {"location": location}}
+    comment = shortened(report, REPORT_BYTES)
+    assert len(comment.encode()) <= REPORT_BYTES
+    assert re.fullmatch("cause.*remedy", read_report(comment).message, re.DOTALL)
+
+
+def test_the_fullest_report_fits_a_comment_uncut():
+    metrics = Metrics(loss=12.34567, accuracy=0.12345, valid_calls=0.1234, exact_calls=0.1234, false_calls=0.1234)
+    report = Report(
+        next="done",
+        fingerprint="0" * 16,
+        checkpoint_step=10**9,
+        data=DataSummary(**dict.fromkeys(DataSummary.model_fields, 10**12)),
+        progress=Progress(step=10**9, total_steps=10**9, loss=12.3456, tokens_per_second=10**8, eta="100d23h"),
+        scores=Scores(base=metrics, tuned=metrics, rows=10**6, prompts=10**6),
+        recovered=LedgerEntry(seconds=1e7, exit_code=0),
+    )
+    assert read_report(shortened(report.wire(), REPORT_BYTES)) == report
+
+
+def test_the_first_rank_to_die_is_blamed_not_those_that_lost_their_peer():
+    witness, _ = heard(
+        crash(1, "ValueError: the cause"),
+        "srun: error: node1: task 1: Exited with exit code 70",
+        crash(0, "RuntimeError: Connection closed by peer"),
+        "srun: error: node0: task 0: Exited with exit code 70",
+    )
+    assert witness.conclude(70) == Exit.CRASHED
+    assert witness.report["failure"] == {"rank": 1, "node": "node1", "exception": "ValueError: the cause"}
+
+
+@pytest.mark.parametrize(
+    ("how", "code"),
+    [("Segmentation fault", Exit.CRASHED), ("Out Of Memory", Exit.HOST_OUT_OF_MEMORY), ("Terminated", Exit.STOPPED)],
+)
+def test_a_rank_that_dies_without_a_word(how, code):
+    witness, _ = heard(said(3), f"srun: error: gpu-7: tasks 3-4,6: {how}", crash(0, "Connection closed"))
+    assert witness.conclude(1) == code
+    assert witness.report.get("failure") == (
+        None if code == Exit.STOPPED else {"rank": 3, "node": "gpu-7", "exception": how}
+    )
+
+
+def test_a_hang_is_blamed_on_the_rank_that_the_others_wait_for():
+    witness, _ = heard(said(0, waiting=True), said(1, waiting=False), said(2, waiting=True))
+    witness.blame_for_hang()
+    assert witness.report["failure"] == {"rank": 1, "node": "node1"}
+
+
+def test_secrets_reach_neither_log_nor_report():
+    witness, log = heard("token hf_secret used\n", crash(0, "Bad token hf_secret"), secrets=["hf_secret"])
+    witness.conclude(70)
+    assert (log, witness.report["failure"]["exception"]) == ("token *** used\n", "Bad token ***")
+
+
+def test_a_message_after_half_a_progress_bar_is_heard():
+    witness, log = heard("Loading 50%\r" + said(0, report={"checkpointStep": 3}))
+    assert (log, witness.report) == ("Loading 50%\r", {"checkpointStep": 3})
+
+
+def test_ranks_meet_by_name_even_where_the_head_nodes_address_is_loopback(monkeypatch):
+    monkeypatch.setenv("SLURMD_NODENAME", "worker-0")
+    monkeypatch.setattr("socket.getaddrinfo", lambda *_: [(2, 1, 6, "", ("127.0.1.1", 0))])
+    assert allocation.head_node_name() == "worker-0"
+
+
+def test_two_jobs_on_a_node_get_different_ports():
+    with allocation.reserve_port() as one, allocation.reserve_port() as other:
+        assert one.getsockname() != other.getsockname()
+
+
+def test_a_short_job_keeps_three_quarters_of_its_time():
+    assert (allocation.Clock(0, 3600).warning(300), allocation.Clock(0, 60).warning(300)) == (3300, 45)
+
+
+def test_the_scripts_exit_codes_are_the_apis():
+    script = files("slurmtune_trainer").joinpath("launcher/job.sh").read_text()
+    codes = [int(code) for code in re.findall(r"\|\| exit (\d+)", script)]
+    assert codes == [Exit.NO_PYTHON, Exit.FILES_MISSING, Exit.NOT_WRITABLE]

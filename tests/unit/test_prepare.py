@@ -1,0 +1,115 @@
+import io
+import shutil
+
+import pytest
+
+from slurmtune_api.exits import Exit
+from slurmtune_api.recipe import Dataset, Recipe
+from slurmtune_trainer import fingerprint
+from slurmtune_trainer.data.spool import spool_conversations
+from slurmtune_trainer.errors import InputError, StageError
+from support.stages import Stages
+from support.tiny import FORECAST, alpaca_rows, make_model, write_jsonl
+
+UNANSWERED = {"instruction": "Hi", "output": ""}
+
+
+def fingerprint_of(root, model, rows, **recipe):
+    return Stages(root, model, rows, **recipe).run("prepare").fingerprint
+
+
+def test_fingerprints_never_change(tmp_path):
+    """If this fails, every finished run would train again when it is next applied."""
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "model.safetensors").write_text("weights")
+    rows = [
+        {"instruction": "Grüß mich.", "input": "Bitte.", "output": "Hallo!"},
+        {"query": "Oslo?", "tools": [FORECAST], "answers": [{"name": "forecast", "arguments": {"city": "Oslo"}}]},
+        {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]},
+    ]
+    dataset = Dataset(source=str(write_jsonl(tmp_path / "rows.jsonl", rows)))
+    recipe = Recipe(model={"source": "a/b"}, datasets=[dataset], lora={"rank": 8}, data={"maxLength": 512})
+    settings, weights = (
+        fingerprint.content_digest(find(tmp_path), tmp_path / "cache")
+        for find in (fingerprint.settings_files, fingerprint.weight_files)
+    )
+    key = fingerprint.data_key(recipe, spool_conversations([dataset], io.StringIO()).digest, settings)
+    assert fingerprint.fingerprint(recipe, key, weights, total_steps=1) == "GOLDEN"
+
+
+def test_a_fingerprint_follows_content_not_paths_or_spelling(tmp_path, model, alpaca):
+    moved = shutil.copytree(model, tmp_path / "moved"), shutil.copy(alpaca, tmp_path / "moved.json")
+    spelt_out = {"task": "sft", "lora": {"rank": 16, "alpha": 32}, "data": {"maxSkipped": 0.5}}
+    assert fingerprint_of(tmp_path, model, alpaca) == fingerprint_of(tmp_path, *moved, **spelt_out)
+
+
+def test_whatever_decides_the_weights_changes_the_fingerprint(tmp_path, model, alpaca):
+    edits = [{}, {"lora": {"rank": 4}}, {"training": {"seed": 1}}, {"data": {"holdoutRows": 3}}]
+    found = [fingerprint_of(tmp_path, model, alpaca, **edit) for edit in edits]
+    found.append(fingerprint_of(tmp_path, make_model(tmp_path / "other", seed=1), alpaca))
+    found.append(fingerprint_of(tmp_path, model, write_jsonl(tmp_path / "fewer.jsonl", alpaca_rows()[1:])))
+    assert len(set(found)) == len(found)
+
+
+def test_prepare_says_what_is_left_and_a_pinned_one_reads_no_input(tmp_path, model):
+    data = write_jsonl(tmp_path / "rows.jsonl", alpaca_rows())
+    stages = Stages(tmp_path, model, data)
+    assert stages.run("prepare").next == "train"
+    data.unlink()
+    stages.run("train")
+    assert stages.run("prepare").next == "evaluate"
+    scores = stages.run("evaluate").scores
+    assert scores.tuned.loss < scores.base.loss
+    assert (scores.rows, scores.prompts) == (8, 8)
+    assert (stages.run("prepare").next, stages.run("prepare").scores) == ("done", scores)
+    assert stages.run("prepare", evaluation={"prompts": 2}).next == "evaluate"
+    assert stages.run("evaluate", evaluation={"prompts": 2}).scores.prompts == 2
+
+
+def test_a_model_that_changes_after_prepare_is_not_trained(tmp_path, model, alpaca):
+    copy = shutil.copytree(model, tmp_path / "model")
+    stages = Stages(tmp_path, copy, alpaca)
+    before = stages.run("prepare").fingerprint
+    make_model(copy, seed=1)
+    with pytest.raises(StageError) as raised:
+        stages.run("train")
+    assert raised.value.code == Exit.FILES_MISSING
+    assert stages.run("prepare").fingerprint != before
+
+
+def test_skipped_rows_are_counted_and_named(tmp_path, model, caplog):
+    rows = [*alpaca_rows(), UNANSWERED, {"instruction": "long " * 300, "output": "yes"}]
+    stages = Stages(tmp_path, model, write_jsonl(tmp_path / "rows.jsonl", rows), data={"maxLength": 200})
+    data = stages.run("prepare").data
+    assert (data.rows, data.train_rows, data.holdout_rows, data.skipped_rows) == (42, 32, 8, 2)
+    assert 0 < data.supervised_tokens < data.tokens
+    assert "line 42: it is longer than data.maxLength" in caplog.text
+
+
+MISTAKES = {
+    "no answers": ({"rows": [UNANSWERED]}, "NoTrainableTokens", "line 1: it has no assistant answer"),
+    "all too long": ({"data": {"maxLength": 16}}, "NoTrainableTokens", r"16 tokens \(the longest row needs \d+\)"),
+    "too many skipped": ({"rows": [*alpaca_rows(9), UNANSWERED]}, "TooManySkippedRows", "line 10.*data.maxSkipped"),
+    "all held out": ({"data": {"holdoutRows": 40}}, "NoTrainableTokens", "data.holdoutRows"),
+    "a misspelt target": ({"lora": {"targets": ["q_proj", "v_prj"]}}, "InvalidLora", "no v_prj. It has down_proj"),
+    "an unknown override": ({"lora": {"overrides": {"rnak": 1}}}, "InvalidLora", "rnak"),
+    "a small GPU": ({"gpu_memory_bytes": 1000}, "ModelTooLarge", "each GPU must hold"),
+    "no weights": ({"remove": "*.safetensors"}, "InvalidModel", "no safetensors"),
+    "no tokenizer": ({"remove": "tokenizer*"}, "InvalidModel", "tokenizer"),
+    "no config": ({"remove": "config.json"}, "InvalidModel", "no config.json"),
+    "cut weights": ({"cut": "model.safetensors"}, "InvalidModel", "cut short"),
+}
+
+
+@pytest.mark.parametrize(("case", "reason", "words"), MISTAKES.values(), ids=MISTAKES)
+def test_mistakes_fail_before_a_gpu_is_asked_for(tmp_path, model, case, reason, words):
+    copy = shutil.copytree(model, tmp_path / "model")
+    for path in copy.glob(case.get("remove", "nothing")):
+        path.unlink()
+    for path in copy.glob(case.get("cut", "nothing")):
+        path.write_bytes(path.read_bytes()[:-100])
+    data = write_jsonl(tmp_path / "rows.jsonl", case.get("rows", alpaca_rows()))
+    stages = Stages(tmp_path, copy, data, **{key: case[key] for key in ("data", "lora") if key in case})
+    with pytest.raises(InputError, match=words) as raised:
+        stages.run("prepare", gpu_memory_bytes=case.get("gpu_memory_bytes"))
+    assert raised.value.reason == reason

@@ -1,0 +1,183 @@
+import errno
+import logging
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM
+
+from slurmtune_api.exits import Exit
+from slurmtune_trainer.errors import StageError, explain
+from slurmtune_trainer.files import Ownership
+from slurmtune_trainer.train import learner
+from slurmtune_trainer.workspace import Trained, load
+from support.stages import Stages, terminate
+from support.tiny import assert_same_weights
+
+WITH_DROPOUT = {"lora": {"dropout": 0.1}}
+EVERY_OTHER_STEP = {"every": 2, "keep": 2}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, model, alpaca):
+    return Stages(tmp_path_factory.mktemp("unbroken"), model, alpaca, **WITH_DROPOUT).train()
+
+
+@pytest.fixture
+def stages(tmp_path, model, alpaca):
+    stages = Stages(tmp_path, model, alpaca, **WITH_DROPOUT)
+    stages.run("prepare")
+    return stages
+
+
+def saved_steps(stages):
+    return sorted(int(path.name.removeprefix("step-")) for path in stages.workspace.checkpoints.iterdir())
+
+
+def stop_at(stages, step, **options):
+    with pytest.raises(StageError, match=f"Stopped at step {step}") as raised:
+        stages.run("train", at_step={step: terminate}, **options)
+    assert raised.value.code == Exit.STOPPED
+
+
+def test_the_adapter_opens_in_plain_peft_and_changes_the_outputs(unbroken, model):
+    tokens = torch.tensor([[20, 30, 40]])
+    tuned = AutoPeftModelForCausalLM.from_pretrained(unbroken)(tokens).logits
+    assert (tuned - AutoModelForCausalLM.from_pretrained(model)(tokens).logits).abs().max() > 0.01
+
+
+def test_a_signal_loses_no_step_and_the_resumed_run_is_bit_for_bit_the_same(stages, unbroken):
+    stop_at(stages, 3)
+    assert saved_steps(stages) == [3]
+    stop_at(stages, 4)
+    assert_same_weights(stages.train(), unbroken, exactly=True)
+    assert not stages.workspace.checkpoints.exists()
+
+
+@pytest.mark.parametrize("ranks", [2, 5], ids=["two ranks", "more ranks than rows"])
+def test_the_rank_count_changes_neither_losses_nor_weights(stages, unbroken, ranks):
+    assert stages.train_on_ranks(ranks) == ["done"] * ranks
+    assert_same_weights(stages.workspace.adapter, unbroken, exactly=False)
+    expected = load(Trained, unbroken.with_name("training.json")).losses
+    assert load(Trained, stages.workspace.training_file).losses == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_signal_to_one_rank_stops_all_at_one_step_and_fewer_ranks_resume(stages, unbroken):
+    assert stages.train_on_ranks(2, terminate_last_rank_at=5) == ["Stopped at step 5."] * 2
+    assert saved_steps(stages) == [5]
+    assert_same_weights(stages.train(), unbroken, exactly=False)
+
+
+def test_checkpoints_come_by_steps_and_only_the_newest_are_kept(stages):
+    stop_at(stages, 7, checkpoint=EVERY_OTHER_STEP | {"keep": 3})
+    assert saved_steps(stages) == [4, 6, 7]
+
+
+def test_checkpoints_come_by_time(stages, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    with pytest.raises(StageError):
+        stages.run("train", at_step={2: lambda: clock.insert(0, 899), 3: lambda: clock.insert(0, 901), 6: terminate})
+    assert saved_steps(stages) == [3, 6]
+
+
+DAMAGE = {
+    "cut weights": (lambda folder: (folder / "state.pt").write_bytes(b"PK"), "Resuming from step 4"),
+    "no manifest": (lambda folder: (folder / "manifest.json").unlink(), "Resuming from step 4"),
+    "killed in mid-save": (lambda folder: folder.rename(folder.with_name(".partial-1")), "Resuming from step 4"),
+    "none whole": (lambda folder: [path.write_text("") for path in folder.parent.glob("*/state.pt")], "from step 0"),
+}
+
+
+@pytest.mark.parametrize(("damage", "said"), DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_checkpoint_is_passed_over(stages, unbroken, caplog, damage, said):
+    stop_at(stages, 5, checkpoint=EVERY_OTHER_STEP)
+    damage(stages.workspace.checkpoints / "step-00000005")
+    with caplog.at_level(logging.INFO):
+        assert_same_weights(stages.train(), unbroken, exactly=True)
+    assert said in caplog.text
+
+
+def test_a_full_disk_is_named_and_leaves_older_checkpoints_whole(stages, unbroken, monkeypatch):
+    def no_room(path, content):
+        path.write_text("half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(StageError, match=r"needs 0\.\d MiB in .*/checkpoints, which is full") as raised:
+        fill = {5: lambda: monkeypatch.setattr(Path, "write_bytes", no_room)}
+        stages.run("train", at_step=fill, checkpoint=EVERY_OTHER_STEP | {"keep": 1})
+    assert (raised.value.code, saved_steps(stages)) == (Exit.DISK_FULL, [4])
+    monkeypatch.undo()
+    assert_same_weights(stages.train(), unbroken, exactly=True)
+
+
+def test_a_job_that_was_replaced_publishes_nothing(stages):
+    with pytest.raises(StageError, match="newer job") as raised:
+        take_over = Ownership(stages.root / "directory", "successor").take
+        stages.run("train", at_step={3: take_over}, checkpoint=EVERY_OTHER_STEP)
+    assert (raised.value.code, saved_steps(stages)) == (Exit.SUPERSEDED, [2])
+
+
+def test_a_deadline_stops_training_at_a_checkpoint(stages):
+    with pytest.raises(StageError) as raised:
+        stages.run("train", deadline=0)
+    assert (raised.value.code, saved_steps(stages)) == (Exit.BUDGET_SPENT, [1])
+
+
+def test_a_job_that_finds_the_adapter_trains_no_step(stages):
+    stages.train()
+    assert stages.run("train", at_step={1: pytest.fail}).next == "evaluate"
+
+
+def test_a_loss_that_is_not_finite_names_its_step(tmp_path, model, alpaca):
+    with pytest.raises(StageError, match=r"became (nan|inf) at step [23]") as raised:
+        Stages(tmp_path, model, alpaca, training={"learningRate": 1e30}).train()
+    assert raised.value.code == Exit.LOSS_NOT_FINITE
+
+
+def test_a_gpu_job_that_finds_no_gpu_fails(stages, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(StageError, match=r"gpus\.emulated") as raised:
+        stages.run("train", cuda=True)
+    assert raised.value.code == Exit.NO_GPU
+
+
+def limit_memory(monkeypatch, fits):
+    """A CPU cannot be made to raise a GPU's error. It comes after the forward pass, with gradients half summed."""
+    real = learner.summed_loss
+
+    def summed_loss(model, sequences):
+        loss = real(model, sequences)
+        if not fits(model, sequences):
+            loss.backward()
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return loss
+
+    monkeypatch.setattr(learner, "summed_loss", summed_loss)
+    monkeypatch.setattr(learner, "default_token_budget", lambda _: 8192)
+
+
+@pytest.mark.parametrize(
+    "fits",
+    [lambda _, rows: len(rows) <= 2, lambda model, rows: len(rows) == 1 and model.is_gradient_checkpointing],
+    ids=["smaller micro-batches", "recomputed activations"],
+)
+def test_running_out_of_gpu_memory_changes_nothing_but_the_split(tmp_path, model, alpaca, monkeypatch, fits):
+    roomy = Stages(tmp_path / "roomy", model, alpaca).train()
+    limit_memory(monkeypatch, fits)
+    assert_same_weights(Stages(tmp_path / "tight", model, alpaca).train(), roomy, exactly=False)
+
+
+def test_when_nothing_fits_the_job_says_so(stages, monkeypatch):
+    limit_memory(monkeypatch, lambda *_: False)
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        stages.run("train")
+    assert explain(raised.value).code == Exit.GPU_OUT_OF_MEMORY
+
+
+def test_running_out_of_host_memory_is_told_from_a_crash():
+    with pytest.raises(RuntimeError) as raised:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert explain(raised.value).code == Exit.HOST_OUT_OF_MEMORY
