@@ -21,7 +21,7 @@ def test_no_stage_runs_twice_however_two_replicas_are_killed(bench):
     chance, kills = random.Random(0), 0
 
     def leader():
-        holder = bench.kubectl("get", "lease", "slurmtune-operator", "-o=jsonpath={.spec.holderIdentity}")
+        holder = bench.kubectl("get", "leases", "--namespace=slurmtune", "-o=jsonpath={..holderIdentity}")
         names = ("operator", "operator-2")
         return next((name for name in names if holder.endswith(f"-{bench.cluster.daemons.pid(name)}")), None)
 

@@ -48,6 +48,7 @@ class Cluster:
         shutil.chown(self.storage, machine.JOB_USER, machine.JOB_USER)
         self.kubectl("apply", "--server-side", "-f", machine.PROJECT / "crds")
         self.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        self.kubernetes.admit_operator()
         key = {"key": base64.b64encode(self.slurm.jwt_key.read_bytes()).decode()}
         self.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "slurm-jwt"}, "data": key})
         self.apply(self.profile())
@@ -58,7 +59,7 @@ class Cluster:
 
     def start_operator(self, *options, name="operator", program=None, kubeconfig=None):
         program = program or Path(sys.executable).with_name("slurmtune-operator")
-        environment = os.environ | {"KUBECONFIG": str(kubeconfig or self.kubernetes.kubeconfig)}
+        environment = os.environ | {"KUBECONFIG": str(kubeconfig or self.kubernetes.operator_kubeconfig)}
         self.daemons.start(name, [program, *options], env=environment)
 
     def down(self):

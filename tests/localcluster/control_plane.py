@@ -3,7 +3,7 @@
 import json
 import secrets
 
-from localcluster.machine import KUBERNETES_BIN, run
+from localcluster.machine import KUBERNETES_BIN, PROJECT, run
 
 DAEMONS = ["kube-controller-manager", "kube-apiserver", "etcd"]
 
@@ -12,6 +12,7 @@ class ControlPlane:
     def __init__(self, folder, ports, daemons):
         self._folder, self._ports, self._daemons = folder / "kubernetes", ports, daemons
         self.kubeconfig = self._folder / "kubeconfig"
+        self.operator_kubeconfig = self._folder / "operator-kubeconfig"
         self.certificate, self.key = self._folder / "server.crt", self._folder / "server.key"
         self._url = f"https://127.0.0.1:{ports['apiserver']}"
 
@@ -70,15 +71,21 @@ class ControlPlane:
         run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-noenc", "-days", "3650", *subject, *files)
         token = secrets.token_hex()
         (self._folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
-        self.kubeconfig.write_text(json.dumps(self.config(token)))
+        self.kubeconfig.write_text(json.dumps(self._config(token)))
 
-    def config(self, token, server=None):
-        cluster = {"server": server or self._url, "certificate-authority": str(self.certificate)}
+    def admit_operator(self):
+        """It gets only the rights that the docs say it needs, so a missing one fails the tests."""
+        self.kubectl("apply", "--server-side", "-f", PROJECT / "examples/operator-rbac.yaml")
+        token = self.kubectl("create", "token", "operator", "--namespace=slurmtune", "--duration=8760h").strip()
+        self.operator_kubeconfig.write_text(json.dumps(self._config(token, "slurmtune")))
+
+    def _config(self, token, namespace="default"):
+        cluster = {"server": self._url, "certificate-authority": str(self.certificate)}
         return {
             "apiVersion": "v1",
             "kind": "Config",
             "clusters": [{"name": "local", "cluster": cluster}],
             "users": [{"name": "user", "user": {"token": token}}],
-            "contexts": [{"name": "local", "context": {"cluster": "local", "user": "user"}}],
+            "contexts": [{"name": "local", "context": {"cluster": "local", "user": "user", "namespace": namespace}}],
             "current-context": "local",
         }

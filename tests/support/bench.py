@@ -10,7 +10,7 @@ from localcluster.daemons import wait_until
 from support.objects import run_manifest
 
 STEPS = 300
-PATIENCE_SECONDS = 400
+PATIENCE_SECONDS = 240
 
 
 class Bench:

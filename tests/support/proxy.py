@@ -32,7 +32,7 @@ class KubernetesProxy:
     async def _serve(self):
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
         server = await asyncio.start_server(self._connect, "127.0.0.1", 0, ssl=self._tls(ssl.Purpose.CLIENT_AUTH))
-        config = json.loads(self._cluster.kubernetes.kubeconfig.read_text())
+        config = json.loads(self._cluster.kubernetes.operator_kubeconfig.read_text())
         config["clusters"][0]["cluster"]["server"] = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         self.kubeconfig.write_text(json.dumps(config))
         await self._stop.wait()

@@ -20,7 +20,7 @@ def test_each_epoch_trains_each_row_once(rows, batch_size, epochs, seed):
 
 def test_the_order_of_rows_never_changes():
     """A checkpoint from an earlier release resumes into this order."""
-    assert rows_of_step(Training(max_steps=9, batch_size=4), 10, 2) == []
+    assert rows_of_step(Training(max_steps=9, batch_size=4), 10, 2) == [8, 9, 3, 1]
 
 
 @given(lengths, st.integers(1, 9))

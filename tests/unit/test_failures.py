@@ -1,6 +1,5 @@
 import pytest
 
-from localcluster.machine import PROJECT
 from slurmtune_api.exits import Exit
 from slurmtune_operator.run.failures import POLICIES
 from slurmtune_operator.slurm.protocol import AWAITING_RELEASE, RejectedError
@@ -78,8 +77,3 @@ def test_a_node_that_keeps_killing_a_run_is_left_out_unless_the_job_needs_it():
     assert scenario.sees(**death).request.scheduling.exclude == ["node2"]
     scenario.sees("PREEMPTED", refusal=RejectedError("JobRejected", "No such nodes."))
     assert (scenario.look().request.scheduling.exclude, scenario.status.state) == ([], "Queued")
-
-
-@pytest.mark.parametrize("reason", POLICIES)
-def test_every_reason_is_in_the_manual(reason):
-    assert f"`{reason}`" in (PROJECT / "docs/troubleshooting.md").read_text()

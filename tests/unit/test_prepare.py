@@ -34,7 +34,7 @@ def test_fingerprints_never_change(tmp_path):
         for find in (fingerprint.settings_files, fingerprint.weight_files)
     )
     key = fingerprint.data_key(recipe, spool_conversations([dataset], io.StringIO()).digest, settings)
-    assert fingerprint.fingerprint(recipe, key, weights, total_steps=1) == "GOLDEN"
+    assert fingerprint.fingerprint(recipe, key, weights, total_steps=1) == "f39b0143c409188c"
 
 
 def test_a_fingerprint_follows_content_not_paths_or_spelling(tmp_path, model, alpaca):

@@ -60,6 +60,7 @@ def plan_submission(
     """`values` are those of `variables_of`. The record's id is still to be filled in."""
     spec, profile, work = run.spec, site.profile, status.work
     gpus = gpus_of(spec, stage)
+    training_nodes = _nodes(spec, profile)  # for every stage, so that an impossible shape is refused at once
     resources, scheduling = _placement(spec, profile, stage)
     scheduling.exclude += [
         n for n, strikes in work.setbacks.node_strikes.items() if strikes >= _STRIKES_TO_AVOID_A_NODE
@@ -102,7 +103,7 @@ def plan_submission(
         log_pattern=f"{site.directory.replace('%', '%%')}/logs/{stage}-%j.log",
         account=site.tenant.account,
         gpus=gpus,
-        nodes=_nodes(spec, profile) if stage == "train" else 1,
+        nodes=training_nodes if stage == "train" else 1,
         cpus_per_task=cpus,
         memory_per_cpu_mib=math.ceil(size_bytes(resources.memory_per_gpu or _DEFAULT_MEMORY) / 2**20 / cpus),
         # A limit that the user never asked for must not get the job refused. It is set at release, if needed.
