@@ -870,6 +870,9 @@ spec:
                         budget:
                           description: The run's budget when it was submitted.
                           type: number
+                        shortenedFor:
+                          description: The lower budget for which its time limit was cut.
+                          type: number
                         placement:
                           description: A digest of the placement that it was submitted with.
                           type: string

@@ -32,6 +32,8 @@ class OpenJob(Model):
     """The price of a GPU hour when it was submitted."""
     budget: float | None = None
     """The run's budget when it was submitted."""
+    shortened_for: float | None = None
+    """The lower budget for which its time limit was cut."""
     placement: str
     """A digest of the placement that it was submitted with."""
     recovers: bool = False

@@ -4,7 +4,7 @@ import os
 import re
 import signal
 
-from localcluster.daemons import wait_until
+from localcluster.daemons import birth, wait_until
 from localcluster.machine import JOB_USER
 from support.bench import PATIENCE_SECONDS, STEPS
 from support.tiny import assert_same_weights
@@ -95,12 +95,13 @@ def test_a_node_that_fails_its_prolog_and_then_dies_is_left_out(bench, unbroken)
     bench.slurm("scontrol", "update", "NodeName=node1", "State=RESUME")
 
     run.until(lambda _: run.checkpoints())
+    survivor = run.pid(0)
     bench.cluster.daemons.stop("node1", signal.SIGKILL)  # its rank lives on, as on a node that only lost its network
     bench.slurm("scontrol", "update", "NodeName=node1", "State=DOWN", "Reason=test")
     bench.slurm("scontrol", "update", "NodeName=node2", "State=RESUME")
     run.trains(attempt=2)
     assert "ExcNodeList=node1" in bench.slurm("scontrol", "show", "job", run.job["id"])
-    wait_until(lambda: "has taken over" in run.logs("train"), PATIENCE_SECONDS, "the old job to give way")
+    wait_until(lambda: not birth(survivor), PATIENCE_SECONDS, "the old job to give way")
     status = run.succeeds()
     bench.cluster.slurm.start()
     bench.slurm("scontrol", "update", "NodeName=node1", "State=IDLE")

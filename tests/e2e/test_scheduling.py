@@ -41,6 +41,7 @@ def test_a_job_that_can_never_start_fails_with_the_limit_that_it_broke(bench):
         "qos": ({"qos": "none"}, {}, "scheduling.qos"),
         "too-long": ({"partitions": ["short"]}, {"timeLimit": "2h"}, "timeLimit"),
         "qos-too-long": ({"qos": "capped"}, {"timeLimit": "2h"}, "timeLimit"),
+        "denied": ({"qos": "strict"}, {"timeLimit": "2h"}, "allows 60 minutes"),
         "qos-too-large": ({"qos": "capped"}, {"gpus": 4}, "needs 4 GPUs and its QoS allows 2"),
         "too-large": ({}, {"gpus": 24}, "resources"),
     }

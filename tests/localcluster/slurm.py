@@ -17,8 +17,9 @@ _ACCOUNTING = [
     ("qos", "low", "Priority=1"),
     ("qos", "high", "Priority=100", "Preempt=low"),
     ("qos", "capped", "MaxWall=60"),
+    ("qos", "strict", "MaxWall=60", "Flags=DenyOnLimit"),
     ("account", "tuning"),
-    ("user", JOB_USER, "Account=tuning", "QOS=normal,low,high,capped", "DefaultQOS=normal"),
+    ("user", JOB_USER, "Account=tuning", "QOS=normal,low,high,capped,strict", "DefaultQOS=normal"),
 ]
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurmtune_api.recipe import Training
-from slurmtune_trainer.data.holdout import choose_holdout, holdout_size
+from slurmtune_trainer.data.holdout import PromptKeys, choose_holdout, holdout_size
 from slurmtune_trainer.train.batches import longest_first, micro_batches, rows_of_step, share_of_rank, total_steps
 
 lengths = st.lists(st.integers(1, 500), min_size=1, max_size=40)
@@ -40,9 +40,13 @@ def test_micro_batches_keep_to_their_budget(lengths, budget):
 
 @given(st.lists(st.binary(min_size=1, max_size=1), max_size=80), st.integers(0, 30))
 def test_equal_prompts_stay_on_one_side(keys, size):
-    held = Counter(keys[row] for row in choose_holdout(keys, size))
+    held = Counter(keys[row] for row in choose_holdout([PromptKeys(key, key) for key in keys], size))
     assert held.total() <= size
     assert all(count == keys.count(key) for key, count in held.items())
+
+
+def test_chats_that_all_open_alike_are_still_scored():
+    assert len(choose_holdout([PromptKeys(b"Hi", bytes([number])) for number in range(100)], 20)) == 20
 
 
 @pytest.mark.parametrize(

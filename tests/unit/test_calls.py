@@ -24,6 +24,7 @@ ANSWERS = {
     "the reference": (tagged(OSLO, LIMA), 1, 1),
     "in another order": (tagged(LIMA, OSLO), 1, 1),
     "after a remark": ("Let me look.\n" + tagged(OSLO, LIMA), 1, 1),
+    "after reasoning": ("<think>Use ``` or <tool_call>?</think>" + tagged(OSLO, LIMA), 1, 1),
     "1.0 for 1": (oslo(days=1.0, city="Oslo"), 1, 1),
     "one call short": (tagged(OSLO), 1, 0),
     "one call twice": (tagged(OSLO, LIMA, LIMA), 1, 0),
@@ -53,8 +54,8 @@ def test_a_call_where_none_is_needed_is_false_even_if_broken():
 
 
 def test_a_json_list_must_stand_bare():
-    assert read_json_list(json.dumps([OSLO], indent=1)).calls == [OSLO]
-    assert read_json_list(f"```json\n{json.dumps([OSLO])}\n```").calls == []
+    assert read_json_list(json.dumps([OSLO], indent=1), TOOLS).calls == [OSLO]
+    assert read_json_list(f"```json\n{json.dumps([OSLO])}\n```", TOOLS).calls == []
 
 
 @pytest.mark.parametrize("city", [{"$ref": "#/nowhere"}, {"type": "town"}])

@@ -97,6 +97,7 @@ def test_a_job_is_known_by_its_user_and_its_name_or_submit_time():
     job = training().sees("RUNNING").job
     seen, later = SlurmJob(job.id, job.name, job.user, "RUNNING", job.submit_time), job.submit_time.replace(year=2031)
     assert is_ours(job, replace(seen, name="renamed"))
+    assert is_ours(job, replace(seen, user=""))
     assert not is_ours(job, replace(seen, user="other"))
     assert not is_ours(job, replace(seen, name="another of the same user", submit_time=later))
 
@@ -144,6 +145,12 @@ def test_a_placement_edit_resubmits_a_queued_job_retries_a_failed_run_and_otherw
     assert succeeded().edit(**more).look().action is None
 
 
+def test_an_edit_made_before_a_cancel_does_not_undo_it():
+    scenario = training().edit(retries=9).sees("RUNNING").sees("CANCELLED", report={})
+    assert scenario.look().headline == ("Failed", "Cancelled")
+    assert scenario.edit(retries=8).look().status.state == "Queued"
+
+
 def test_spelling_out_a_default_is_no_edit():
     assert (
         succeeded().edit(task="sft", lora={"rank": 16, "alpha": 32}, evaluation={"prompts": 200}).look().action is None
@@ -187,8 +194,11 @@ def test_a_spent_budget_suspends_until_it_is_raised():
 
 def test_a_lowered_budget_reaches_a_running_job():
     scenario = training().edit(budget={"gpuHours": 1})
-    assert scenario.sees("RUNNING", 600).action == Shorten(60)
-    assert scenario.sees("RUNNING", 3600).action == AskToStop()
+    assert scenario.sees("RUNNING", 600).action == Shorten(59)
+    assert scenario.sees("TIMEOUT", 3570).headline == ("Suspended", "BudgetSpent")
+    scenario = training(budget={"gpuHours": 9}).edit(budget={"gpuHours": 1})
+    assert scenario.sees("RUNNING", 3590).action == AskToStop()
+    assert scenario.exits(Exit.STOPPED, 3592).headline == ("Suspended", "BudgetSpent")
 
 
 def test_suspend_stops_at_a_checkpoint_and_spends_no_retry():
@@ -223,6 +233,17 @@ def test_a_ledger_that_cannot_be_read_is_given_up_on():
         "prepare",
         None,
     )
+
+
+def test_recovery_gives_up_even_if_its_own_jobs_keep_getting_lost():
+    scenario = training()
+    assert "JobLost" in [scenario.look(None).status.reason for _ in range(13)]
+
+
+def test_a_job_that_its_user_requeued_is_charged_from_the_ledger():
+    scenario = training().after(7200).sees("FAILED", 0, exit_code=Exit.STOPPED, restarts=1)
+    scenario.exits(Exit.DONE, recovered={"seconds": 3600, "exitCode": Exit.STOPPED})
+    assert (scenario.status.gpu_hours, scenario.order.stage) == (1, "train")
 
 
 def test_a_report_cannot_choose_a_path():

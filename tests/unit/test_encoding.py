@@ -15,6 +15,7 @@ FAMILIES = {
     "smollm2": ("<|im_end|>", "<|im_end|>"),
     "qwen2_5": ("<|im_end|>", "<|im_end|>"),
     "qwen3": ("<|im_end|>", "<|im_end|>"),
+    "qwen3_coder": ("<|im_end|>", "<|im_end|>"),
     "llama3_1": ("<|eot_id|>", "<|eot_id|>"),
     "gemma": ("</s>", "<end_of_turn>"),
     "phi3": ("<|endoftext|>", "<|end|>"),
@@ -67,7 +68,7 @@ def test_only_answers_and_their_end_tokens_are_trained(tmp_path, family, tool_fo
         assert word not in trained
 
     read = choose_reader(template.call_syntax, template.tokenizer, end, [row.question])
-    assert is_exact(read(row.question.reference.removesuffix(end)).calls, [CALL])
+    assert is_exact(read(row.question.reference.removesuffix(end), row.question.tools).calls, [CALL])
 
 
 def test_the_saved_tokenizer_renders_tools_in_plain_transformers(tmp_path):
@@ -96,6 +97,26 @@ def test_a_template_that_rewrites_earlier_answers_gets_a_sequence_for_each(tmp_p
     assert split(template, row)[0].replace(" ", "") == "SECOND<|im_end|>" * 2
 
 
+def test_a_system_prompt_that_the_template_would_drop_from_answered_turns_is_kept(tmp_path):
+    late = (
+        "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[INST]"
+        "{{ messages[0].content if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]"
+        "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    template = template_of(tmp_path, "mistral", late)
+    row = Encoder(template).encode(to_conversation({"system": "SYSTEM", "instruction": "Q", "output": "A"}))
+    assert split(template, row) == ["A</s>", "[INST]SYSTEM\n\nQ[/INST]"]
+
+
+def test_an_answer_never_starts_inside_a_tag(tmp_path):
+    thinks = (
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|im_end|>{% endfor %}"
+        "{{ '<assistant><think>' if add_generation_prompt }}"
+    )
+    row = Encoder(template_of(tmp_path, "smollm2", thinks)).encode(to_conversation(DIALOGUE))
+    assert row.question.reference.startswith("<tool_call>")
+
+
 @pytest.mark.parametrize(("thinking", "trained_from"), [(True, "<think>"), (False, "SECOND")])
 def test_scoring_uses_the_thinking_mode_of_training(tmp_path, thinking, trained_from):
     template = template_of(tmp_path, "qwen3", variables={"enable_thinking": thinking})
@@ -112,7 +133,11 @@ def test_a_message_of_weight_zero_is_context_only(tmp_path):
 
 @pytest.mark.parametrize(
     ("row", "cause"),
-    [(DIALOGUE | {"tools": []}, "does not offer"), ({"instruction": "Hi", "output": " "}, "no assistant answer")],
+    [
+        (DIALOGUE | {"tools": []}, "does not offer"),
+        ({"instruction": None, "output": "A"}, "prompt is empty"),
+        ({"instruction": "Hi", "output": " "}, "no assistant answer"),
+    ],
 )
 def test_rows_with_nothing_to_learn(tmp_path, row, cause):
     with pytest.raises(UnusableRowError, match=cause):

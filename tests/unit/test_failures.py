@@ -66,6 +66,12 @@ def test_interruptions_are_free_after_progress_and_capped_without():
     assert scenario.sees("PREEMPTED").headline == ("Failed", "Preempted")
 
 
+def test_progress_counts_anew_after_checkpoints_were_lost():
+    scenario = training().sees("RUNNING", report={"checkpointStep": 1000})
+    for step in range(0, 900, 100):
+        assert scenario.sees("TIMEOUT", report={"checkpointStep": step}).status.state == "Queued"
+
+
 def test_a_job_preempted_in_its_last_second_has_finished():
     report = {"next": "evaluate", "fingerprint": "a" * 16}
     assert training().sees("PREEMPTED", report=report).order.stage == "evaluate"

@@ -1,5 +1,7 @@
 import json
 import re
+import signal
+import time
 from importlib.resources import files
 
 import pytest
@@ -11,7 +13,9 @@ from slurmtune_api.report import LedgerEntry, Report, read_report
 from slurmtune_api.results import DataSummary, Metrics, Progress, Scores
 from slurmtune_trainer.launcher import allocation
 from slurmtune_trainer.launcher.channel import shortened
+from slurmtune_trainer.launcher.supervisor import Limits, Supervisor
 from slurmtune_trainer.launcher.witness import Witness
+from slurmtune_trainer.task import ending
 
 
 def said(rank, **message):
@@ -78,10 +82,25 @@ def test_a_hang_is_blamed_on_the_rank_that_the_others_wait_for():
     assert witness.report["failure"] == {"rank": 1, "node": "node1"}
 
 
-def test_secrets_reach_neither_log_nor_report():
-    witness, log = heard("token hf_secret used\n", crash(0, "Bad token hf_secret"), secrets=["hf_secret"])
-    witness.conclude(70)
-    assert (log, witness.report["failure"]["exception"]) == ("token *** used\n", "Bad token ***")
+def test_secrets_reach_neither_log_nor_report_even_where_text_is_cut(monkeypatch):
+    assert heard("token hf_secret used\n", secrets=["hf_secret"])[1] == "token *** used\n"
+    monkeypatch.setenv("SLURM_STEP_ID", "0")
+    with pytest.raises(ValueError) as raised:
+        raise ValueError("x" * 195 + "hf_secret")
+    assert ending(raised.value, ["hf_secret"])["failure"]["exception"].endswith("x***")
+
+
+def test_a_job_that_slurm_suspended_is_neither_hung_nor_out_of_budget(monkeypatch):
+    jump, real_time = [0], time.time
+    monkeypatch.setattr(time, "time", lambda: real_time() + jump[0])
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    witness = Witness([])
+    monkeypatch.setattr(witness, "hear", lambda _: jump.insert(0, 3600))
+    monkeypatch.setattr(witness, "conclude", Exit)
+    limits = Limits(warn_at=real_time() + 600, kill_at=real_time() + 600, silence_seconds=600)
+    supervisor = Supervisor(witness)
+    assert supervisor.run(["/bin/sh", "-c", "sleep 1; echo; sleep 1"], {}, limits) == Exit.DONE
+    assert supervisor.suspended_seconds >= 3600
 
 
 def test_a_message_after_half_a_progress_bar_is_heard():

@@ -1,7 +1,9 @@
 import io
+import json
 import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from slurmtune_api.exits import Exit
 from slurmtune_api.recipe import Dataset, Recipe
@@ -74,7 +76,33 @@ def test_a_model_that_changes_after_prepare_is_not_trained(tmp_path, model, alpa
     with pytest.raises(StageError) as raised:
         stages.run("train")
     assert raised.value.code == Exit.FILES_MISSING
-    assert stages.run("prepare").fingerprint != before
+    with pytest.raises(InputError, match="has changed since"):
+        stages.run("prepare")
+    assert stages.run("prepare", fingerprint=None).fingerprint != before
+
+
+def test_a_purged_cache_is_filled_again_under_the_same_fingerprint(tmp_path, model, alpaca):
+    stages = Stages(tmp_path, model, alpaca)
+    stages.train()
+    shutil.rmtree(tmp_path / "cache")
+    assert stages.run("prepare").next == "evaluate"
+    assert stages.run("evaluate").scores
+
+
+def test_the_base_is_scored_without_any_trace_of_the_adapter(tmp_path, model, alpaca):
+    def base_score(**recipe):
+        stages = Stages(tmp_path, model, alpaca, **recipe)
+        stages.train()
+        return stages.run("evaluate", evaluation={"prompts": 0}).scores.base
+
+    assert base_score(lora={"rank": 4, "overrides": {"init_lora_weights": "pissa"}}) == base_score()
+
+
+def test_weights_under_other_names_are_not_replaced_by_random_ones(tmp_path, model, alpaca):
+    file = shutil.copytree(model, tmp_path / "model") / "model.safetensors"
+    save_file({f"_orig_mod.{name}": weight.clone() for name, weight in load_file(file).items()}, file)
+    with pytest.raises(InputError, match=r"lacks \d+ weights"):
+        Stages(tmp_path, file.parent, alpaca).train()
 
 
 def test_skipped_rows_are_counted_and_named(tmp_path, model, caplog):
@@ -86,6 +114,7 @@ def test_skipped_rows_are_counted_and_named(tmp_path, model, caplog):
     assert "line 42: it is longer than data.maxLength" in caplog.text
 
 
+GPT2 = {"model_type": "gpt2", "n_positions": 16, "max_position_embeddings": 16, "rope_parameters": None}
 MISTAKES = {
     "no answers": ({"rows": [UNANSWERED]}, "NoTrainableTokens", "line 1: it has no assistant answer"),
     "all too long": ({"data": {"maxLength": 16}}, "NoTrainableTokens", r"16 tokens \(the longest row needs \d+\)"),
@@ -93,6 +122,11 @@ MISTAKES = {
     "all held out": ({"data": {"holdoutRows": 40}}, "NoTrainableTokens", "data.holdoutRows"),
     "a misspelt target": ({"lora": {"targets": ["q_proj", "v_prj"]}}, "InvalidLora", "no v_prj. It has down_proj"),
     "an unknown override": ({"lora": {"overrides": {"rnak": 1}}}, "InvalidLora", "rnak"),
+    "a frozen adapter": ({"lora": {"overrides": {"inference_mode": True}}}, "InvalidLora", "nothing to train"),
+    "quantised": ({"config": {"quantization_config": {"quant_method": "awq"}}}, "InvalidModel", "is quantised"),
+    "too few embeddings": ({"config": {"vocab_size": 100}}, "InvalidModel", "only 100 embeddings"),
+    "too few positions": ({"config": GPT2}, "InvalidData", "Set data.maxLength to 16"),
+    "a missing shard": ({"index": {"weight_map": {"a": "two.safetensors"}}}, "InvalidModel", "two.safetensors"),
     "a small GPU": ({"gpu_memory_bytes": 1000}, "ModelTooLarge", "each GPU must hold"),
     "no weights": ({"remove": "*.safetensors"}, "InvalidModel", "no safetensors"),
     "no tokenizer": ({"remove": "tokenizer*"}, "InvalidModel", "tokenizer"),
@@ -104,6 +138,10 @@ MISTAKES = {
 @pytest.mark.parametrize(("case", "reason", "words"), MISTAKES.values(), ids=MISTAKES)
 def test_mistakes_fail_before_a_gpu_is_asked_for(tmp_path, model, case, reason, words):
     copy = shutil.copytree(model, tmp_path / "model")
+    config = json.loads((copy / "config.json").read_text()) | case.get("config", {})
+    (copy / "config.json").write_text(json.dumps(config))
+    if "index" in case:
+        (copy / "model.safetensors.index.json").write_text(json.dumps(case["index"]))
     for path in copy.glob(case.get("remove", "nothing")):
         path.unlink()
     for path in copy.glob(case.get("cut", "nothing")):

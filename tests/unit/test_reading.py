@@ -66,6 +66,8 @@ BROKEN = {
     "no rows": ("d.jsonl", "\n", "has no rows"),
     "other columns": ("d.jsonl", '{"Q": "secret", "A": "b"}', "line 1: the columns Q, A fit no format"),
     "broken arguments": ("d.jsonl", json.dumps(calling('{"secret": ')), "line 1: a tool call's arguments is not valid"),
+    "args": ("d.jsonl", json.dumps(calling({})).replace("arguments", "args"), "no field named arguments"),
+    "no content": ("d.jsonl", '{"messages": [{"role": "user", "value": "secret"}]}', "has no content"),
     "no role": ("d.jsonl", '{"messages": [{"content": "secret"}]}', "needs a role"),
     "an image": ("d.jsonl", json.dumps({"messages": [USER | {"content": [{"type": "image_url"}]}]}), "image_url"),
     "half a character": ("d.jsonl", '{"instruction": "secret \\ud83d", "output": "b"}', "half a character"),
@@ -109,6 +111,32 @@ def test_arguments_keep_their_types_and_gain_no_keys(tmp_path):
 
 def test_arguments_may_be_an_object_or_its_json():
     assert to_conversation(calling({"a": [1]})) == to_conversation(calling('{"a": [1]}'))
+
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "number"}}}
+ANSWER = {"role": "assistant", "content": "A"}
+SPELLINGS = {
+    "thinking": ({"messages": [ANSWER | {"thinking": "T"}]}, {"messages": [ANSWER | {"reasoning_content": "T"}]}),
+    "loss": ({"messages": [ANSWER | {"loss": False}]}, {"messages": [ANSWER | {"weight": 0}]}),
+    "context": ({"instruction": "I", "context": "C", "output": "A"}, {"instruction": "I", "input": "C", "output": "A"}),
+    "a merged table": ({"messages": None, "instruction": "Hi", "output": "A"}, {"messages": [USER, ANSWER]}),
+    "a result that is a list": (
+        {"messages": [{"role": "tool", "content": [{"type": "hotel"}]}]},
+        {"messages": [{"role": "tool", "content": '[{"type": "hotel"}]'}]},
+    ),
+    "input_schema, with Python's types": (
+        {
+            "messages": [],
+            "tools": [{"name": "f", "input_schema": {"type": "dict", "properties": {"a": {"type": "float"}}}}],
+        },
+        {"messages": [], "tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]},
+    ),
+}
+
+
+@pytest.mark.parametrize(("row", "plain"), SPELLINGS.values(), ids=SPELLINGS)
+def test_other_tools_spellings_lose_nothing(row, plain):
+    assert to_conversation(row) == to_conversation(plain)
 
 
 def test_xlam_parameters_become_a_json_schema():

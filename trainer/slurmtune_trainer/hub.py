@@ -17,14 +17,16 @@ from slurmtune_trainer.fingerprint import SETTINGS_SUFFIXES, weight_files
 _TOKEN_ADVICE = "set HF_TOKEN in env to a token that has access"
 
 
-def fetch_settings(model: BaseModelSpec) -> Path:
+def fetch_settings(model: BaseModelSpec, pinned_commit: str | None) -> Path:
     """The model's folder with all but its weights, so that a mistake in the data shows before a long download."""
     if model.source.startswith("/"):
         folder = Path(model.source)
         if not folder.is_dir():
             raise InputError("ModelNotFound", f"{folder} is no folder on this machine. Check model.source.")
     else:
-        folder = _download(model.source, model.revision, [f"*{suffix}" for suffix in SETTINGS_SUFFIXES])
+        folder = _download(
+            model.source, pinned_commit or model.revision, [f"*{suffix}" for suffix in SETTINGS_SUFFIXES]
+        )
     if not (folder / "config.json").exists():
         raise InputError(
             "InvalidModel", f"{model.source} has no config.json. model.source must be a whole Transformers model."

@@ -1,18 +1,18 @@
 """The base model and its adapter, through Transformers and PEFT."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from slurmtune_api.exits import Exit
 from slurmtune_api.recipe import Lora
-from slurmtune_api.units import format_size
-from slurmtune_trainer.errors import InputError, StageError, first_line
+from slurmtune_trainer.errors import InputError, StageError
 from slurmtune_trainer.job import Job
+
+LanguageModel = PreTrainedModel | PeftModel
 
 
 def choose_device(job: Job) -> torch.device:
@@ -43,9 +43,18 @@ def autocast(device: torch.device) -> torch.autocast:
 
 
 def load_base(folder: str, device: torch.device) -> PreTrainedModel:
-    model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=precision(device), device_map=device, trust_remote_code=False
-    )
+    model: PreTrainedModel
+    try:
+        model, loading = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=precision(device), device_map=device, trust_remote_code=False, output_loading_info=True
+        )
+    except torch.OutOfMemoryError as error:
+        message = f"The model's weights alone, as {precision(device)}, do not fit the GPU. Use larger GPUs."
+        raise StageError(Exit.GPU_OUT_OF_MEMORY, message) from error
+    if missing := sorted(loading["missing_keys"]):  # Transformers would fill them with random numbers
+        raise InputError(
+            "InvalidModel", f"{folder} lacks {len(missing)} weights, such as {missing[0]}. Save the model again."
+        )
     return model
 
 
@@ -61,33 +70,3 @@ def add_adapter(base: PreTrainedModel, lora: Lora, seed: int) -> PeftModel:
     model = get_peft_model(base, LoraConfig(**settings | lora.overrides))
     assert isinstance(model, PeftModel)
     return model
-
-
-def check_trainable(folder: Path, source: str, lora: Lora, gpu_memory_bytes: int | None) -> None:
-    """Build the model and its adapter without weights, to meet now what would otherwise fail on the GPUs."""
-    try:
-        with torch.device("meta"):
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            base = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    except (ValueError, OSError) as error:
-        raise InputError(
-            "InvalidModel", f"{source} is no causal language model that Transformers knows: {first_line(error)}"
-        ) from error
-    weight_bytes = 2 * base.num_parameters()
-    if gpu_memory_bytes and weight_bytes > gpu_memory_bytes:
-        raise InputError(
-            "ModelTooLarge",
-            f"The 16-bit weights of {source} take {format_size(weight_bytes)}, and each GPU must hold them all in "
-            f"its {format_size(gpu_memory_bytes)}. Use a smaller model or a profile with larger GPUs.",
-        )
-    layers = [name for name, _ in base.named_modules()]
-    if unknown := [t for t in lora.targets if not any(name == t or name.endswith(f".{t}") for name in layers)]:
-        linear = {name.rpartition(".")[2] for name, layer in base.named_modules() if isinstance(layer, torch.nn.Linear)}
-        raise InputError(
-            "InvalidLora", f"lora.targets: {source} has no {', '.join(unknown)}. It has {', '.join(sorted(linear))}."
-        )
-    try:
-        with torch.device("meta"):
-            add_adapter(base, lora, seed=0)
-    except (TypeError, ValueError) as error:
-        raise InputError("InvalidLora", f"PEFT refuses lora's settings: {first_line(error)}") from error

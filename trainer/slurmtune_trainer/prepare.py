@@ -5,10 +5,10 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from slurmtune_api.base import digest
+from slurmtune_api.run import RERUN_ANNOTATION
 from slurmtune_trainer import fingerprint, hub
+from slurmtune_trainer.checks import Capacity, check_whole
 from slurmtune_trainer.data.build import tokenise
 from slurmtune_trainer.data.spool import spool_conversations
 from slurmtune_trainer.errors import InputError
@@ -22,9 +22,15 @@ log = logging.getLogger(__name__)
 
 def prepare(job: Job) -> None:
     workspace = job.workspace
-    prepared = load(Prepared, workspace.recipe_file) if workspace.fingerprint else None
+    prepared = pinned = load(Prepared, workspace.recipe_file) if workspace.fingerprint else None
     if not (prepared and (workspace.survey(prepared).next == "done" or prepared.inputs_intact())):
-        prepared = _resolve(job)
+        prepared = _resolve(job, pinned.model_commit if pinned else None)
+        if pinned and prepared.fingerprint != pinned.fingerprint:
+            raise InputError(
+                "InputsChanged",
+                "The model or the data has changed since this run was prepared, and its own copy is gone. Put the "
+                f"earlier one back, or train on the new one. Either way, then set the annotation {RERUN_ANNOTATION}.",
+            )
         workspace.fingerprint = prepared.fingerprint
         workspace.store(workspace.recipe_file, prepared)
     report = workspace.survey(prepared)
@@ -34,10 +40,10 @@ def prepare(job: Job) -> None:
     job.report(report)
 
 
-def _resolve(job: Job) -> Prepared:
+def _resolve(job: Job, pinned_commit: str | None) -> Prepared:
     recipe, cache = job.order.recipe, job.workspace.cache
     job.busy("finding the model")
-    model = hub.fetch_settings(recipe.model)
+    model = hub.fetch_settings(recipe.model, pinned_commit)
 
     job.busy("reading the data")
     cache.mkdir(parents=True, exist_ok=True)
@@ -45,15 +51,16 @@ def _resolve(job: Job) -> Prepared:
         spool = spool_conversations(recipe.datasets, file)
 
         settings_digest = fingerprint.content_digest(fingerprint.settings_files(model), cache)
-        _check_trainable_once(job, model, settings_digest)
+        capacity = _capacity(job, model, settings_digest)
         job.busy("tokenising")
         key = fingerprint.data_key(recipe, spool.digest, settings_digest)
         tokens = tokenise(spool, recipe, model, cache / "tokens" / key)
+        capacity.check(tokens.contents)
 
     job.busy("fetching the weights")
     hub.fetch_weights(recipe.model, model)
     weights = fingerprint.weight_files(model)
-    _check_whole(weights)
+    check_whole(model, weights)
     steps = total_steps(recipe.training, tokens.summary.train_rows)
     return Prepared(
         fingerprint=fingerprint.fingerprint(recipe, key, fingerprint.content_digest(weights, cache), steps),
@@ -67,23 +74,13 @@ def _resolve(job: Job) -> Prepared:
     )
 
 
-def _check_trainable_once(job: Job, model: Path, settings_digest: str) -> None:
-    """The check needs torch, whose import would be most of the time of a prepare that finds all else cached."""
+def _capacity(job: Job, model: Path, settings_digest: str) -> Capacity:
+    """Cached, because importing torch would be most of the time of a prepare that finds all else in the cache."""
     recipe, memory = job.order.recipe, job.order.gpu_memory_bytes
     question = [settings_digest, recipe.lora.choices(), memory, version("transformers"), version("peft")]
-    passed = job.workspace.cache / "checked" / digest(question)
-    if not passed.exists():
-        from slurmtune_trainer.models import check_trainable
+    answer = job.workspace.cache / "checked" / f"{digest(question)}.json"
+    if not answer.exists():
+        from slurmtune_trainer.dry_run import dry_run
 
-        check_trainable(model, recipe.model.source, recipe.lora, memory)
-        write_text(passed, "")
-
-
-def _check_whole(weights: list[Path]) -> None:
-    for path in weights:
-        if path.suffix == ".safetensors":
-            try:
-                with safe_open(path, "numpy"):
-                    pass
-            except SafetensorError as error:
-                raise InputError("InvalidModel", f"{path} is cut short or damaged. Copy it again.") from error
+        write_text(answer, dry_run(model, recipe.model.source, recipe.lora, memory).model_dump_json())
+    return Capacity.model_validate_json(answer.read_bytes())

@@ -1,6 +1,7 @@
 """One rank of a stage in a Slurm job: runs the stage, and tells the launcher how it goes and how it ends."""
 
 import faulthandler
+import json
 import logging
 import os
 import signal
@@ -11,6 +12,7 @@ from importlib.util import find_spec
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.errors import InputError, explain, first_line, raised_at
 from slurmtune_trainer.launcher.channel import Message, send
+from slurmtune_trainer.launcher.secrets import redacted, secrets_of
 
 _PACKAGES = ("pydantic", "torch", "transformers", "peft", "trl", "datasets", "pyarrow", "jsonschema")
 _RANK = int(os.getenv("SLURM_PROCID", "0"))
@@ -34,7 +36,8 @@ def run() -> None:
     run_stage(Job(order, tell, Seat.from_slurm(), deadline=float(os.environ["SLURMTUNE_DEADLINE"])))
 
 
-def ending(error: Exception) -> Message:
+def ending(error: Exception, secrets: list[str]) -> Message:
+    """Secrets go before any text is cut short, since half of one could no longer be recognised."""
     if known := explain(error):
         logging.info("%s", known)
         if known.code in _ORDERLY:
@@ -42,10 +45,15 @@ def ending(error: Exception) -> Message:
         failure = {"location": known.location} if known.location else {}
         if known is not error:
             failure["exception"] = type(error).__name__
-        return {"code": known.code, "reason": known.reason, "message": str(known), "failure": failure}
+        return {
+            "code": known.code,
+            "reason": known.reason,
+            "message": redacted(str(known), secrets),
+            "failure": failure,
+        }
     traceback.print_exception(error)
     # Reports are public, and an exception in prepare, which runs outside srun, may quote a row.
-    detail = f": {first_line(error)}" if "SLURM_STEP_ID" in os.environ else ""
+    detail = f": {first_line(redacted(str(error), secrets))}" if "SLURM_STEP_ID" in os.environ else ""
     return {"code": Exit.CRASHED, "failure": {"exception": type(error).__name__ + detail, "location": raised_at(error)}}
 
 
@@ -59,7 +67,7 @@ def main() -> None:
         run()
         end: Message = {"code": Exit.DONE}
     except Exception as error:
-        end = ending(error)
+        end = ending(error, secrets_of(json.loads(os.environ["SLURMTUNE_ORDER"])))
     tell({"end": end})
     # An interpreter's tear-down takes seconds of GPU time, and can hang on a broken process group.
     os._exit(0 if end["code"] in _ORDERLY else end["code"])

@@ -32,6 +32,11 @@ def is_spent(spec: RunSpec, status: RunStatus, gpus: int) -> bool:
     return left < _SHORTEST_JOB_SECONDS or (ran_out and left < math.inf)
 
 
+def was_lowered(spec: RunSpec, job: JobRecord) -> bool:
+    assert job.open
+    return job.gpus > 0 and (spec.budget.gpu_hours or math.inf) < (job.open.budget or math.inf)
+
+
 def whole_minutes(limit_minutes: int, seconds: float) -> int:
     """Slurm's limit is only the backstop: the launcher keeps a budget to the second."""
     return max(1, math.ceil(min(limit_minutes, seconds / 60)))

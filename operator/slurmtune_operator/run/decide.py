@@ -3,6 +3,7 @@
 Pure: no clock, network or Kubernetes. The reconciler stores the status before it acts on a job.
 """
 
+import math
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -20,6 +21,9 @@ from slurmtune_operator.run.waiting import why_never
 from slurmtune_operator.slurm.protocol import NotedError, OutageError, RejectedError, SlurmJob
 
 _RETRY_SECONDS = 5.0
+_SECONDS_TO_STOP = 15
+# No placement could have prevented these, so an edit made before them is no request to try again.
+_BEYOND_PLACEMENT = ("Cancelled", "LossNotFinite")
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,9 @@ def decide(run: FineTuneRun, profile: SlurmProfile | None, seen: Seen, now: date
         return Decision(summarise(run, status, Situation(outage=seen.note), now), None, _RETRY_SECONDS)
     if job := live_job(status):
         observe(status, job, seen, run.spec.retries, now)
+        if job.outcome in _BEYOND_PLACEMENT and status.observed_generation == run.metadata.generation:
+            wanted = inputs_of(run)
+            status.work.inputs.placement, status.work.inputs.evaluation = wanted.placement, wanted.evaluation
 
     situation = Situation(gpu_type=profile.spec.gpus.type if profile else None)
     action: Submit | JobAction | None = None
@@ -116,12 +123,16 @@ def _steer(run: FineTuneRun, status: RunStatus, job: JobRecord, seen: SlurmJob, 
         overdue = now > job.open.stop_requested_at + timedelta(seconds=job.open.stop_grace_seconds)
         return AskToStop() if seen.state == "RUNNING" and not overdue else Cancel()
 
-    seconds_allowed = seen.run_seconds + budget.seconds_left(run.spec, status, job.gpus)
-    minutes = budget.whole_minutes(job.open.time_limit_minutes, seconds_allowed)
-    too_long = seen.time_limit_minutes is None or seen.time_limit_minutes > minutes
+    limit = math.inf if seen.time_limit_minutes is None else seen.time_limit_minutes
     if seen.awaits_release:
-        return Release(minutes if too_long else None)
-    return Shorten(minutes) if too_long and run.spec.budget.gpu_hours != job.open.budget else None
+        return Release(job.open.time_limit_minutes if limit > job.open.time_limit_minutes else None)
+    if budget.was_lowered(run.spec, job):
+        # The launcher knows only the old budget. Slurm ends a job up to a minute late, and warns it by TERM.
+        minutes = max(1, round(seen.run_seconds + budget.seconds_left(run.spec, status, job.gpus)) // 60 - 1)
+        if limit > minutes:
+            job.open.shortened_for = run.spec.budget.gpu_hours
+            return Shorten(minutes)
+    return None
 
 
 def _must_stop(run: FineTuneRun, status: RunStatus, job: JobRecord, seen: SlurmJob) -> bool:
@@ -132,10 +143,13 @@ def _must_stop(run: FineTuneRun, status: RunStatus, job: JobRecord, seen: SlurmJ
     if seen.state == "PENDING" and wanted.placement != job.open.placement:
         return True
     if job.open.recovers:
-        return False
+        return why_never(job, seen) is not None
     if never := why_never(job, seen):
         setbacks = status.work.setbacks
         setbacks.fatal, setbacks.node_strikes = None if setbacks.node_strikes else never, {}
+        return True
+    if budget.was_lowered(run.spec, job) and budget.seconds_left(run.spec, status, job.gpus) <= _SECONDS_TO_STOP:
+        status.work.spent_budget = run.spec.budget.gpu_hours
         return True
     return (
         run.spec.suspend

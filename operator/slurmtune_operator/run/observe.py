@@ -10,15 +10,15 @@ from slurmtune_operator.run.failures import Ending
 from slurmtune_operator.run.outcomes import settle, take_progress
 from slurmtune_operator.slurm.protocol import AWAITING_RELEASE, SlurmJob
 
-_RECOVERY_TRIES = 3
+_RECOVERY_TRIES, _INTERRUPTED_RECOVERY_TRIES = 3, 12
 # A job that exits with one of these has written a last report, with its results or the cause of its failure.
 _EXITS_WITH_A_REPORT = set(Exit) - {Exit.NO_PYTHON, Exit.NO_SLURM_COMMANDS, Exit.FILES_MISSING, Exit.NOT_WRITABLE}
 
 
 def is_ours(job: JobRecord, seen: SlurmJob) -> bool:
-    """Ids are reused, and a job's user can rename it."""
+    """Ids are reused, a job's user can rename it, and slurmrestd gives no user name if it cannot look one up."""
     assert job.open
-    return seen.user == job.user and (seen.name == job.name or seen.submit_time == job.open.slurm_submit_time)
+    return seen.user in (job.user, "") and (seen.name == job.name or seen.submit_time == job.open.slurm_submit_time)
 
 
 def live_job(status: RunStatus) -> JobRecord | None:
@@ -46,7 +46,7 @@ def observe(status: RunStatus, job: JobRecord, seen: SlurmJob | None, retries: i
         return
     if job.open.recovers:
         _end_recovery(status, job, seen, retries, now)
-    elif seen and not _lacks_last_report(job, seen, report):
+    elif seen and not seen.restarts and not _lacks_last_report(seen, report):
         settle(status, job, _ending(seen, report), retries, now)
     else:
         job.outcome = "Unknown"
@@ -60,7 +60,8 @@ def abandon_recovery(status: RunStatus, lost: JobRecord, retries: int, now: date
 def _copy(status: RunStatus, job: JobRecord, seen: SlurmJob) -> None:
     assert job.open
     waits = seen.state == "PENDING"
-    job.state, job.open.slurm_submit_time = seen.state, seen.submit_time
+    job.state = "REQUEUED" if seen.restarts and not seen.alive else seen.state
+    job.open.slurm_submit_time = seen.submit_time
     job.reason = seen.reason if waits and seen.reason not in ("", "None") and not seen.awaits_release else None
     job.expected_start_time = seen.start_time.replace(second=0) if waits and seen.start_time else None
     job.end_time = seen.end_time
@@ -71,7 +72,7 @@ def _copy(status: RunStatus, job: JobRecord, seen: SlurmJob) -> None:
         charge(status, job, seen.run_seconds)
 
 
-def _lacks_last_report(job: JobRecord, seen: SlurmJob, report: Report | None) -> bool:
+def _lacks_last_report(seen: SlurmJob, report: Report | None) -> bool:
     """Accounting drops a Comment by default, and the controller may have been down at the job's end."""
     ended_itself = seen.state in ("COMPLETED", "FAILED") and not seen.signal and seen.exit_code in _EXITS_WITH_A_REPORT
     return ended_itself and not (report and report.final)
@@ -80,7 +81,7 @@ def _lacks_last_report(job: JobRecord, seen: SlurmJob, report: Report | None) ->
 def _ending(seen: SlurmJob, report: Report | None) -> Ending:
     only_node = seen.nodes if seen.nodes and not set(seen.nodes) & set("[,") else None
     # A failed prolog looks like a cancel, except that the job got nodes and its launcher never spoke.
-    nobody_cancelled = not seen.cancelled_by_user if seen.from_accounting else report is None
+    nobody_cancelled = not seen.cancelled_by_user and (seen.from_accounting or report is None)
     return Ending(
         state=seen.state,
         exit_code=seen.exit_code,
@@ -100,12 +101,12 @@ def _end_recovery(status: RunStatus, job: JobRecord, seen: SlurmJob | None, retr
     job.open = None
     assert lost and lost.open
     if entry:
-        if lost.state == "LOST" and lost.gpus:
+        if lost.state in ("LOST", "REQUEUED") and lost.gpus:
             # A tenant can forge the ledger: it cannot go below what was seen, or above what was possible.
             possible = min((now - lost.submit_time).total_seconds(), (lost.open.time_limit_minutes + 1) * 60)
             charge(status, lost, max(lost.gpu_hours * 3600 / lost.gpus, min(entry.seconds, possible)))
         settle(status, lost, Ending("LOST", entry.exit_code, report=report), retries, now)
-    elif (
-        sum(later.sequence > lost.sequence and later.outcome == "NoReport" for later in status.jobs) >= _RECOVERY_TRIES
-    ):
+        return
+    tries = [later.outcome for later in status.jobs if later.sequence > lost.sequence]
+    if tries.count("NoReport") >= _RECOVERY_TRIES or len(tries) >= _INTERRUPTED_RECOVERY_TRIES:
         abandon_recovery(status, lost, retries, now)

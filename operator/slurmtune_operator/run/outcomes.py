@@ -16,9 +16,10 @@ _FIRST_BACK_OFF_SECONDS, _LONGEST_BACK_OFF_SECONDS = 10, 600
 def take_progress(status: RunStatus, report: Report) -> None:
     """What a job says on its way. Its results count only once it has ended."""
     status.absorb(Report(progress=report.progress), "")
-    if (report.checkpoint_step or 0) > status.work.checkpoint_step:
-        status.work.checkpoint_step = report.checkpoint_step or 0
-        _forgive_interruptions(status)
+    if report.checkpoint_step is not None:  # it falls if checkpoints were damaged or purged
+        if report.checkpoint_step > status.work.checkpoint_step:
+            _forgive_interruptions(status)
+        status.work.checkpoint_step = report.checkpoint_step
 
 
 def settle(status: RunStatus, job: JobRecord, ending: Ending, retries: int, now: datetime) -> None:
@@ -32,6 +33,8 @@ def settle(status: RunStatus, job: JobRecord, ending: Ending, retries: int, now:
         job.outcome = "Stopped"
     elif ending.exit_code == Exit.BUDGET_SPENT and job.open.budget:
         job.outcome, status.work.spent_budget = "BudgetSpent", job.open.budget
+    elif job.open.shortened_for and classify(ending) == "TimeLimit":
+        job.outcome, status.work.spent_budget = "BudgetSpent", job.open.shortened_for
     else:
         job.outcome = classify(ending)
         _suffer(status, job, ending, retries, now)

@@ -53,7 +53,8 @@ def _of_job(run: FineTuneRun, status: RunStatus, job: JobRecord, situation: Situ
         saving = " at a checkpoint" if job.stage == "train" and not waits else ""
         return state, "Stopping", f"Stopping job {job.id}{saving}."
     if job.open.recovers:
-        return state, "Recovering", "Reading from disk how the last job ended, since Slurm no longer says."
+        queue = f" {why_waiting(job)}" if waits else ""
+        return state, "Recovering", f"Reading from disk how the last job ended, since Slurm no longer says.{queue}"
     if waits:
         return (
             state,

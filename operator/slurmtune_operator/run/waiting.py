@@ -50,7 +50,8 @@ def why_never(job: JobRecord, seen: SlurmJob) -> Note | None:
     if seen.state != "PENDING":
         return None
     # With several partitions, Slurm shows the reason of one while another may still take the job.
-    cause = None if "," in seen.partition and seen.reason.startswith("Partition") else _look_up(_NEVER, seen.reason)
+    of_one_partition = "," in seen.partition and re.fullmatch("Partition.*|.*NotAllowed|BadConstraints", seen.reason)
+    cause = None if of_one_partition else _look_up(_NEVER, seen.reason)
     if seen.gpu_limit is not None and job.gpus > seen.gpu_limit:
         cause = f"it needs {job.gpus} GPUs and its QoS allows {seen.gpu_limit}. Lower resources.gpus or change the QoS"
     return Note(reason=seen.reason, message=f"The {job.stage} job can never start: {cause}.") if cause else None

@@ -19,7 +19,8 @@ _TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
 # A refusal comes as HTTP 500 or 422, or even inside a 200, so only Slurm's error number tells what it is.
 _AUTHENTICATION = 1007
 _UNKNOWN_JOB = 2017
-_SUBMIT_LIMITS = (11, 2007, 2050)
+_AGAINST_POLICY = 2050  # both for too many jobs and for a job that is too large
+_NOT_NOW = (11, 2007, _AGAINST_POLICY, 2070)  # the last: its partition is drained
 _OUTAGES = (range(-1, 0), range(1000, 2000), range(5000, 6000), range(7000, 8000))
 _ADVICE = {
     2000: "Check scheduling.partitions.",
@@ -69,7 +70,10 @@ class RestClient:
             raise self._outage(f"an empty answer about job {job_id}")
         job = wire.controller_job(jobs[0], datetime.now(UTC))
         if job.state == "PENDING" and "GRES" in job.reason:
-            return replace(job, gpu_limit=await self._gpu_limit(jobs[0]["qos"]))
+            return replace(job, gpu_limit=(await self._qos_limits(jobs[0]["qos"]))[0])
+        if job.state == "CANCELLED" and job.nodes and not job.comment:  # only accounting knows who cancelled
+            past = [record for record in await self.past_jobs(job_id) if record.name == job.name]
+            return replace(job, cancelled_by_user=any(record.cancelled_by_user for record in past))
         return job
 
     async def past_jobs(self, job_id: int) -> list[SlurmJob]:
@@ -81,7 +85,9 @@ class RestClient:
         try:
             return int((await self._call("POST", "slurm", "job/submit", {"job": wire.held_job(request)}))["job_id"])
         except _RefusedError as refusal:
-            if refusal.number in _SUBMIT_LIMITS:
+            if refusal.number == _AGAINST_POLICY and request.scheduling.qos:
+                await self._check_qos(request, request.scheduling.qos)
+            if refusal.number in _NOT_NOW:
                 message = f"Slurm takes no such job from {self._user} now: {refusal}. The run will try again."
                 raise NotYetError("SubmitLimit", message) from refusal
             advice = _ADVICE.get(refusal.number, "Check resources and scheduling.")
@@ -101,12 +107,16 @@ class RestClient:
     async def cancel(self, job_id: int) -> None:
         await self._change("DELETE", f"job/{job_id}")
 
-    async def _gpu_limit(self, qos: str) -> int | None:
-        for record in (await self._ask_accounting(f"qos/{quote(qos, safe='')}")).get("qos", []):
-            limits = record["limits"]["max"]["tres"]
-            caps = [wire.gpu_count(cap) for cap in (limits["total"], limits["per"]["user"], limits["per"]["account"])]
-            return min((cap for cap in caps if cap is not None), default=None)
-        return None
+    async def _check_qos(self, request: JobRequest, qos: str) -> None:
+        gpus, minutes = await self._qos_limits(qos)
+        if gpus is not None and request.gpus > gpus:
+            raise RejectedError("JobRejected", f"The QoS {qos} allows {gpus} GPUs. Lower resources.gpus.")
+        if minutes is not None and (request.time_limit_minutes or 0) > minutes:
+            raise RejectedError("JobRejected", f"The QoS {qos} allows {minutes} minutes. Lower resources.timeLimit.")
+
+    async def _qos_limits(self, qos: str) -> tuple[int | None, int | None]:
+        records = (await self._ask_accounting(f"qos/{quote(qos, safe='')}")).get("qos")
+        return wire.qos_limits(records[0]) if records else (None, None)
 
     async def _ask_accounting(self, path: str) -> Json:
         """Accounting is optional, and everything that it knows can be done without."""

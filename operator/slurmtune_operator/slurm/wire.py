@@ -104,16 +104,25 @@ def accounted_job(job: Json, now: datetime) -> SlurmJob:
         start_time=_time(times["start"]),
         end_time=_time(times["end"]),
         run_seconds=times["elapsed"],
-        gpus=gpu_count(job["tres"]["allocated"]),
+        gpus=_gpu_count(job["tres"]["allocated"]),
         nodes=job["nodes"].removeprefix("None assigned"),
         failed_node=job["failed_node"],
         exit_code=_value(job["exit_code"]["return_code"]),
         signal=_value(job["exit_code"]["signal"]["id"]),
+        restarts=job.get("restart_cnt", 0),
         cancelled_by_user=bool(job["kill_request_user"]),
     )
 
 
-def gpu_count(resources: list[Json]) -> int | None:
+def qos_limits(qos: Json) -> tuple[int | None, int | None]:
+    """The most GPUs and minutes that one job can ever get."""
+    most = qos["limits"]["max"]
+    lists = [most["tres"]["total"], *(most["tres"]["per"][holder] for holder in ("job", "user", "account"))]
+    caps = [cap for cap in map(_gpu_count, lists) if cap is not None]
+    return min(caps, default=None), _value(most["wall_clock"]["per"]["job"])
+
+
+def _gpu_count(resources: list[Json]) -> int | None:
     return next((item["count"] for item in resources if (item["type"], item["name"]) == ("gres", "gpu")), None)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from slurmtune_api.recipe import Data, Recipe
 from slurmtune_api.results import DataSummary
 from slurmtune_trainer.data.conversation import Conversation, UnusableRowError
-from slurmtune_trainer.data.holdout import choose_holdout, holdout_size, prompt_key
+from slurmtune_trainer.data.holdout import PromptKeys, choose_holdout, holdout_size, prompt_keys
 from slurmtune_trainer.data.spool import Spool
 from slurmtune_trainer.data.store import Contents, Row, Tokens, write_rows
 from slurmtune_trainer.errors import InputError
@@ -54,6 +54,8 @@ def _build(spool: Spool, recipe: Recipe, model: Path, folder: Path) -> None:
     contents = Contents(
         summary=summary,
         holdout=holdout,
+        longest=tally.longest_kept,
+        largest_token=tally.largest_token,
         skipped={tally.explained(cause): count for cause, count in tally.skipped.most_common()},
         first_skipped={tally.explained(cause): place for cause, place in tally.first_skipped.items()},
         call_syntax=template.call_syntax,
@@ -68,8 +70,8 @@ class _Tally:
     def __init__(self, max_length: int) -> None:
         self._max_length = max_length
         self._too_long = f"it is longer than data.maxLength, {max_length} tokens"
-        self._longest = 0
-        self.keys: list[bytes] = []
+        self._longest = self.longest_kept = self.largest_token = 0
+        self.keys: list[PromptKeys] = []
         self.sizes: list[tuple[int, int]] = []
         self.skipped: Counter[str] = Counter()
         self.first_skipped: dict[str, str] = {}
@@ -88,7 +90,9 @@ class _Tally:
                 if self.skipped.total() <= _LOGGED_ROWS:
                     log.info("Skipping %s: %s", place, cause)
                 continue
-            self.keys.append(prompt_key(conversation))
+            self.keys.append(prompt_keys(conversation))
+            self.longest_kept = max(self.longest_kept, *lengths)
+            self.largest_token = max(self.largest_token, *(max(sequence.tokens) for sequence in row.sequences))
             self.sizes.append((sum(lengths), sum(sum(sequence.trained) for sequence in row.sequences)))
             yield row
 

@@ -50,7 +50,7 @@ class Encoder:
             text = self._template.render(conversation.messages[: turn + 1], conversation.tools)
         except (TemplateError, TypeError) as error:
             raise UnusableRowError(f"the model's chat template refuses it ({first_line(error)})") from error
-        start = len(commonprefix([prompt, text]))  # noqa: RUF071 (these are texts, not paths)
+        start = len(prompt) if text.startswith(prompt) else _parting(prompt, text, conversation.messages[turn - 1])
         if not self._end_of_turn:
             return text.rstrip() + self.stop_token, start
         end = text.rfind(self._end_of_turn, start)
@@ -68,11 +68,21 @@ class Encoder:
         return Sequence(encoded["input_ids"], [False, *trained[1:]])
 
 
+def _parting(prompt: str, text: str, last_said: Json) -> int:
+    """Where the answer starts, if the template opens one otherwise when it asks for it, as with <think>."""
+    shared = commonprefix([prompt, text])  # noqa: RUF071 (these are texts, not paths)
+    if last_said["content"].strip() in prompt and last_said["content"].strip() not in shared:
+        raise UnusableRowError("the model's chat template renders its prompt otherwise once it has an answer")
+    return max(shared.rfind(mark) for mark in " \n>]") + 1  # never inside a tag
+
+
 def _trained_turns(conversation: Conversation) -> list[int]:
     offered = {tool["function"]["name"] for tool in conversation.tools}
     if any(call["name"] not in offered for message in conversation.messages for call in calls_of(message)):
         raise UnusableRowError("it calls a tool that it does not offer")
     turns = [turn for turn, message in enumerate(conversation.messages) if turn and _is_trained(message)]
+    if not any(message["content"].strip() for message in conversation.messages if message["role"] != "assistant"):
+        raise UnusableRowError("its prompt is empty")
     if not turns:
         raise UnusableRowError("it has no assistant answer after a prompt")
     return turns

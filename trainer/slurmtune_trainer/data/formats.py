@@ -25,7 +25,7 @@ _MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 
 def _xlam(row: Json) -> Conversation:
     calls = read_calls(row["answers"], "answers")
-    answer = {"role": "assistant", "content": ""} | ({"tool_calls": calls} if calls else {})
+    answer = {"role": "assistant"} | ({"content": "", "tool_calls": calls} if calls else {"content": "[]"})
     return Conversation([{"role": "user", "content": _text(row["query"], "query")}, answer], read_tools(row["tools"]))
 
 
@@ -33,7 +33,7 @@ def _alpaca(row: Json) -> Conversation:
     history = row.get("history") or []
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise MalformedRowError("history must be a list of [question, answer] pairs")
-    parts = [_text(row.get(column), column) for column in ("instruction", "input")]
+    parts = [_text(row.get(column), column) for column in ("instruction", "input", "context")]
     prompt = "\n\n".join(part for part in parts if part.strip())
     messages = [{"role": "system", "content": _text(row["system"], "system")}] if row.get("system") else []
     for question, answer in [*history, (prompt, row["output"])]:
@@ -59,25 +59,32 @@ def _message(given: Json) -> Json:
     if role not in _ROLES:
         raise MalformedRowError("each message needs a role: system, user, assistant or tool")
     content = given.get("content")
+    if content is None and _ROLES[role] != "assistant":
+        raise MalformedRowError(f"a {role} message has no content")
     if role == "tool_call":
         return {"role": "assistant", "content": "", "tool_calls": read_calls(content, "a tool_call message")}
-    if _ROLES[role] == "tool" and isinstance(content, dict | list) and not _are_parts(content):
+    if _ROLES[role] == "tool" and isinstance(content, dict | list) and not _are_text_parts(content):
         content = json.dumps(content, ensure_ascii=False)
     parts = _parts(content)
+    reasoning = given.get("reasoning_content") or given.get("reasoning") or given.get("thinking")
     extras = {
-        "reasoning_content": _text(given.get("reasoning_content"), "reasoning_content") + "".join(parts["reasoning"]),
+        "reasoning_content": _text(reasoning, "reasoning_content") + "".join(parts["reasoning"]),
         "tool_calls": read_calls(given.get("tool_calls") or given.get("function_call"), "tool_calls")
         + read_calls(parts["tool_call"], "a tool_call part"),
         "name": given.get("name"),
         "tool_call_id": given.get("tool_call_id"),
     }
     message = {"role": _ROLES[role], "content": "".join(parts["text"])}
-    untrained = {"weight": 0} if given.get("weight") == 0 else {}
+    untrained = {"weight": 0} if 0 in (given.get("weight"), given.get("loss")) else {}
     return message | {key: value for key, value in extras.items() if value} | untrained
 
 
 def _are_parts(content: Any) -> bool:
     return bool(content) and isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content)
+
+
+def _are_text_parts(content: Any) -> bool:
+    return _are_parts(content) and all(part["type"] == "text" for part in content)
 
 
 def _parts(content: Any) -> dict[str, list[str]]:
@@ -118,8 +125,8 @@ def to_conversation(given: Json, name: DataFormat | None = None) -> Conversation
     if media := [column for column in _MEDIA_COLUMNS if row.get(column)]:
         raise MalformedRowError(f"the row has {media[0]}, and only text can be trained on")
     candidates = {name: FORMATS[name]} if name else FORMATS
-    for candidate in candidates.values():
-        if all(column in row for column in candidate.columns):
-            return candidate.read(row)
+    if fitting := [found for found in candidates.values() if all(column in row for column in found.columns)]:
+        # In merged tables, the columns of the other formats are there but null.
+        return min(fitting, key=lambda found: row[found.columns[0]] is None).read(row)
     needs = "; ".join(f"{key} needs {', '.join(value.columns)}" for key, value in candidates.items())
     raise MalformedRowError(f"the columns {', '.join(key[:30] for key in list(given)[:12])} fit no format ({needs})")

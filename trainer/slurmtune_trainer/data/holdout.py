@@ -3,14 +3,26 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from slurmtune_trainer.data.conversation import Conversation
 
 
-def prompt_key(conversation: Conversation) -> bytes:
-    """Rows that open with the same question count as one prompt, whatever their spacing, case or tools."""
-    opening = next((turn for turn in conversation.messages if turn["role"] == "user"), conversation.messages[0])
-    return hashlib.sha256(" ".join(opening["content"].casefold().split()).encode()).digest()[:8]
+class PromptKeys(NamedTuple):
+    """Digests that ignore spacing, letter case and tools."""
+
+    opening: bytes
+    all_questions: bytes
+
+
+def prompt_keys(conversation: Conversation) -> PromptKeys:
+    questions = [turn["content"] for turn in conversation.messages if turn["role"] == "user"]
+    questions = questions or [conversation.messages[0]["content"]]
+    return PromptKeys(_key(questions[0]), _key(" ".join(questions)))
+
+
+def _key(text: str) -> bytes:
+    return hashlib.sha256(" ".join(text.casefold().split()).encode()).digest()[:8]
 
 
 def holdout_size(setting: int | str | None, rows: int) -> int:
@@ -19,8 +31,17 @@ def holdout_size(setting: int | str | None, rows: int) -> int:
     return setting if isinstance(setting, int) else round(rows * float(setting.removesuffix("%")) / 100)
 
 
-def choose_holdout(keys: Sequence[bytes], size: int) -> list[int]:
-    """Up to `size` rows, in an order as good as random. Rows with one key are taken together or not at all."""
+def choose_holdout(keys: Sequence[PromptKeys], size: int) -> list[int]:
+    """Up to `size` rows, in an order as good as random.
+
+    Rows that open alike stay together, since one may continue another. Where most open alike, as with a
+    greeting, that would leave nothing to score on, and whole conversations are compared.
+    """
+    held = _whole_groups([key.opening for key in keys], size)
+    return held if 2 * len(held) >= size else _whole_groups([key.all_questions for key in keys], size)
+
+
+def _whole_groups(keys: Sequence[bytes], size: int) -> list[int]:
     groups = defaultdict(list)
     for row, key in enumerate(keys):
         groups[key].append(row)

@@ -53,6 +53,8 @@ class Contents(Model):
     format: Literal[1] = 1
     summary: DataSummary
     holdout: list[int]
+    longest: int
+    largest_token: int
     skipped: dict[str, int]
     """Rows by the cause for which they were skipped."""
     first_skipped: dict[str, str]

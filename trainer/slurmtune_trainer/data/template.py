@@ -73,7 +73,9 @@ def training_template(model: Path, recipe: Recipe, has_tools: bool) -> Template:
         raise InputError(
             "InvalidModel", f"The chat template fails on a plain chat: {first_line(error)}. Check chatTemplateKwargs."
         ) from error
-    has_system_role = own.shows([{"role": "system", "content": _PROBE}, _QUESTION])
+    # Also with an answer, because some of Mistral's templates show it only when a question comes last.
+    opening = [{"role": "system", "content": _PROBE}, _QUESTION]
+    has_system_role = own.shows(opening) and own.shows([*opening, {"role": "assistant", "content": "!"}])
     if has_tools and recipe.data.tool_format == "json":
         return _with_plain_tools(own, "json", has_system_role)
     if (has_tools and not _renders_tools(own)) or not has_system_role:

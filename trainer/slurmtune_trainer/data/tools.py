@@ -53,8 +53,8 @@ def _function(item: Json, what: str) -> Json:
 
 def _call(call: Json) -> Json:
     function = _function(call, "a tool call")
-    if "parameters" in function and "arguments" not in function:
-        raise MalformedRowError("a tool call has parameters, which must be named arguments")
+    if "arguments" not in function and function.keys() - {"name", "id", "type"}:
+        raise MalformedRowError("a tool call has no field named arguments")
     arguments = decoded(function.get("arguments"), "a tool call's arguments")
     if not isinstance(arguments, dict | None):
         raise MalformedRowError("a tool call's arguments must be an object")
@@ -63,14 +63,31 @@ def _call(call: Json) -> Json:
 
 
 def _tool(function: Json) -> Json:
-    parameters = decoded(function.get("parameters"), "a tool's parameters") or {}
+    given = function.get("parameters") or function.get("input_schema") or function.get("inputSchema")
+    parameters = decoded(given, "a tool's parameters") or {}
     if not isinstance(parameters, dict):
         raise MalformedRowError("a tool's parameters must be an object")
     # xLAM maps each parameter's name to its description, with no schema around them.
     if all(isinstance(value, dict) for value in parameters.values()) and not _is_bare_schema(parameters):
         parameters = _schema_from_xlam(parameters)
+    else:
+        parameters = _with_json_types(parameters)
     described = {"description": function["description"]} if function.get("description") else {}
     return {"type": "function", "function": {"name": function["name"], **described, "parameters": parameters}}
+
+
+def _with_json_types(schema: Any) -> Any:
+    """Some data sets write `dict` and `float` inside what is otherwise JSON Schema."""
+    if not isinstance(schema, dict):
+        return schema
+    schema = dict(schema)
+    if isinstance(schema.get("type"), str):
+        schema["type"] = _BY_PYTHON_NAME.get(schema["type"].lower(), schema["type"])
+    if isinstance(schema.get("properties"), dict):
+        schema["properties"] = {name: _with_json_types(child) for name, child in schema["properties"].items()}
+    if "items" in schema:
+        schema["items"] = _with_json_types(schema["items"])
+    return schema
 
 
 def _is_bare_schema(parameters: Json) -> bool:

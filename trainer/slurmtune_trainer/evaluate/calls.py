@@ -23,10 +23,16 @@ class Reading:
     """Empty unless the whole answer parses."""
 
 
-Reader = Callable[[str], Reading]
+Reader = Callable[[str, list[Json]], Reading]
+"""Takes an answer without its end token, and the tools that were offered."""
 
 
-def read_hermes(answer: str) -> Reading:
+def _after_reasoning(answer: str) -> str:
+    return answer.rpartition("</think>")[2]
+
+
+def read_hermes(answer: str, _tools: list[Json]) -> Reading:
+    answer = _after_reasoning(answer)
     bodies = re.findall(r"<tool_call>(.*?)</tool_call>", answer, re.DOTALL)
     outside = re.sub(r"<tool_call>.*?</tool_call>", "", answer, flags=re.DOTALL)
     try:
@@ -36,8 +42,9 @@ def read_hermes(answer: str) -> Reading:
     return Reading("<tool_call>" in answer, calls)
 
 
-def read_json_list(answer: str) -> Reading:
-    # The list is the answer's last line, or all of it: reasoning or a remark may come first.
+def read_json_list(answer: str, _tools: list[Json]) -> Reading:
+    answer = _after_reasoning(answer)
+    # A remark may come first, on a line of its own.
     start = re.search(r"^\s*\[\s*\{", answer, re.MULTILINE)
     try:
         return Reading(bool(start), json.loads(answer[start.start() :]) if start else [])
@@ -85,9 +92,9 @@ def call_metrics(questions: Sequence[Question], answers: Sequence[str], read: Re
     judged: dict[str, list[bool]] = {"valid_calls": [], "exact_calls": [], "false_calls": []}
     for question, answer in zip(questions, answers, strict=True):
         if question.calls:
-            calls = read(answer).calls
+            calls = read(answer, question.tools).calls
             judged["valid_calls"].append(is_valid(calls, question.tools))
             judged["exact_calls"].append(is_exact(calls, question.calls))
         elif question.tools:
-            judged["false_calls"].append(read(answer).tried)
+            judged["false_calls"].append(read(answer, question.tools).tried)
     return {name: round(sum(verdicts) / len(verdicts), 4) for name, verdicts in judged.items() if verdicts}

@@ -7,8 +7,8 @@ import torch
 from peft import PeftModel
 from transformers import GenerationConfig, PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList
 
-from slurmtune_trainer.models import autocast
-from slurmtune_trainer.train.batches import longest_first, micro_batches
+from slurmtune_trainer.evaluate.batching import in_batches
+from slurmtune_trainer.models import LanguageModel, autocast
 
 _TOKEN_BUDGET = {"cuda": 65536, "cpu": 8192}
 
@@ -23,7 +23,7 @@ class _Heartbeat(StoppingCriteria):
 
 
 def generate(
-    model: PeftModel,
+    model: LanguageModel,
     tokenizer: PreTrainedTokenizerBase,
     prompts: Sequence[str],
     stop_token: str,
@@ -31,7 +31,7 @@ def generate(
     beat: Callable[[], None],
 ) -> list[str]:
     """Each answer as the model wrote it, with the token that ended it."""
-    base: Any = model.get_base_model()
+    base: Any = model.get_base_model() if isinstance(model, PeftModel) else model  # PEFT's layers are inside it
     stops = _stop_ids(tokenizer, stop_token, base.generation_config.eos_token_id)
     # Replaced, not overridden: a model's own sampling and repetition penalty would bend the comparison.
     base.generation_config = GenerationConfig(
@@ -39,17 +39,12 @@ def generate(
     )
     encoded = [tokenizer.encode(prompt, add_special_tokens=False) for prompt in prompts]
     lengths = [len(tokens) + max_new_tokens for tokens in encoded]
-    waiting = micro_batches(longest_first(lengths), lengths, _TOKEN_BUDGET[model.device.type])
     answers = [""] * len(prompts)
-    while waiting:
-        batch = waiting.pop()
-        try:
-            written = _continue(model, [encoded[index] for index in batch], stops[0], beat)
-        except torch.OutOfMemoryError:
-            if len(batch) == 1:
-                raise
-            waiting += [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
-            continue
+
+    def write(batch: list[int]) -> list[list[int]]:
+        return _continue(base, [encoded[index] for index in batch], stops[0], beat)
+
+    for batch, written in in_batches(lengths, _TOKEN_BUDGET[model.device.type], write):
         for index, tokens in zip(batch, written, strict=True):
             end = next((position + 1 for position, token in enumerate(tokens) if token in stops), len(tokens))
             answers[index] = str(tokenizer.decode(tokens[:end]))
@@ -65,7 +60,7 @@ def _stop_ids(tokenizer: PreTrainedTokenizerBase, stop_token: str, own: int | li
     return list(dict.fromkeys(token for token in ids if isinstance(token, int)))
 
 
-def _continue(model: PeftModel, prompts: list[list[int]], pad: int, beat: Callable[[], None]) -> list[list[int]]:
+def _continue(model: Any, prompts: list[list[int]], pad: int, beat: Callable[[], None]) -> list[list[int]]:
     width = max(map(len, prompts))
     tokens = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -14,12 +13,12 @@ from slurmtune_api.exits import Exit
 from slurmtune_api.results import Metrics
 from slurmtune_trainer.data.store import Sequence, Tokens
 from slurmtune_trainer.errors import StageError
+from slurmtune_trainer.evaluate.batching import in_batches
 from slurmtune_trainer.evaluate.calls import call_metrics
 from slurmtune_trainer.evaluate.generate import generate
 from slurmtune_trainer.evaluate.readers import choose_reader
 from slurmtune_trainer.job import Job
-from slurmtune_trainer.models import choose_device, load_base
-from slurmtune_trainer.train.batches import longest_first, micro_batches
+from slurmtune_trainer.models import LanguageModel, choose_device, load_base
 from slurmtune_trainer.train.learner import default_token_budget
 from slurmtune_trainer.train.loss import answer_logits
 from slurmtune_trainer.workspace import Answer, Scored, Side
@@ -36,19 +35,21 @@ def evaluate(job: Job) -> None:
     job.busy("loading the model")
     tokens = Tokens(Path(prepared.tokens_path))
     tokenizer = AutoTokenizer.from_pretrained(workspace.adapter)
-    model = PeftModel.from_pretrained(load_base(prepared.model_path, choose_device(job)), workspace.adapter).eval()
+    base = load_base(prepared.model_path, choose_device(job))
 
+    # The base goes first, before the adapter is loaded: some kinds, such as PiSSA, rewrite its weights.
     for side in _SIDES:
         if not workspace.scores_file(side).exists():  # an earlier attempt may have got this far
             job.busy(f"scoring the {side} model")
-            with torch.inference_mode(), model.disable_adapter() if side == "base" else nullcontext():
-                scored = _score(job, model, tokenizer, tokens)
+            model = base if side == "base" else PeftModel.from_pretrained(base, workspace.adapter)
+            with torch.inference_mode():
+                scored = _score(job, model.eval(), tokenizer, tokens)
             log.info("%s: %s", side, scored.metrics.wire())
             workspace.store(workspace.scores_file(side), scored)
     job.report(workspace.survey(prepared))
 
 
-def _score(job: Job, model: PeftModel, tokenizer: PreTrainedTokenizerBase, tokens: Tokens) -> Scored:
+def _score(job: Job, model: LanguageModel, tokenizer: PreTrainedTokenizerBase, tokens: Tokens) -> Scored:
     contents, evaluation = tokens.contents, job.order.evaluation
     loss, accuracy = _loss_and_accuracy(job, model, tokens.sequences(contents.holdout))
 
@@ -69,15 +70,19 @@ def _score(job: Job, model: PeftModel, tokenizer: PreTrainedTokenizerBase, token
     )
 
 
-def _loss_and_accuracy(job: Job, model: PeftModel, sequences: list[Sequence]) -> tuple[float, float]:
-    lengths = [len(sequence.tokens) for sequence in sequences]
-    loss, right, count = 0.0, 0, 0
-    for batch in micro_batches(longest_first(lengths), lengths, default_token_budget(model.device) // 2):
+def _loss_and_accuracy(job: Job, model: LanguageModel, sequences: list[Sequence]) -> tuple[float, float]:
+    def measure(batch: list[int]) -> tuple[float, int, int]:
         logits, targets = answer_logits(model, [sequences[index] for index in batch])
-        loss += cross_entropy(logits, targets, reduction="sum").item()
-        right += int((logits.argmax(-1) == targets).sum())
-        count += len(targets)
         job.beat()
+        return (
+            cross_entropy(logits, targets, reduction="sum").item(),
+            int((logits.argmax(-1) == targets).sum()),
+            len(targets),
+        )
+
+    lengths = [len(sequence.tokens) for sequence in sequences]
+    sums = [found for _, found in in_batches(lengths, default_token_budget(model.device), measure)]
+    loss, right, count = map(sum, zip(*sums, strict=True))
     if not math.isfinite(loss):
         raise StageError(Exit.LOSS_NOT_FINITE, f"The loss on held-out rows is {loss}. Lower training.learningRate.")
     return round(loss / count, 5), round(right / count, 5)

@@ -15,6 +15,7 @@ from slurmtune_trainer.errors import explain
 from slurmtune_trainer.files import Ownership
 from slurmtune_trainer.launcher import allocation, ledger
 from slurmtune_trainer.launcher.channel import Message
+from slurmtune_trainer.launcher.secrets import secrets_of
 from slurmtune_trainer.launcher.supervisor import Limits, Supervisor
 from slurmtune_trainer.launcher.witness import Witness
 
@@ -23,6 +24,9 @@ _EXIT_SECONDS = 0.5  # from killing the tasks to Slurm's end of the job
 
 def main() -> Exit:
     order = json.loads(os.environ["SLURMTUNE_ORDER"])
+    # One job is one attempt. Requeued by hand, it would spend its budget twice and overwrite its ledger entry.
+    if int(os.getenv("SLURM_RESTART_COUNT", "0")):
+        return Exit.STOPPED
     # Training can do without scontrol. Prepare cannot, since its report is its result.
     if not shutil.which("srun") or (order["stage"] == "prepare" and not shutil.which("scontrol")):
         return Exit.NO_SLURM_COMMANDS
@@ -41,13 +45,13 @@ def main() -> Exit:
 
 def _run_stage(order: Message) -> Exit:
     clock = allocation.Clock.of_this_job()
-    witness = Witness([os.getenv(name, "") for name in order["secretVariables"]])
+    witness = Witness(secrets_of(order))
     supervisor = Supervisor(witness)
     posted: Message | None = None
 
     def write_ledger(code: Exit | None = None) -> None:
         # Slurm's clock for a job stops when it sends TERM, though the tasks run on to save.
-        seconds = (supervisor.terminated_at or time.time()) - clock.start
+        seconds = (supervisor.terminated_at or time.time()) - clock.start - supervisor.suspended_seconds
         ledger.write_entry(Path(order["directory"]), order["job"], seconds, code, witness.report)
 
     def post_report() -> None:

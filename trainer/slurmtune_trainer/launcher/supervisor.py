@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.launcher.witness import Witness
 
+SUSPENSION_SECONDS = 10  # a longer gap in a loop that sleeps a tenth of a second
 _WHY = {signal.SIGUSR1: Exit.TIME_LIMIT, signal.SIGUSR2: Exit.STOPPED, signal.SIGTERM: Exit.STOPPED}
 
 
@@ -26,6 +27,7 @@ class Supervisor:
         self._witness = witness
         self._stop: Exit | None = None
         self.terminated_at: float | None = None
+        self.suspended_seconds = 0.0
         for number in _WHY:
             signal.signal(number, self._on_signal)
 
@@ -36,7 +38,12 @@ class Supervisor:
 
     def run(self, command: list[str], environment: dict[str, str], limits: Limits) -> Exit:
         tasks = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # a TERM for the launcher's group is not for srun, which would kill the tasks
         )
         listener = threading.Thread(target=self._listen, args=(tasks,), daemon=True)
         listener.start()
@@ -51,24 +58,31 @@ class Supervisor:
         if verdict:
             return verdict
         ending = self._witness.conclude(tasks.returncode)
+        if ending == Exit.BUDGET_SPENT and self.suspended_seconds:
+            ending = Exit.STOPPED  # the tasks' deadline knew nothing of the suspension
         # A task that is told to stop before it has anything to save just dies of the signal.
         return self._stop if self._stop and ending in (Exit.STOPPED, Exit.CRASHED) else ending
 
     def _watch(self, tasks: subprocess.Popen[bytes], limits: Limits) -> Exit | None:
         """Wait for the tasks to end, or return why they have to be killed."""
-        heard, heard_at, passed_on = 0, time.monotonic(), False
+        now = heard_at = time.time()
+        heard, passed_on = 0, False
         while tasks.poll() is None:
-            if time.time() >= limits.warn_at:
+            # While Slurm suspends a job, neither its time limit, its budget nor its silence runs on.
+            if (gap := time.time() - self.suspended_seconds - now) > SUSPENSION_SECONDS:
+                self.suspended_seconds += gap
+            now = time.time() - self.suspended_seconds
+            if now >= limits.warn_at:
                 self._stop = self._stop or Exit.TIME_LIMIT
             if self._stop and not passed_on:
                 _log(f"Stopping ({self._stop.name})")
                 tasks.send_signal(signal.SIGUSR1)
                 passed_on = True
-            if time.time() >= limits.kill_at:
+            if now >= limits.kill_at:
                 return Exit.BUDGET_SPENT
             if heard != self._witness.messages_heard:
-                heard, heard_at = self._witness.messages_heard, time.monotonic()
-            if time.monotonic() - heard_at > limits.silence_seconds:
+                heard, heard_at = self._witness.messages_heard, now
+            if now - heard_at > limits.silence_seconds:
                 _log(f"No progress for {limits.silence_seconds:.0f} seconds. Each rank's stack follows.")
                 self._witness.blame_for_hang()
                 tasks.send_signal(signal.SIGUSR2)

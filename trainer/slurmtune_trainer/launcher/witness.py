@@ -5,16 +5,15 @@ from collections.abc import Sequence
 
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.launcher.channel import Message, receive
+from slurmtune_trainer.launcher.secrets import redacted
 
 _TASK_ENDED = re.compile(r"srun: error: (?P<node>[\w.-]+): tasks? (?P<rank>\d+)[\d,-]*: (?P<how>.+)")
 _TOLD_TO_STOP = ("Terminated", "User defined signal 1")
-_SHORTEST_SECRET = 6  # hiding a value such as "1" would only garble the log
 
 
 class Witness:
     def __init__(self, secrets: Sequence[str]) -> None:
-        lines = {line for secret in secrets for line in secret.splitlines() if len(line) >= _SHORTEST_SECRET}
-        self._secrets = sorted(lines, key=len, reverse=True)
+        self._secrets = secrets
         self.report: Message = {}
         self.messages_heard = 0
         self._latest: dict[int, Message] = {}
@@ -29,7 +28,7 @@ class Witness:
             self.report = self.report | message.get("report", {})
         elif (ended := _TASK_ENDED.search(text)) and not self._first_to_die:
             self.died(int(ended["rank"]), ended["node"], ended["how"])
-        return self._redacted(text)
+        return redacted(text, self._secrets)
 
     def died(self, rank: int, node: str, how: str) -> None:
         self._first_to_die = {"rank": rank, "node": node, "exception": how}
@@ -57,12 +56,5 @@ class Witness:
             self._tell(None, None, {"rank": stuck[0]["rank"], "node": stuck[0]["node"]})
 
     def _tell(self, reason: str | None, message: str | None, failure: Message | None) -> None:
-        if failure and failure.get("exception"):
-            failure = failure | {"exception": self._redacted(failure["exception"])}
-        told = {"reason": reason, "message": message and self._redacted(message), "failure": failure}
+        told = {"reason": reason, "message": message, "failure": failure}
         self.report = self.report | {key: value for key, value in told.items() if value}
-
-    def _redacted(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text

@@ -1,15 +1,14 @@
 """The loss of supervised fine-tuning: cross-entropy on answer tokens."""
 
 import torch
-from peft import PeftModel
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from slurmtune_trainer.data.store import Sequence
-from slurmtune_trainer.models import autocast
+from slurmtune_trainer.models import LanguageModel, autocast
 
 
-def answer_logits(model: PeftModel, sequences: list[Sequence]) -> tuple[torch.Tensor, torch.Tensor]:
+def answer_logits(model: LanguageModel, sequences: list[Sequence]) -> tuple[torch.Tensor, torch.Tensor]:
     """The logits that predict answer tokens, and those tokens."""
     tokens = pad_sequence([torch.tensor(sequence.tokens) for sequence in sequences], batch_first=True)
     trained = pad_sequence([torch.tensor(sequence.trained) for sequence in sequences], batch_first=True)
@@ -24,5 +23,5 @@ def answer_logits(model: PeftModel, sequences: list[Sequence]) -> tuple[torch.Te
     return logits.float(), tokens[rows, positions + 1]
 
 
-def summed_loss(model: PeftModel, sequences: list[Sequence]) -> torch.Tensor:
+def summed_loss(model: LanguageModel, sequences: list[Sequence]) -> torch.Tensor:
     return cross_entropy(*answer_logits(model, sequences), reduction="sum")

@@ -59,11 +59,12 @@ class Ranks:
         if self.count > 1:
             self._job.beat(waiting=True)
             distributed.all_reduce(tensor)
+            if tensor.is_cuda:
+                torch.cuda.synchronize()  # NCCL returns before it is done
+            self._job.beat()
 
     def total(self, value: int) -> int:
         """Also a barrier."""
-        tensor = torch.tensor(value, device=self._device)
+        tensor = torch.tensor(int(value), device=self._device)
         self.sum_in_place(tensor)
-        total = int(tensor)
-        self._job.beat()
-        return total
+        return int(tensor)
