@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 CLUSTER := PYTHONPATH=tests $(BIN)/python -m localcluster
 
 .PHONY: demo up down test lint format crds lock simulate test-slurm-releases
@@ -17,10 +18,10 @@ down: .venv/.operator  ## Stop it
 	@$(CLUSTER) down
 
 test: lint  ## Lint, types, unit tests, and end-to-end tests on the local cluster
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(PYTEST)
 
 test-slurm-releases: .venv/.all  ## The end-to-end tests on each Slurm release
-	for release in 24.11 26.05; do SLURM_RELEASE=$$release $(BIN)/pytest tests/e2e || exit; done
+	for release in 24.11 26.05; do SLURM_RELEASE=$$release $(PYTEST) tests/e2e || exit; done
 
 simulate: .venv/.all  ## 10,000 seeded histories of crashes, edits and outages
 	PYTHONPATH=tests $(BIN)/python -m simulation 10000

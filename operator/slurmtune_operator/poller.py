@@ -42,11 +42,11 @@ class Poller:
             self._wake_runs(states)
             await self._cancel_strays(states)
         except OutageError as outage:
-            if not self._down:  # once: from here each run tries again by itself
+            if not self._down:
                 log.warning("%s", outage)
-                for key in self.followed:
-                    self._wake(key)
             self._down = True
+            for key in self.followed:
+                self._wake(key)
 
     def _wake_runs(self, states: dict[int, str]) -> None:
         waiting = []

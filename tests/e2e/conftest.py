@@ -11,15 +11,17 @@ from support.installs import install_outside_checkout
 
 
 def pytest_itemcollected(item):
-    item.add_marker(pytest.mark.xdist_group("cluster"))  # these tests restart parts of the one cluster
+    """Each pytest worker has a cluster of its own. The tests that fill the cores share one, the rest the other."""
+    if not item.get_closest_marker("xdist_group"):
+        item.add_marker(pytest.mark.xdist_group("quiet"))
 
 
 @pytest.fixture(scope="session")
-def cluster():
+def cluster(worker_id):
     if problem := machine.obstacle():
         (pytest.fail if os.getenv("CI") else pytest.skip)(problem)
-    Cluster("test").destroy()
-    cluster = Cluster("test", os.getenv("SLURM_RELEASE", "24.11"))
+    Cluster(f"test-{worker_id}").destroy()
+    cluster = Cluster(f"test-{worker_id}", os.getenv("SLURM_RELEASE", "24.11"))
     try:
         cluster.up()
         yield cluster

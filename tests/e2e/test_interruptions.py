@@ -4,10 +4,14 @@ import os
 import re
 import signal
 
+import pytest
+
 from localcluster.daemons import birth, wait_until
 from localcluster.machine import JOB_USER
 from support.bench import PATIENCE_SECONDS, STEPS
 from support.tiny import assert_same_weights
+
+pytestmark = pytest.mark.xdist_group("busy")
 
 
 def assert_no_step_was_repeated(run):

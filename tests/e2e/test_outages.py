@@ -16,6 +16,7 @@ from support.proxy import KubernetesProxy
 ONE_GPU = {"gpus": 1}
 
 
+@pytest.mark.xdist_group("busy")
 def test_no_stage_runs_twice_however_two_replicas_are_killed(bench):
     runs = [bench.apply(f"chaos{n}", resources=ONE_GPU, training={"maxSteps": 5}) for n in range(8)]
     chance, kills = random.Random(0), 0

@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import random
 import shutil
 import socket
 import sys
@@ -28,11 +27,12 @@ _NETWORK_VARIABLES = (
 class Cluster:
     def __init__(self, name, release="24.11"):
         self.folder = machine.HOME / "clusters" / name
-        self.folder.mkdir(parents=True, exist_ok=True)
         self.storage = self.folder / "storage"
         settings_file = self.folder / "settings.json"
-        if not settings_file.exists():
-            settings_file.write_text(json.dumps({"release": release, "ports": _free_ports(_PORTS + slurm.NODES)}))
+        with machine.exclusively():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if not settings_file.exists():
+                settings_file.write_text(json.dumps({"release": release, "ports": _free_ports(_PORTS + slurm.NODES)}))
         settings = json.loads(settings_file.read_text())
         self.release, self.ports = settings["release"], settings["ports"]
         self.daemons = Daemons(self.folder)
@@ -95,8 +95,11 @@ class Cluster:
 
 def _free_ports(names):
     """Below the range that Linux hands to outgoing connections, so that they stay free across a restart."""
-    candidates = (port for port in random.SystemRandom().sample(range(20000, 32000), 500) if _is_free(port))
-    return dict(zip(names, candidates, strict=False))
+    settings = [json.loads(path.read_text()) for path in machine.HOME.glob("clusters/*/settings.json")]
+    taken = {port for cluster in settings for port in cluster["ports"].values()}
+    return dict(
+        zip(names, (port for port in range(21000, 32000) if port not in taken and _is_free(port)), strict=False)
+    )
 
 
 def _is_free(port):

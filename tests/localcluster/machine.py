@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parents[2]
@@ -68,11 +69,17 @@ def slurm_home(release):
     return HOME / f"slurm-{release}"
 
 
-def install(release):
-    os.umask(0o022)
+@contextmanager
+def exclusively():
+    os.umask(0o022)  # jobs must be able to read all of it
     HOME.mkdir(parents=True, exist_ok=True)
-    with (HOME / "lock").open("w") as lock, ThreadPoolExecutor() as pool:
+    with (HOME / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def install(release):
+    with exclusively(), ThreadPoolExecutor() as pool:
         locked = hashlib.sha256((PROJECT / "requirements.lock").read_bytes()).hexdigest()
         _once("host", " ".join(_HOST_PACKAGES), _install_host_packages)
         steps = [

@@ -90,7 +90,7 @@ def _between_jobs(run: FineTuneRun, status: RunStatus, situation: Situation, now
     if setbacks.last and setbacks.retry_at and setbacks.retry_at > now:
         retry = f"Retry {setbacks.counts['Crashed']} of {run.spec.retries} is at {setbacks.retry_at:%H:%M:%S} UTC."
         return _WAITING[work.next], setbacks.last.reason, f"{setbacks.last.message} {retry}"
-    return _WAITING[work.next], None, "No job is running."
+    return status.state or "Pending", None, "No job is running."
 
 
 def _conditions(status: RunStatus, situation: Situation, now: datetime) -> list[Condition]:

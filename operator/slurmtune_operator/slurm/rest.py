@@ -146,7 +146,7 @@ class RestClient:
             if number == _AUTHENTICATION:
                 raise self._bad_token()
             if any(number in outage for outage in _OUTAGES):
-                raise self._outage(text)
+                raise self._outage(text if number > 0 else "slurmrestd cannot reach the controller")
             raise _RefusedError(number, text)
         return reply
 
