@@ -68,6 +68,7 @@ BROKEN = {
     "broken arguments": ("d.jsonl", json.dumps(calling('{"secret": ')), "line 1: a tool call's arguments is not valid"),
     "args": ("d.jsonl", json.dumps(calling({})).replace("arguments", "args"), "no field named arguments"),
     "no content": ("d.jsonl", '{"messages": [{"role": "user", "value": "secret"}]}', "has no content"),
+    "NaN": ("d.jsonl", json.dumps(calling({"a": float("nan")})), "such as NaN"),
     "no role": ("d.jsonl", '{"messages": [{"content": "secret"}]}', "needs a role"),
     "an image": ("d.jsonl", json.dumps({"messages": [USER | {"content": [{"type": "image_url"}]}]}), "image_url"),
     "half a character": ("d.jsonl", '{"instruction": "secret \\ud83d", "output": "b"}', "half a character"),
@@ -119,6 +120,7 @@ SPELLINGS = {
     "thinking": ({"messages": [ANSWER | {"thinking": "T"}]}, {"messages": [ANSWER | {"reasoning_content": "T"}]}),
     "loss": ({"messages": [ANSWER | {"loss": False}]}, {"messages": [ANSWER | {"weight": 0}]}),
     "context": ({"instruction": "I", "context": "C", "output": "A"}, {"instruction": "I", "input": "C", "output": "A"}),
+    "an empty cell": ({"instruction": "Hi", "input": float("nan"), "output": "A"}, {"messages": [USER, ANSWER]}),
     "a merged table": ({"messages": None, "instruction": "Hi", "output": "A"}, {"messages": [USER, ANSWER]}),
     "a result that is a list": (
         {"messages": [{"role": "tool", "content": [{"type": "hotel"}]}]},

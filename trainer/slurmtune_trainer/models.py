@@ -43,15 +43,15 @@ def autocast(device: torch.device) -> torch.autocast:
 
 
 def load_base(folder: str, device: torch.device) -> PreTrainedModel:
-    model: PreTrainedModel
     try:
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, dtype=precision(device), device_map=device, trust_remote_code=False, output_loading_info=True
         )
     except torch.OutOfMemoryError as error:
         message = f"The model's weights alone, as {precision(device)}, do not fit the GPU. Use larger GPUs."
         raise StageError(Exit.GPU_OUT_OF_MEMORY, message) from error
-    if missing := sorted(loading["missing_keys"]):  # Transformers would fill them with random numbers
+    model: PreTrainedModel = loaded[0]
+    if missing := sorted(loaded[1]["missing_keys"]):  # Transformers would fill them with random numbers
         raise InputError(
             "InvalidModel", f"{folder} lacks {len(missing)} weights, such as {missing[0]}. Save the model again."
         )

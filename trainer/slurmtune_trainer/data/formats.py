@@ -1,6 +1,7 @@
 """Row formats: how each is recognised, and how it becomes a conversation."""
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -100,7 +101,9 @@ def _parts(content: Any) -> dict[str, list[str]]:
 def _text(value: Any, field: str) -> str:
     if isinstance(value, dict | list):
         raise MalformedRowError(f"{field} must be text")
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes NaN for an empty cell
+        return ""
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _lower_case_keys(row: Json) -> Json:

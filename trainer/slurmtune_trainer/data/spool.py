@@ -34,11 +34,12 @@ def spool_conversations(datasets: Sequence[Dataset], file: IO[str]) -> Spool:
             try:
                 conversation = to_conversation(row, dataset.format)
                 # What is learned, not how it was saved: line ends, other columns and the file's kind do not count.
-                content.update(json.dumps([conversation.messages, conversation.tools], ensure_ascii=False).encode())
+                learned = json.dumps([conversation.messages, conversation.tools], ensure_ascii=False, allow_nan=False)
+                content.update(learned.encode())
             except MalformedRowError as error:
                 raise InputError("InvalidData", f"{error}. Fix or remove this row.", location=place) from error
-            except (UnicodeEncodeError, TypeError) as error:
-                advice = "the row holds half a character, or a value that JSON cannot hold. Fix or remove it."
+            except (ValueError, TypeError) as error:
+                advice = "the row holds half a character, or a value that JSON lacks, such as NaN. Fix or remove it."
                 raise InputError("InvalidData", advice, location=place) from error
             file.write(json.dumps([place, conversation.messages, conversation.tools]) + "\n")
             has_tools |= bool(conversation.tools) or any(turn["role"] == "tool" for turn in conversation.messages)
