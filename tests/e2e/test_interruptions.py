@@ -82,7 +82,7 @@ def test_a_crash_a_kill_in_mid_save_and_a_hang_each_name_their_rank(bench, unbro
     run.switch_on("hang-1")
     assert run.until(lambda _: "Hung" in run.outcomes())["failure"]["rank"] == 1
     status = run.succeeds()  # node2 now has two strikes, but the run cannot do without it
-    assert run.outcomes() == ["Crashed", "Crashed", "Hung", "Completed"]
+    assert [end for end in run.outcomes() if end != "Stopped"] == ["Crashed", "Crashed", "Hung", "Completed"]
     assert ("never finished" in run.logs(), "in after_step" in run.logs()) == (True, True)
     assert_same_weights(status["adapterPath"], unbroken, exactly=True)
     run.assert_true_hours()

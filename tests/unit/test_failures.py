@@ -30,6 +30,7 @@ def exit_with(code):
         ({"state": "CANCELLED", "report": {}}, "Cancelled", "fail"),
         ({"state": "CANCELLED", "nodes": ""}, "Cancelled", "fail"),
         ({"state": "CANCELLED", "from_accounting": True, "cancelled_by_user": True}, "Cancelled", "fail"),
+        ({"state": "CANCELLED", "from_accounting": True, "seconds": 3600}, "Cancelled", "fail"),
         ({"state": "OUT_OF_MEMORY"}, "HostOutOfMemory", "fail"),
         ({"state": "FAILED", "signal": 53}, "StorageNotWritable", "fail"),
         (exit_with(Exit.GPU_OUT_OF_MEMORY), "GpuOutOfMemory", "fail"),

@@ -10,6 +10,7 @@ from slurmtune_operator.run.failures import Ending
 from slurmtune_operator.run.outcomes import settle, take_progress
 from slurmtune_operator.slurm.protocol import AWAITING_RELEASE, SlurmJob
 
+_LONGEST_PROLOG_SECONDS = 300
 _RECOVERY_TRIES, _INTERRUPTED_RECOVERY_TRIES = 3, 12
 # A job that exits with one of these has written a last report, with its results or the cause of its failure.
 _EXITS_WITH_A_REPORT = set(Exit) - {Exit.NO_PYTHON, Exit.NO_SLURM_COMMANDS, Exit.FILES_MISSING, Exit.NOT_WRITABLE}
@@ -81,7 +82,8 @@ def _lacks_last_report(seen: SlurmJob, report: Report | None) -> bool:
 def _ending(seen: SlurmJob, report: Report | None) -> Ending:
     only_node = seen.nodes if seen.nodes and not set(seen.nodes) & set("[,") else None
     # A failed prolog looks like a cancel, except that the job got nodes and its launcher never spoke.
-    nobody_cancelled = not seen.cancelled_by_user and (seen.from_accounting or report is None)
+    # Accounting keeps no Comment, so there the job's age has to tell.
+    never_spoke = seen.run_seconds < _LONGEST_PROLOG_SECONDS if seen.from_accounting else report is None
     return Ending(
         state=seen.state,
         exit_code=seen.exit_code,
@@ -89,7 +91,7 @@ def _ending(seen: SlurmJob, report: Report | None) -> Ending:
         report=report,
         node=seen.failed_node or only_node,
         was_released=seen.comment != AWAITING_RELEASE,
-        died_in_prolog=bool(seen.nodes) and nobody_cancelled,
+        died_in_prolog=bool(seen.nodes) and never_spoke and not seen.cancelled_by_user,
     )
 
 

@@ -110,7 +110,7 @@ def accounted_job(job: Json, now: datetime) -> SlurmJob:
         exit_code=_value(job["exit_code"]["return_code"]),
         signal=_value(job["exit_code"]["signal"]["id"]),
         restarts=job.get("restart_cnt", 0),
-        cancelled_by_user=bool(job["kill_request_user"]),
+        cancelled_by_user=job["kill_request_user"] not in ("", "root", "slurm"),  # Slurm cancels under those names
     )
 
 
