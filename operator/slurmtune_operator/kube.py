@@ -1,6 +1,7 @@
 """Reads and writes through the API server."""
 
 import base64
+import os
 from collections.abc import Awaitable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -28,6 +29,7 @@ async def connect() -> tuple[client.ApiClient, str]:
     try:
         await config.load_kube_config()
         namespace = config.list_kube_config_contexts()[1]["context"].get("namespace", "default")
+        os.environ.pop("KUBERNETES_SERVICE_HOST", None)  # or kopf would watch the Pod's own cluster instead
     except config.ConfigException:
         config.load_incluster_config()
         namespace = _ACCOUNT_NAMESPACE.read_text().strip()

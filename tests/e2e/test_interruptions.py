@@ -49,11 +49,15 @@ def test_preemption_suspend_and_scancel_lose_no_step(bench, unbroken):
 
 def test_the_time_limit_loses_no_step_and_the_next_attempt_may_have_other_gpus(bench, unbroken):
     run = bench.apply("time-limit", switches=["slow"], resources={"gpus": 1, "timeLimit": "1m"}, retries=0)
-    run.trains()
+    run.until(lambda status: "progress" in status and status["state"] == "Training")
+    wait_until(lambda: "Comment={" in bench.slurm("scontrol", "show", "job", run.job["id"]))
+    bench.slurm("scancel", "--signal=USR1", "--batch", run.job["id"])  # Slurm's warning, before the first step
+    run.trains(attempt=2)
     run.edit(resources={"gpus": 3, "nodes": 2, "timeLimit": "1h"})
-    run.until(lambda _: run.outcomes()[0])
+    run.until(lambda _: run.outcomes()[1])
     status = run.succeeds()
-    assert [(job["outcome"], job["gpus"]) for job in status["jobs"][1:]] == [("TimeLimit", 1), ("Completed", 3)]
+    assert run.outcomes() == ["TimeLimit", "TimeLimit", "Completed"]
+    assert [job["gpus"] for job in status["jobs"][1:]] == [1, 1, 3]
     assert_no_step_was_repeated(run)
     assert_same_weights(status["adapterPath"], unbroken, exactly=False)
     run.assert_true_hours()

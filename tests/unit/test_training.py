@@ -11,7 +11,10 @@ from transformers import AutoModelForCausalLM
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.errors import StageError, explain
 from slurmtune_trainer.files import Ownership
+from slurmtune_trainer.job import Job, Seat
+from slurmtune_trainer.launcher.allocation import reserve_port
 from slurmtune_trainer.train import learner
+from slurmtune_trainer.train.ranks import Ranks
 from slurmtune_trainer.workspace import Trained, load
 from support.stages import Stages, terminate
 from support.tiny import assert_same_weights
@@ -68,6 +71,15 @@ def test_a_signal_to_one_rank_stops_all_at_one_step_and_fewer_ranks_resume(stage
     assert stages.train_on_ranks(2, terminate_last_rank_at=5) == ["Stopped at step 5."] * 2
     assert saved_steps(stages) == [5]
     assert_same_weights(stages.train(), unbroken, exactly=False)
+
+
+def test_ranks_that_do_not_meet_give_up(stages, monkeypatch):
+    order = stages.order("train", ranks=2, hang_timeout_seconds=2)
+    with reserve_port() as port, pytest.raises(StageError, match="did not meet at head-node") as raised:
+        monkeypatch.setenv("MASTER_ADDR", "head-node")
+        monkeypatch.setenv("MASTER_PORT", str(port.getsockname()[1]))
+        Ranks(Job(order, print, Seat(rank=0, ranks=2, nodes=1)), torch.device("cpu"))
+    assert raised.value.reason == "RendezvousFailed"
 
 
 def test_checkpoints_come_by_steps_and_only_the_newest_are_kept(stages):
