@@ -69,7 +69,7 @@ def _of_job(run: FineTuneRun, status: RunStatus, job: JobRecord, situation: Situ
     if progress and progress.eta and job.stage == "train":
         gpus = " ".join(filter(None, [str(job.gpus), situation.gpu_type, "GPU" if job.gpus == 1 else "GPUs"]))
         return state, None, f"{progress.sentence()}, on {gpus if job.gpus else 'CPUs'}."
-    return state, None, f"The {job.stage} job {job.id} is starting."
+    return state, None, f"The {job.stage} job {job.id} is running."
 
 
 def _between_jobs(run: FineTuneRun, status: RunStatus, situation: Situation, now: datetime) -> Headline:
