@@ -28,5 +28,6 @@ def main() -> None:
     from slurmtune_operator.service import serve
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
-    logging.getLogger("kopf").setLevel(logging.DEBUG if options.verbose else logging.WARNING)
+    for library in ("kopf", "aiohttp"):
+        logging.getLogger(library).setLevel(logging.DEBUG if options.verbose else logging.WARNING)
     asyncio.run(serve(options.poll_seconds, options.lease_seconds, options.liveness))
