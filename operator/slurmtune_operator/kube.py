@@ -16,7 +16,7 @@ from slurmtune_api.base import API_VERSION, GROUP, VERSION
 from slurmtune_api.profile import ProfileStatus, SlurmProfile
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import RunStatus
-from slurmtune_operator.ports import ConflictError, Event, RunKey
+from slurmtune_operator.ports import ConflictError, Event, RunKey, Secret
 from slurmtune_operator.slurm.protocol import NotYetError
 
 RUNS, PROFILES = "finetuneruns", "slurmprofiles"
@@ -49,7 +49,7 @@ class KubernetesApi:
         found = await _read(self._objects.get_cluster_custom_object(GROUP, VERSION, PROFILES, name, **_OPTIONS))
         return SlurmProfile.model_validate(found) if found else None
 
-    async def secret(self, namespace: str, name: str, key: str) -> bytes:
+    async def secret(self, namespace: str, name: str, key: str) -> Secret:
         try:
             found = await _read(self._core.read_namespaced_secret(name, namespace, **_OPTIONS))
         except PermissionError as error:
@@ -57,7 +57,7 @@ class KubernetesApi:
         if not (found and key in (found.data or {})):
             what = f"has no key {key}" if found else "does not exist"
             raise NotYetError("SecretNotFound", f"The Secret {namespace}/{name} {what}. Work goes on once it does.")
-        return base64.b64decode(found.data[key])
+        return Secret(base64.b64decode(found.data[key]), found.metadata.uid)
 
     async def write_status(self, run: FineTuneRun, status: RunStatus) -> FineTuneRun:
         where = (GROUP, VERSION, run.metadata.namespace, RUNS, run.metadata.name)

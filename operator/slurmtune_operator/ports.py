@@ -19,6 +19,11 @@ class Event(NamedTuple):
     message: str
 
 
+class Secret(NamedTuple):
+    value: bytes
+    uid: str
+
+
 class ConflictError(Exception):
     """The object changed, or went, after it was read."""
 
@@ -30,7 +35,7 @@ class Kubernetes(Protocol):
 
     async def profile(self, name: str) -> SlurmProfile | None: ...
 
-    async def secret(self, namespace: str, name: str, key: str) -> bytes:
+    async def secret(self, namespace: str, name: str, key: str) -> Secret:
         """Raises NotYetError if it is missing."""
 
     async def write_status(self, run: FineTuneRun, status: RunStatus) -> FineTuneRun: ...

@@ -73,8 +73,8 @@ class Reconciler:
         if job.open.seal != await self._clusters.seal(job.open.connection, run.metadata.namespace):
             raise OutageError(
                 "UnknownConnection",
-                "The job's endpoint, user and Secret have all changed since it was submitted. Put the earlier "
-                "profile or Secret back until the job has ended.",
+                "The profile no longer names the job's endpoint and user, and their Secret has been replaced. Put the "
+                "earlier profile back until the job has ended.",
             )
 
     async def _submit(self, run: FineTuneRun, decision: Decision, submit: Submit) -> tuple[FineTuneRun, Decision]:
@@ -96,7 +96,7 @@ class Reconciler:
             return variable.value or ""
         source = variable.value_from.secret_key_ref
         try:
-            return (await self._kubernetes.secret(namespace, source.name, source.key)).decode()
+            return (await self._kubernetes.secret(namespace, source.name, source.key)).value.decode()
         except UnicodeDecodeError:
             raise NotYetError("SecretNotText", f"{source.key} in the Secret {source.name} is not UTF-8 text.") from None
 

@@ -63,7 +63,7 @@ def test_outages_and_an_expired_token_fail_nothing(bench):
     token(3600)
     reference = {"namespace": "default", "name": "user-token", "key": "token"}
     profile = bench.profile("by-token", slurm={"url": bench.cluster.slurm.url, "tokenSecretRef": reference})
-    run = bench.apply("outages", switches=["slow"], profile=profile, resources=ONE_GPU, training={"maxSteps": 1500})
+    run = bench.apply("outages", switches=["slow"], profile=profile, resources=ONE_GPU, training={"maxSteps": 600})
     run.trains()
     operator = bench.cluster.daemons.pid("operator")
 

@@ -15,7 +15,7 @@ def wait_until(condition, seconds=60, what="a condition"):
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {seconds} seconds for {what() if callable(what) else what}")
-        time.sleep(0.25)
+        time.sleep(0.5)
     return result
 
 

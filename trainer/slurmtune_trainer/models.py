@@ -13,6 +13,7 @@ from slurmtune_trainer.errors import InputError, StageError
 from slurmtune_trainer.job import Job
 
 LanguageModel = PreTrainedModel | PeftModel
+_FEWEST_PARAMETERS_FOR_THREADS = 10**7  # below this, waking a thread takes longer than the work that it gets
 
 
 def choose_device(job: Job) -> torch.device:
@@ -55,6 +56,8 @@ def load_base(folder: str, device: torch.device) -> PreTrainedModel:
         raise InputError(
             "InvalidModel", f"{folder} lacks {len(missing)} weights, such as {missing[0]}. Save the model again."
         )
+    if model.num_parameters() < _FEWEST_PARAMETERS_FOR_THREADS:
+        torch.set_num_threads(1)
     return model
 
 

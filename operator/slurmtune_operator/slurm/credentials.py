@@ -6,7 +6,7 @@ import time
 import jwt
 
 from slurmtune_api.profile import Connection
-from slurmtune_operator.ports import Kubernetes
+from slurmtune_operator.ports import Kubernetes, Secret
 from slurmtune_operator.slurm.protocol import NotYetError, OutageError
 
 _TOKEN_SECONDS = 300
@@ -16,10 +16,10 @@ _REREAD_SECONDS = 5
 class Credentials:
     def __init__(self, kubernetes: Kubernetes, connection: Connection) -> None:
         self._kubernetes, self._connection = kubernetes, connection
-        self._value, self._read_at = b"", -float("inf")
+        self._value, self._read_at = Secret(b"", ""), -float("inf")
 
     async def token(self) -> str:
-        secret = await self._secret()
+        secret = (await self._secret()).value
         if self._connection.slurm.token_secret_ref:
             return "".join(secret.decode(errors="replace").split()).removeprefix("SLURM_JWT=")
         now = int(time.time())
@@ -28,9 +28,10 @@ class Credentials:
     async def seal(self, namespace: str) -> str:
         """Proof that this connection was given to that namespace by someone who can read its Secret."""
         claim = f"{namespace} {self._connection.model_dump_json(exclude_defaults=True)}"
-        return hmac.new(await self._secret(), claim.encode(), "sha256").hexdigest()[:32]
+        # Keyed by the Secret's uid, which is as hidden as its value and outlasts a rotation.
+        return hmac.new((await self._secret()).uid.encode(), claim.encode(), "sha256").hexdigest()[:32]
 
-    async def _secret(self) -> bytes:
+    async def _secret(self) -> Secret:
         if time.monotonic() - self._read_at > _REREAD_SECONDS:
             reference = self._connection.slurm.jwt_key_secret_ref or self._connection.slurm.token_secret_ref
             assert reference
