@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 
-import aiohttp
+import httpx2
 
 from slurmtune_api.profile import Connection
 from slurmtune_operator.poller import Followed, Poller
@@ -33,7 +33,7 @@ class _Cluster:
 class SlurmClusters:
     def __init__(
         self,
-        session: aiohttp.ClientSession,
+        session: httpx2.AsyncClient,
         kubernetes: Kubernetes,
         wake: Callable[[RunKey], None],
         clock: Callable[[], datetime],

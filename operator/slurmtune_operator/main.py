@@ -28,6 +28,6 @@ def main() -> None:
     from slurmtune_operator.service import serve
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
-    for library in ("kopf", "aiohttp"):
+    for library in ("kopf", "aiohttp", "httpx2"):
         logging.getLogger(library).setLevel(logging.DEBUG if options.verbose else logging.WARNING)
     asyncio.run(serve(options.poll_seconds, options.lease_seconds, options.liveness))

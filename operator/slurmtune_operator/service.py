@@ -16,6 +16,7 @@ from slurmtune_operator.leader import Lease
 from slurmtune_operator.ports import RunKey
 from slurmtune_operator.profiles import check_profile
 from slurmtune_operator.reconciler import Reconciler
+from slurmtune_operator.slurm.rest import new_session
 from slurmtune_operator.work_queue import WorkQueue
 
 log = logging.getLogger(__name__)
@@ -32,11 +33,7 @@ async def serve(poll_seconds: float, lease_seconds: int, liveness: str | None) -
     except config.ConfigException as error:
         raise SystemExit("Found no Kubernetes to talk to. Set KUBECONFIG, or run in a Pod.") from error
 
-    # slurmrestd serves few connections at a time, so none is left idle. Told to close one, it garbles its reply.
-    async with (
-        api,
-        aiohttp.ClientSession(connector=aiohttp.TCPConnector(keepalive_timeout=1, limit_per_host=8)) as session,
-    ):
+    async with api, new_session() as session:
         await _wait_for_definitions(api)
         kubernetes, queue = kube.KubernetesApi(api), WorkQueue[RunKey | str]()
         clusters = SlurmClusters(session, kubernetes, queue.add, now)

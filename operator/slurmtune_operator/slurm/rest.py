@@ -7,14 +7,13 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from urllib.parse import quote
 
-import aiohttp
+import httpx2
 
 from slurmtune_operator.slurm import wire
 from slurmtune_operator.slurm.protocol import JobRequest, NotYetError, OutageError, RejectedError, SlurmJob, Versions
 from slurmtune_operator.slurm.wire import Json
 
 _API_VERSIONS = [f"v0.0.{minor}" for minor in range(45, 39, -1)]
-_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
 
 # A refusal comes as HTTP 500 or 422, or even inside a 200, so only Slurm's error number tells what it is.
 _AUTHENTICATION = 1007
@@ -44,8 +43,15 @@ class _NoSuchRouteError(Exception):
     pass
 
 
+def new_session() -> httpx2.AsyncClient:
+    """Not aiohttp, whose parser gives up when slurmrestd 26.05 follows an error's reply with a second one."""
+    # slurmrestd serves few connections at a time, so none is left idle. No proxy gets to see a token.
+    limits = httpx2.Limits(max_connections=32, keepalive_expiry=1)
+    return httpx2.AsyncClient(timeout=httpx2.Timeout(30, connect=5), limits=limits, trust_env=False)
+
+
 class RestClient:
-    def __init__(self, session: aiohttp.ClientSession, url: str, user: str, token: Callable[[], Awaitable[str]]):
+    def __init__(self, session: httpx2.AsyncClient, url: str, user: str, token: Callable[[], Awaitable[str]]):
         self._session, self._url, self._user, self._token = session, url.rstrip("/"), user, token
         self._api: str | None = None
 
@@ -163,12 +169,10 @@ class RestClient:
     async def _request(self, method: str, path: str, body: Json | None = None) -> Json:
         headers = {"X-SLURM-USER-TOKEN": await self._token()}
         try:
-            async with self._session.request(
-                method, f"{self._url}/{path}", json=body, headers=headers, timeout=_TIMEOUT, allow_redirects=False
-            ) as response:
-                status, text = response.status, await response.text(errors="replace")
-        except (aiohttp.ClientError, TimeoutError) as error:
+            response = await self._session.request(method, f"{self._url}/{path}", json=body, headers=headers)
+        except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeEncodeError) as error:
             raise self._outage(type(error).__name__) from error
+        status, text = response.status_code, response.text
         if status in (401, 511):
             raise self._bad_token()
         with suppress(ValueError):
