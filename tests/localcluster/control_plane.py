@@ -2,6 +2,9 @@
 
 import json
 import secrets
+import ssl
+from contextlib import closing
+from http.client import HTTPSConnection
 
 from localcluster.machine import KUBERNETES_BIN, PROJECT, run
 
@@ -18,6 +21,14 @@ class ControlPlane:
 
     def kubectl(self, *arguments, **options):
         return run(KUBERNETES_BIN / "kubectl", f"--kubeconfig={self.kubeconfig}", *arguments, **options)
+
+    def get(self, path):
+        """For polling, since starting kubectl twice a second would take much of a core."""
+        token = json.loads(self.kubeconfig.read_text())["users"][0]["user"]["token"]
+        context = ssl.create_default_context(cafile=self.certificate)
+        with closing(HTTPSConnection("127.0.0.1", self._ports["apiserver"], context=context, timeout=60)) as server:
+            server.request("GET", path, headers={"Authorization": f"Bearer {token}"})
+            return json.load(server.getresponse())
 
     def start(self):
         if not self.kubeconfig.exists():

@@ -19,7 +19,7 @@ class Bench:
         self.kubectl, self.slurm, self.storage = cluster.kubectl, cluster.slurm.command, cluster.storage
 
     def start_operator(self, name="operator", **options):
-        flags = ["--poll-seconds=0.5", "--lease-seconds=4"]
+        flags = ["--poll-seconds=1", "--lease-seconds=4"]
         self.cluster.start_operator(*flags, name=name, program=self._operator, **options)
 
     def kill_operator(self, name="operator"):
@@ -74,7 +74,8 @@ class Run:
         return self._bench.kubectl(verb, "finetunerun", self.name, f"--namespace={self._namespace}", *arguments)
 
     def get(self):
-        return json.loads(self.kubectl("get", "--output=json"))
+        path = f"/apis/slurmtune.dev/v1alpha1/namespaces/{self._namespace}/finetuneruns/{self.name}"
+        return self._bench.cluster.kubernetes.get(path)
 
     def edit(self, **spec):
         self.kubectl("patch", "--type=merge", f"--patch={json.dumps({'spec': spec})}")
