@@ -18,7 +18,7 @@ ONE_GPU = {"gpus": 1}
 
 @pytest.mark.xdist_group("busy")
 def test_no_stage_runs_twice_however_two_replicas_are_killed(bench):
-    runs = [bench.apply(f"chaos{n}", resources=ONE_GPU, training={"maxSteps": 5}) for n in range(8)]
+    runs = [bench.apply(f"chaos{n}", resources=ONE_GPU, training={"maxSteps": 5, "batchSize": 2}) for n in range(8)]
     chance, kills = random.Random(0), 0
 
     def leader():
@@ -63,7 +63,9 @@ def test_outages_and_an_expired_token_fail_nothing(bench):
     token(3600)
     reference = {"namespace": "default", "name": "user-token", "key": "token"}
     profile = bench.profile("by-token", slurm={"url": bench.cluster.slurm.url, "tokenSecretRef": reference})
-    run = bench.apply("outages", switches=["slow"], profile=profile, resources=ONE_GPU, training={"maxSteps": 600})
+    run = bench.apply(
+        "outages", switches=["slow"], profile=profile, resources=ONE_GPU, training={"maxSteps": 900, "batchSize": 1}
+    )
     run.trains()
     operator = bench.cluster.daemons.pid("operator")
 

@@ -99,7 +99,7 @@ def _limits(order: Message, clock: allocation.Clock) -> Limits:
 
 def _environment(order: Message, port: int, limits: Limits) -> dict[str, str]:
     defaults = {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
-    defaults["OMP_WAIT_POLICY"] = "PASSIVE"  # threads that spin make jobs that share cores a hundred times slower
+    defaults["OMP_WAIT_POLICY"] = "PASSIVE"  # threads that spin make jobs that share cores many times slower
     try:
         account = pwd.getpwuid(os.getuid())
         defaults |= {"HOME": account.pw_dir, "USER": account.pw_name}
