@@ -112,6 +112,8 @@ class Slurm:
     def _start_accounting(self):
         data, local_socket = self.folder / "database", f"--socket={self.folder}/mariadb.socket"
         server = ["--no-defaults", "--user=root", f"--datadir={data}", "--innodb-log-file-size=8M"]
+        # A server that starts deletes every temporary table in its tmpdir, another cluster's too.
+        server.append(f"--tmpdir={self.folder}")
         if not data.exists():
             run("mariadb-install-db", *server, "--skip-test-db", "--skip-name-resolve", env=self._environment)
         password = (self.folder / "slurmdbd.conf").read_text().rpartition("StoragePass=")[2].strip()
