@@ -1,9 +1,37 @@
 """What the operator tells a job. It travels as JSON in an environment variable, so no user text meets a shell."""
 
+from slurmtune_api.aftermath import Evaluation, Output
 from slurmtune_api.base import Model
-from slurmtune_api.placement import Checkpoint
-from slurmtune_api.recipe import Evaluation, Recipe
+from slurmtune_api.placement import Checkpoint, Strategy, Tracker
+from slurmtune_api.profile import Gpus
+from slurmtune_api.recipe import Recipe
 from slurmtune_api.results import Stage
+from slurmtune_api.run import RunSpec
+from slurmtune_api.units import size_bytes
+
+
+class Hardware(Model):
+    """What training asks for. Every stage is told, so that prepare can plan for it."""
+
+    gpus: int = 1
+    strategy: Strategy = "auto"
+    per_node: int = 8
+    type: str | None = None
+    memory_bytes: int | None = None
+    price_per_hour: float | None = None
+    emulated: bool = False
+
+    @classmethod
+    def of(cls, spec: RunSpec, gpus: Gpus) -> "Hardware":
+        return cls(
+            gpus=spec.resources.gpus,
+            strategy=spec.resources.strategy,
+            per_node=gpus.per_node,
+            type=gpus.type,
+            memory_bytes=size_bytes(gpus.memory) if gpus.memory and spec.resources.gpus else None,
+            price_per_hour=gpus.price_per_hour,
+            emulated=gpus.emulated,
+        )
 
 
 class Order(Model):
@@ -12,23 +40,34 @@ class Order(Model):
     stage: Stage
     recipe: Recipe
     evaluation: Evaluation = Evaluation()
+    output: Output = Output()
     checkpoint: Checkpoint = Checkpoint()
+    tracking: list[Tracker] = []
     fingerprint: str | None = None
     """Given to prepare, it means: resolve nothing, and say what the disk holds."""
+    parent: str | None = None
+    """The folder with the result of model.fromRun."""
     recovers: str | None = None
     """The name of a job whose ledger entry is to be reported, in place of running a stage."""
 
     directory: str
     scratch: str
     cache: str
+    node_local: str | None = None
+    quota_bytes: int | None = None
 
+    hardware: Hardware = Hardware()
+    gpus: int = 0
+    """GPUs that this job holds."""
     ranks: int = 1
     cpus_per_rank: int | None = None
-    cuda: bool = False
-    gpu_memory_bytes: int | None = None
     stop_grace_seconds: int = 300
     hang_timeout_seconds: int = 1200
     budget_seconds: float | None = None
     """How long the job may hold its GPUs before the run's budget is spent."""
     secret_variables: list[str] = []
     """Variables whose values must never reach a report or a log."""
+
+    @property
+    def cuda(self) -> bool:
+        return self.gpus > 0 and not self.hardware.emulated

@@ -11,6 +11,8 @@ HostList = Annotated[
     str, Field(max_length=512), matching(r"[\w.,\[\]-]+", "must be a node name, or a range such as node-[0-3]")
 ]
 SecretKey = Annotated[str, Field(min_length=1, max_length=253)]
+Strategy = Literal["auto", "ddp", "fsdp"]
+Tracker = Literal["tensorboard", "wandb", "mlflow"]
 
 
 class JobResources(Model):
@@ -36,6 +38,8 @@ class Resources(JobResources):
     """GPUs in all; 0 trains on CPUs."""
     nodes: int | None = Field(None, ge=1, le=65536)
     """How many nodes share the GPUs. Default: the fewest that hold them."""
+    strategy: Strategy = "auto"
+    """ddp: each GPU holds the whole model. fsdp: each holds a part. auto: ddp if that fits."""
 
 
 class Mail(Model):
@@ -67,7 +71,7 @@ class Checkpoint(Model):
     ] = "15m"
     """A duration, or a number of steps. A job that is told to stop also saves."""
     keep: int = Field(2, ge=1, le=1000)
-    """How many checkpoints to keep. All are removed once the adapter is safe."""
+    """How many checkpoints to keep. All are removed once the result is safe."""
 
 
 class Budget(Model):
@@ -126,5 +130,7 @@ class Placement(Model):
     """A limit on what the run may spend. It holds even while the operator is down."""
     retries: int = Field(3, ge=0, le=100)
     """How often a crashed job is tried again. Preemptions, time limits and failed nodes spend none."""
+    tracking: list[Tracker] = Field([], max_length=3)
+    """Where to send losses and scores. All attempts make one run there. Addresses and keys come from env."""
     env: list[EnvVar] = Field([], max_length=64)
     """Environment variables for the jobs, such as HF_TOKEN. They override the profile's."""

@@ -56,6 +56,10 @@ class Storage(Model):
     """Where checkpoints go. All nodes must share it. Default: root."""
     cache: ClusterPath | None = None
     """Where downloads and tokenised data go. All nodes must share it. Default: .cache-{user} under root."""
+    node_local: ClusterPath | None = None
+    """A folder on each node's own disk. Training copies its tokens there, and leaves nothing behind."""
+    quota: Size | None = None
+    """The most that one run may have on disk at once. A plan that exceeds it fails in prepare."""
 
 
 class Runtime(Model):
@@ -65,7 +69,7 @@ class Runtime(Model):
 
 class Gpus(Model):
     type: Annotated[str, Field(min_length=1, max_length=64)] | None = None
-    """What the GPUs are called in messages, such as H200. To choose among kinds, use scheduling."""
+    """What the GPUs are, such as H200, for messages and estimates. To choose among kinds, use scheduling."""
     per_node: int = Field(8, ge=1, le=1024)
     """GPUs in one node."""
     memory: Size | None = None
@@ -117,7 +121,7 @@ class ProfileSpec(Model):
     prepare: StagePlacement = StagePlacement()
     """Placement of the prepare stage, which needs no GPU."""
     evaluate: StagePlacement = StagePlacement()
-    """Placement of the evaluate stage, which takes one GPU."""
+    """Placement of the evaluate stage, which takes the fewest GPUs that hold the model."""
     stop_grace: Duration = "5m"
     """How long before its time limit a job is told to save, and how long a job that is stopped has to do so."""
     hang_timeout: Duration = "20m"

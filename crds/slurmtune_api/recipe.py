@@ -1,4 +1,4 @@
-"""The part of a run's spec that decides its weights, and the part that decides its scores.
+"""The part of a run's spec that decides its weights.
 
 Defaults here are permanent: digests and fingerprints leave out every value that equals its default.
 """
@@ -8,35 +8,68 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from slurmtune_api.base import Model, Rule, matching
-from slurmtune_api.units import Source, count_or_text
+from slurmtune_api.units import DataSource, KubernetesName, Source, count_or_text
 
 Revision = Annotated[str, Field(min_length=1, max_length=255)]
-DataFormat = Literal["messages", "xlam", "alpaca"]
+Task = Literal["sft", "dpo", "pretrain", "evaluate"]
+Method = Literal["lora", "qlora", "full"]
+DataFormat = Literal["messages", "xlam", "sharegpt", "alpaca", "completion", "preference", "text"]
 ToolFormat = Literal["native", "json"]
 
 _REVISION_NEEDS_THE_HUB = Rule(
-    "revision applies to a Hub id, not to a path",
-    "!has(self.revision) || !self.source.startsWith('/')",
-    lambda self: self.revision is None or not self.source.startswith("/"),
+    "revision applies to a Hub id, not to a path or URL",
+    "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))",
+    lambda self: self.revision is None or is_hub_id(self.source),
 )
+_SUM_OF_SHARES = "self.map(d, has(d.share) ? double(d.share) : 0.0).sum()"
+
+
+def is_hub_id(source: str | None) -> bool:
+    return source is not None and not source.startswith("/") and "://" not in source
 
 
 class BaseModelSpec(Model):
-    rules = (_REVISION_NEEDS_THE_HUB,)
+    rules = (
+        _REVISION_NEEDS_THE_HUB,
+        Rule(
+            "set source or fromRun",
+            "has(self.source) || has(self.fromRun)",
+            lambda self: self.source or self.from_run,
+        ),
+        Rule(
+            "set at most one of adapter, fromRun and fromScratch",
+            "[has(self.adapter), has(self.fromRun), has(self.fromScratch) && self.fromScratch].filter(x, x).size() < 2",
+            lambda self: sum(map(bool, (self.adapter, self.from_run, self.from_scratch))) < 2,
+        ),
+    )
 
-    source: Source
+    source: Source | None = None
     """A Hugging Face Hub id, or the absolute path of a model's folder on the cluster."""
     revision: Revision | None = None
     """A branch, tag or commit on the Hub. It is pinned when the run is prepared. Default: main."""
+    adapter: Source | None = None
+    """A LoRA adapter of that model, as a Hub id or a path, to continue from or to score."""
+    from_run: KubernetesName | None = None
+    """A run in this namespace. This one waits for it to succeed, then continues from its result, with its template
+    and LoRA shape. That result is the DPO reference and scores.base."""
+    tokenizer: Source | None = None
+    """A Hub id or a folder to take the tokenizer from. Default: the adapter's if it has one, or the model's."""
+    chat_template: Source | None = None
+    """A Hub id, a folder or a .jinja file to take the chat template from. Default: the tokenizer's, or a plain one."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as enable_thinking. Training and scoring both use them."""
+    from_scratch: bool = False
+    """Start from random weights in the source's architecture."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
 
 
 class Dataset(Model):
     rules = (_REVISION_NEEDS_THE_HUB,)
 
-    source: Source
-    """A Hugging Face Hub id, or the absolute path of a JSON, JSON Lines or Parquet file on the cluster."""
+    source: DataSource
+    """A Hugging Face Hub id, an https or s3 URL, or the absolute path of a file, folder or glob on the cluster.
+    Files are JSON, JSON Lines, CSV, Parquet or text."""
     config: Annotated[str, Field(min_length=1, max_length=255)] | None = None
     """Which configuration of a Hub data set to read."""
     split: Annotated[
@@ -51,11 +84,31 @@ class Dataset(Model):
     """A branch, tag or commit on the Hub. Default: main."""
     format: DataFormat | None = None
     """The shape of the rows. Default: detected from their columns."""
+    columns: dict[str, Annotated[str, Field(min_length=1, max_length=255)]] = Field({}, max_length=32)
+    """For each column that the format needs, its name in this source, such as {prompt: Q, completion: A}."""
+    share: float | None = Field(None, gt=0, le=1)
+    """This source's share of the training rows, reached by repeating or leaving out some. Default: by its size."""
+
+
+def _shares_fit(datasets: list[Dataset]) -> bool:
+    total = sum(dataset.share or 0 for dataset in datasets)
+    return total < (1.001 if all(dataset.share for dataset in datasets) else 0.999)
+
+
+Datasets = Annotated[
+    list[Dataset],
+    Field(min_length=1, max_length=32),
+    Rule(
+        "shares must add up to at most 1, and leave room for the sources that have none",
+        f"{_SUM_OF_SHARES} < (self.all(d, has(d.share)) ? 1.001 : 0.999)",
+        _shares_fit,
+    ),
+]
 
 
 class Data(Model):
     max_length: int = Field(4096, ge=8, le=2**24)
-    """The most tokens in a row. A longer row is skipped and counted, never cut."""
+    """The most tokens in a row. A longer row is skipped and counted, never cut. For pretrain, the block length."""
     max_skipped: float = Field(0.05, ge=0, le=1)
     """The share of rows that may be skipped before the run fails in prepare."""
     holdout_rows: (
@@ -79,9 +132,14 @@ class Lora(Model):
     dropout: float = Field(0.0, ge=0, lt=1)
     """Dropout on the adapter's input."""
     targets: list[Annotated[str, Field(min_length=1, max_length=128)]] = Field([], max_length=64)
-    """Names of the layers to adapt, such as q_proj. Default: all linear layers but the output head."""
+    """Names of the layers to adapt, such as q_proj. Default: all linear layers of the language model but its head."""
     overrides: dict[str, Any] = {}
     """Any other field of PEFT's LoraConfig, such as use_rslora."""
+
+
+class Dpo(Model):
+    beta: float = Field(0.1, gt=0)
+    """How closely the model is held to its reference. Higher is closer."""
 
 
 class Training(Model):
@@ -100,38 +158,62 @@ class Training(Model):
     batch_size: int = Field(32, ge=1, le=10**6)
     """Rows per optimiser step, over all GPUs. The result does not depend on how many GPUs share them."""
     learning_rate: float | None = Field(None, gt=0)
-    """The peak learning rate. Default: 2e-4."""
+    """The peak learning rate. Default: 2e-4 for an adapter and 2e-5 for full tuning, a twentieth of that for dpo,
+    and 3e-4 from scratch."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the learning rate falls after the warm-up."""
     warmup: float = Field(0.03, ge=0, lt=1)
     """The share of the steps over which the learning rate rises."""
     weight_decay: float = Field(0.0, ge=0)
     """AdamW's weight decay."""
+    optimizer: Literal["adamw", "adamw8bit"] = "adamw"
+    """adamw8bit keeps its moments in a quarter of the memory."""
     max_grad_norm: float = Field(1.0, ge=0)
     """Gradients are clipped to this norm; 0 turns clipping off."""
     seed: int = Field(42, ge=0, lt=2**31)
-    """Decides the adapter's first weights, the order of the rows and dropout."""
+    """Decides random first weights, the order of the rows and dropout."""
 
 
 class Recipe(Model):
-    task: Literal["sft"] = "sft"
-    """What to learn. sft: supervised fine-tuning, with the loss on answers only."""
-    method: Literal["lora"] = "lora"
-    """What to train. lora: a low-rank adapter on frozen weights."""
+    rules = (
+        Rule(
+            "model.fromScratch needs method full: an adapter cannot train random weights",
+            "!has(self.method) || self.method == 'full' || !has(self.model.fromScratch) || !self.model.fromScratch",
+            lambda self: self.method in (None, "full") or not self.model.from_scratch,
+        ),
+    )
+
+    task: Task = "sft"
+    """sft: learn the answers. dpo: prefer the chosen answer of each pair. pretrain: learn all text, in packed blocks.
+    evaluate: train nothing, and score on all rows."""
+    method: Method | None = None
+    """lora: a low-rank adapter on frozen weights. qlora: the same on 4-bit weights. full: all weights.
+    Default: lora, or full for pretrain and from scratch."""
     model: BaseModelSpec
     """The model to start from."""
-    datasets: list[Dataset] = Field(min_length=1, max_length=32)
+    datasets: Datasets
     """The data to train on. Rows of all sources are shuffled together."""
     data: Data = Data()
     """How rows become tokens, and which are held out."""
     lora: Lora = Lora()
-    """The adapter's shape."""
+    """The shape of a new adapter."""
+    dpo: Dpo = Dpo()
+    """Settings of the task dpo."""
     training: Training = Training()
     """The length of training, and the optimiser's settings."""
 
+    @property
+    def tuning(self) -> Method:
+        """The method, with its default filled in."""
+        return self.method or ("full" if self.task == "pretrain" or self.model.from_scratch else "lora")
 
-class Evaluation(Model):
-    prompts: int = Field(200, ge=0, le=10**6)
-    """How many held-out rows get a generated answer from the base and from the tuned model."""
-    max_new_tokens: int | None = Field(None, ge=1, le=2**20)
-    """The longest generated answer. Default: the longest reference, and a quarter more."""
+    @property
+    def learning_rate(self) -> float:
+        adapter, full = (1e-5, 1e-6) if self.task == "dpo" else (2e-4, 2e-5)
+        default = 3e-4 if self.model.from_scratch else full if self.tuning == "full" else adapter
+        return self.training.learning_rate or default
+
+    @property
+    def can_shard(self) -> bool:
+        """bitsandbytes quantises in blocks that do not survive a change in the number of shards."""
+        return self.tuning != "qlora" and self.training.optimizer != "adamw8bit"

@@ -3,19 +3,23 @@
 from typing import Annotated, Literal
 
 from pydantic import Field
+from pydantic.alias_generators import to_snake
 
 from slurmtune_api.base import Model
 
 Stage = Literal["prepare", "train", "evaluate"]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Metric = Literal["loss", "accuracy", "validCalls", "exactCalls", "falseCalls", "chatLoss", "preferenceAccuracy"]
+LOWER_IS_BETTER: tuple[Metric, ...] = ("loss", "falseCalls", "chatLoss")
+Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
 class DataSummary(Model):
     rows: Count
-    """Rows read."""
+    """Rows read. For pretrain, all rows here are blocks."""
     train_rows: Count
-    """Rows to train on."""
+    """Rows in one epoch, after shares are applied."""
     holdout_rows: Count
     """Rows kept for scoring."""
     skipped_rows: Count
@@ -26,13 +30,36 @@ class DataSummary(Model):
     """How many of those belong to answers, and so are trained."""
 
 
+class Plan(Model):
+    strategy: Literal["ddp", "fsdp"]
+    """ddp: each GPU holds the whole model. fsdp: each holds a part."""
+    why: str
+    """The reason for that strategy."""
+    trainable_parameters: Count
+    """Parameters that training changes."""
+    trained_layers: list[str]
+    """The kinds of layer that they belong to."""
+    memory_per_gpu_gib: float = Field(alias="memoryPerGpuGiB")
+    """The estimated peak on each GPU."""
+    checkpoint_gib: float = Field(alias="checkpointGiB")
+    """The size of one checkpoint."""
+    storage_gib: float = Field(alias="storageGiB")
+    """The most that the run has on disk at once: downloads, tokens, checkpoints and results."""
+    steps: Count
+    """Optimiser steps."""
+    estimated_gpu_hours: float
+    """A rough estimate for training, from the arithmetic needed and the kind of GPU."""
+
+
 class Progress(Model):
     step: Count = 0
     """Optimiser steps done."""
     total_steps: Count = 0
     """Optimiser steps in all."""
     loss: float | None = None
-    """The last step's loss per answer token."""
+    """The last step's loss: per answer token, or for dpo per pair."""
+    holdout_loss: float | None = None
+    """The same on some of the held-out rows, when last measured."""
     tokens_per_second: Count | None = None
     """Real tokens a second over all GPUs, in recent steps."""
     eta: str | None = None
@@ -58,17 +85,31 @@ class Metrics(Model):
     """Of the same prompts: the calls equal the reference, in any order."""
     false_calls: Share | None = None
     """Of prompts that offer tools and need no call: the model made one."""
+    chat_loss: float | None = None
+    """Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."""
+    preference_accuracy: Share | None = None
+    """Of pairs: the chosen answer is the likelier, per token."""
+    capped_answers: Count = 0
+    """Generated answers that reached the length limit without ending."""
+    intervals: dict[str, Interval] = {}
+    """For each metric, the two ends of its 95% confidence interval."""
+
+    def value(self, metric: Metric) -> float | None:
+        found: float | None = getattr(self, to_snake(metric))
+        return found
 
 
 class Scores(Model):
     base: Metrics
     """The model before training."""
     tuned: Metrics
-    """The model with its adapter, loaded from disk."""
+    """The result, loaded from disk."""
     rows: Count
-    """Held-out rows behind loss and accuracy."""
+    """Rows behind loss and accuracy."""
     prompts: Count
-    """Generated answers behind the call metrics."""
+    """Rows that got a generated answer."""
+    samples: dict[str, Count] = {}
+    """For each metric, the rows, prompts or pairs behind it."""
 
 
 class Failure(Model):

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal
 
-from slurmtune_api.base import API_VERSION, GROUP, Model, matching
+from slurmtune_api.aftermath import Evaluation, Output
+from slurmtune_api.base import API_VERSION, GROUP, Model, Rule, matching
 from slurmtune_api.meta import Metadata
 from slurmtune_api.placement import Placement
-from slurmtune_api.recipe import Evaluation, Recipe
+from slurmtune_api.recipe import Recipe
 from slurmtune_api.status import RunStatus
 
 RERUN_ANNOTATION = f"{GROUP}/rerun"
@@ -13,8 +14,27 @@ ABANDON_ANNOTATION = f"{GROUP}/abandon"
 
 
 class RunSpec(Placement, Recipe):
+    rules = (
+        *Recipe.rules,
+        Rule(
+            "resources.strategy fsdp works with neither qlora nor adamw8bit",
+            "!(has(self.resources) && has(self.resources.strategy) && self.resources.strategy == 'fsdp') || !("
+            "(has(self.method) && self.method == 'qlora') || "
+            "(has(self.training) && has(self.training.optimizer) && self.training.optimizer == 'adamw8bit'))",
+            lambda self: self.resources.strategy != "fsdp" or self.can_shard,
+        ),
+        Rule(
+            "task evaluate scores on datasets and pushes nothing: leave out evaluation.datasets and output.hub",
+            "!(has(self.task) && self.task == 'evaluate') || !((has(self.output) && has(self.output.hub)) || "
+            "(has(self.evaluation) && has(self.evaluation.datasets) && self.evaluation.datasets.size() > 0))",
+            lambda self: self.task != "evaluate" or not (self.output.hub or self.evaluation.datasets),
+        ),
+    )
+
     evaluation: Evaluation = Evaluation()
     """How the base and the tuned model are scored. An edit here scores again without training again."""
+    output: Output = Output()
+    """What else is made of the result. An edit here trains nothing again."""
     suspend: bool = False
     """Stops the run at a checkpoint and frees its GPUs. Set it back to false to go on."""
 

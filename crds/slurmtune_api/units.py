@@ -38,6 +38,14 @@ Source = Annotated[
         "must be a Hub id such as org/name, or an absolute path on the cluster",
     ),
 ]
+DataSource = Annotated[
+    str,
+    Field(max_length=2048),
+    matching(
+        r"/[^\x00-\x1f]*|(https?|s3)://[^\x00-\x1f]+|\w[\w.-]*(/\w[\w.-]*)?",
+        "must be a Hub id such as org/name, an https or s3 URL, or an absolute path on the cluster",
+    ),
+]
 
 
 def count_or_text(least: int, pattern: str, message: str) -> Rule:

@@ -1,4 +1,8 @@
-"""The one type that every format becomes at the door."""
+"""What every format becomes at the door: a conversation, a pair of answers to one, or plain text.
+
+Messages have OpenAI's shape, with arguments as objects. They stay JSON throughout: an Arrow struct would fill absent
+keys with nulls, and force one type on each argument.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +12,31 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Conversation:
-    """OpenAI's shape, with arguments as objects.
-
-    It stays JSON throughout: an Arrow struct would fill absent keys with nulls, and force one type on each argument.
-    """
-
     messages: list[Json]
     tools: list[Json]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two ways to go on from one prompt."""
+
+    prompt: list[Json]
+    chosen: list[Json]
+    rejected: list[Json]
+    tools: list[Json]
+
+    def continued(self, answer: list[Json]) -> Conversation:
+        """Earlier answers in the prompt are context only."""
+        context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in self.prompt]
+        return Conversation(context + answer, self.tools)
+
+
+@dataclass(frozen=True)
+class Document:
+    text: str
+
+
+Example = Conversation | Pair | Document
 
 
 class MalformedRowError(Exception):

@@ -11,8 +11,9 @@ from jsonschema import Draft202012Validator, SchemaError
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from slurmtune_api.results import Metric
 from slurmtune_trainer.data.conversation import Json
-from slurmtune_trainer.data.store import Question
+from slurmtune_trainer.evaluate.estimates import Estimate, proportion
 
 
 @dataclass(frozen=True)
@@ -87,14 +88,14 @@ def _canonical(call: Any) -> str:
     return json.dumps(whole_numbers, sort_keys=True)
 
 
-def call_metrics(questions: Sequence[Question], answers: Sequence[str], read: Reader) -> dict[str, float]:
+def judge(reading: Reading, reference: list[Json], tools: list[Json]) -> dict[Metric, bool]:
+    """The call metrics that apply to one answer."""
+    if reference:
+        return {"validCalls": is_valid(reading.calls, tools), "exactCalls": is_exact(reading.calls, reference)}
+    return {"falseCalls": reading.tried} if tools else {}
+
+
+def call_metrics(verdicts: Sequence[dict[Metric, bool]]) -> dict[Metric, Estimate]:
     """Each metric that has at least one prompt behind it."""
-    judged: dict[str, list[bool]] = {"valid_calls": [], "exact_calls": [], "false_calls": []}
-    for question, answer in zip(questions, answers, strict=True):
-        if question.calls:
-            calls = read(answer, question.tools).calls
-            judged["valid_calls"].append(is_valid(calls, question.tools))
-            judged["exact_calls"].append(is_exact(calls, question.calls))
-        elif question.tools:
-            judged["false_calls"].append(read(answer, question.tools).tried)
-    return {name: round(sum(verdicts) / len(verdicts), 4) for name, verdicts in judged.items() if verdicts}
+    metrics = dict.fromkeys(metric for verdict in verdicts for metric in verdict)
+    return {metric: proportion([verdict[metric] for verdict in verdicts if metric in verdict]) for metric in metrics}

@@ -1,0 +1,41 @@
+"""Means with their 95% confidence intervals."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_Z = 1.96
+
+
+class Estimate(NamedTuple):
+    value: float
+    interval: list[float] | None
+    samples: int
+
+
+def proportion(verdicts: Sequence[bool]) -> Estimate:
+    """Wilson's interval, which stays honest at 0% and 100% and for few samples."""
+    count = len(verdicts)
+    share, pull = sum(verdicts) / count, _Z**2 / count
+    centre = (share + pull / 2) / (1 + pull)
+    margin = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return _rounded(share, centre - margin, centre + margin, count)
+
+
+def per_token(sums: Sequence[float], tokens: Sequence[int], most: float = math.inf) -> Estimate:
+    """From each row's sum and token count. The rows are the samples, since tokens of one row go together."""
+    rows, mean = len(sums), sum(sums) / sum(tokens)
+    if rows < 2:
+        return Estimate(round(mean, 4), None, rows)
+    squares = sum((total - mean * count) ** 2 for total, count in zip(sums, tokens, strict=True))
+    margin = _student(rows - 1) * math.sqrt(squares * rows / (rows - 1)) / sum(tokens)
+    return _rounded(mean, mean - margin, min(most, mean + margin), rows)
+
+
+def _student(freedom: int) -> float:
+    """The 97.5th percentile of Student's t, to within 2%."""
+    return 12.71 if freedom == 1 else _Z + 2.37 / freedom + 4.4 / freedom**2
+
+
+def _rounded(value: float, low: float, high: float, samples: int) -> Estimate:
+    return Estimate(round(value, 4), [round(max(0.0, low), 4), round(high, 4)], samples)
