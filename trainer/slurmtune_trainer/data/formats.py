@@ -1,135 +1,122 @@
-"""Row formats: how each is recognised, and how it becomes a conversation."""
+"""Row formats: how each is recognised, and how it becomes an example."""
 
 import json
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from slurmtune_api.recipe import DataFormat
-from slurmtune_trainer.data.conversation import Conversation, Json, MalformedRowError
-from slurmtune_trainer.data.tools import objects, read_calls, read_tools
+from slurmtune_trainer.data.columns import cell, has, is_filled, misfit, renamed
+from slurmtune_trainer.data.conversation import Conversation, Document, Example, Json, MalformedRowError
+from slurmtune_trainer.data.hermes import untag
+from slurmtune_trainer.data.limits import check_depth, check_size
+from slurmtune_trainer.data.messages import read_messages, refuse_media, text_of, turn
+from slurmtune_trainer.data.pairs import read_pair
+from slurmtune_trainer.data.prompts import holds_messages, read_answer, read_prompt, with_system
+from slurmtune_trainer.data.tools import read_calls, read_tools
 
-_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "tool_call": "assistant",
-    "tool": "tool",
-    "tool_response": "tool",
-    "function": "tool",
-}
-_MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
+_STRICT_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 
 
-def _xlam(row: Json) -> Conversation:
-    calls = read_calls(row["answers"], "answers")
-    answer = {"role": "assistant"} | ({"content": "", "tool_calls": calls} if calls else {"content": "[]"})
-    return Conversation([{"role": "user", "content": _text(row["query"], "query")}, answer], read_tools(row["tools"]))
-
-
-def _alpaca(row: Json) -> Conversation:
-    history = row.get("history") or []
-    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
-        raise MalformedRowError("history must be a list of [question, answer] pairs")
-    parts = [_text(row.get(column), column) for column in ("instruction", "input", "context")]
-    prompt = "\n\n".join(part for part in parts if part.strip())
-    messages = [{"role": "system", "content": _text(row["system"], "system")}] if row.get("system") else []
-    for question, answer in [*history, (prompt, row["output"])]:
-        messages.append({"role": "user", "content": _text(question, "history")})
-        messages.append({"role": "assistant", "content": _text(answer, "output")})
-    return Conversation(messages, [])
+def _conversation(row: Json, messages: list[Json]) -> Conversation:
+    parts, tools = untag([with_system(row, messages)], read_tools(cell(row, "tools")))
+    return Conversation(parts[0], tools)
 
 
 def _messages(row: Json) -> Conversation:
-    messages: list[Json] = [{"role": "system", "content": _text(row["system"], "system")}] if row.get("system") else []
-    for given in map(_lower_case_keys, objects(row["messages"], "messages")):
-        message = _message(given)
-        # ms-swift gives each call a message of its own.
-        if str(given["role"]).lower() == "tool_call" and messages and messages[-1]["role"] == "assistant":
-            messages[-1].setdefault("tool_calls", []).extend(message.get("tool_calls", []))
-        else:
-            messages.append(message)
-    return Conversation(messages, read_tools(row.get("tools") or row.get("functions")))
+    return _conversation(row, read_messages(cell(row, "messages"), "messages"))
 
 
-def _message(given: Json) -> Json:
-    role = str(given.get("role")).strip().lower()
-    if role not in _ROLES:
-        raise MalformedRowError("each message needs a role: system, user, assistant or tool")
-    content = given.get("content")
-    if content is None and _ROLES[role] != "assistant":
-        raise MalformedRowError(f"a {role} message has no content")
-    if role == "tool_call":
-        return {"role": "assistant", "content": "", "tool_calls": read_calls(content, "a tool_call message")}
-    if _ROLES[role] == "tool" and isinstance(content, dict | list) and not _are_text_parts(content):
-        content = json.dumps(content, ensure_ascii=False)
-    parts = _parts(content)
-    reasoning = given.get("reasoning_content") or given.get("reasoning") or given.get("thinking")
-    extras = {
-        "reasoning_content": _text(reasoning, "reasoning_content") + "".join(parts["reasoning"]),
-        "tool_calls": read_calls(given.get("tool_calls") or given.get("function_call"), "tool_calls")
-        + read_calls(parts["tool_call"], "a tool_call part"),
-        "name": given.get("name"),
-        "tool_call_id": given.get("tool_call_id"),
-    }
-    message = {"role": _ROLES[role], "content": "".join(parts["text"])}
-    untrained = {"weight": 0} if 0 in (given.get("weight"), given.get("loss")) else {}
-    return message | {key: value for key, value in extras.items() if value} | untrained
+def _sharegpt(row: Json) -> Conversation:
+    return _conversation(row, read_messages(cell(row, "conversations"), "conversations"))
 
 
-def _are_parts(content: Any) -> bool:
-    return bool(content) and isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content)
+def _xlam(row: Json) -> Conversation:
+    calls = read_calls(cell(row, "answers"), "answers")
+    answer = turn("assistant", "") | {"tool_calls": calls} if calls else turn("assistant", "[]")
+    return _conversation(row, [turn("user", text_of(row["query"], "query")), answer])
 
 
-def _are_text_parts(content: Any) -> bool:
-    return _are_parts(content) and all(part["type"] == "text" for part in content)
+def _alpaca(row: Json) -> Conversation:
+    return _conversation(row, read_prompt(row, "instruction") + _answer(row, "output"))
 
 
-def _parts(content: Any) -> dict[str, list[str]]:
-    parts: dict[str, list[str]] = {"text": [], "reasoning": [], "tool_call": []}
-    for part in content if _are_parts(content) else [{"type": "text", "text": content}]:
-        kind = str(part["type"])
-        if kind not in parts:
-            raise MalformedRowError(f"content has a part of type {kind[:30]}, and only text can be trained on")
-        parts[kind].append(_text(part.get("text", part.get("value")), "content"))
-    return parts
+def _completion(row: Json) -> Conversation:
+    if row.get("label") is False:
+        raise MalformedRowError("label is false, which marks an answer that must not be learned")
+    column = "prompt" if has(row, "prompt") else "input"
+    as_json = holds_messages(cell(row, column), cell(row, "completion"))
+    prompt = read_prompt(row, column, as_json=as_json)
+    # As in TRL, only the completion is trained.
+    context = [message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt]
+    return _conversation(row, context + _answer(row, "completion", as_json))
 
 
-def _text(value: Any, field: str) -> str:
-    if isinstance(value, dict | list):
-        raise MalformedRowError(f"{field} must be text")
-    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes NaN for an empty cell
-        return ""
-    return value if isinstance(value, str) else json.dumps(value)
+def _answer(row: Json, column: str, as_json: bool = False) -> list[Json]:
+    answer = read_answer(cell(row, column), column, as_json=as_json)
+    if answer and (reasoning := text_of(cell(row, "reasoning"), "reasoning")):
+        answer[-1].setdefault("reasoning_content", reasoning)
+    return answer
 
 
-def _lower_case_keys(row: Json) -> Json:
-    return {key.strip().lower(): value for key, value in row.items()}
+def _text(row: Json) -> Document:
+    return Document(text_of(row["text"], "text"))
 
 
 @dataclass(frozen=True)
 class Format:
+    name: DataFormat
     columns: tuple[str, ...]
-    read: Callable[[Json], Conversation]
+    read: Callable[[Json], Example]
 
 
-FORMATS: dict[DataFormat, Format] = {
-    "messages": Format(("messages",), _messages),
-    "xlam": Format(("query", "answers", "tools"), _xlam),
-    "alpaca": Format(("instruction", "output"), _alpaca),
-}
+FORMATS = (
+    Format("messages", ("messages",), _messages),
+    Format("xlam", ("query", "answers", "tools"), _xlam),
+    Format("sharegpt", ("conversations",), _sharegpt),
+    Format("alpaca", ("instruction", "output"), _alpaca),
+    Format("completion", ("prompt", "completion"), _completion),
+    Format("completion", ("input", "completion"), _completion),
+    Format("preference", ("chosen", "rejected"), read_pair),
+    Format("text", ("text",), _text),
+)
 
 
-def to_conversation(given: Json, name: DataFormat | None = None) -> Conversation:
-    row = _lower_case_keys(given)
-    if media := [column for column in _MEDIA_COLUMNS if row.get(column)]:
-        raise MalformedRowError(f"the row has {media[0]}, and only text can be trained on")
-    candidates = {name: FORMATS[name]} if name else FORMATS
-    if fitting := [found for found in candidates.values() if all(column in row for column in found.columns)]:
-        # In merged tables, the columns of the other formats are there but null.
-        return min(fitting, key=lambda found: row[found.columns[0]] is None).read(row)
-    needs = "; ".join(f"{key} needs {', '.join(value.columns)}" for key, value in candidates.items())
-    raise MalformedRowError(f"the columns {', '.join(key[:30] for key in list(given)[:12])} fit no format ({needs})")
+def to_example(
+    row: Json, format: DataFormat | None = None, columns: Mapping[str, str] | None = None, prefer_pairs: bool = False
+) -> Example:
+    """The example can be written as strict JSON in UTF-8."""
+    named = renamed(row, columns or {})
+    refuse_media(named, "the row")
+    candidates = [found for found in FORMATS if format in (None, found.name)]
+    if not (fitting := [found for found in candidates if all(has(named, column) for column in found.columns)]):
+        raise misfit(row, format, candidates[0].columns if format else ())
+    try:
+        example = _read_best(named, fitting, {key.strip().lower() for key in columns or ()}, prefer_pairs)
+        written = _STRICT_JSON.encode(vars(example))
+        written.encode()
+    except UnicodeEncodeError as error:
+        raise MalformedRowError("the row holds half a character (a lone surrogate)") from error
+    except (ValueError, TypeError) as error:
+        raise MalformedRowError("the row holds a value that JSON lacks, such as NaN, a date or bytes") from error
+    check_size(len(written))
+    check_depth(vars(example), written, "the row")
+    return example
+
+
+def _read_best(row: Json, fitting: list[Format], mapped: set[str], prefer_pairs: bool) -> Example:
+    if len(fitting) == 1:
+        return fitting[0].read(row)
+    # In merged tables, the columns of the other formats are there but empty.
+    filled = [found for found in fitting if all(is_filled(row, column) for column in found.columns)]
+    begun = [found for found in fitting if any(is_filled(row, column) for column in found.columns)]
+    is_pair = any(found.name == "preference" for found in filled)
+    if is_pair and prefer_pairs:
+        return read_pair(row)
+    # `text` often stands beside other columns as their rendering, and must not stand in when one of them is empty.
+    usable = [found for found in filled if found.name != "text"] or begun or fitting
+    best = max(usable + fitting, key=lambda found: len(mapped.intersection(found.columns)))
+    example = best.read(row)
+    # Beside chosen and rejected, a conversation that stops at the question is only their prompt.
+    if is_pair and isinstance(example, Conversation) and [m["role"] for m in example.messages[-1:]] != ["assistant"]:
+        return read_pair(row)
+    return example

@@ -6,9 +6,27 @@ from itertools import islice
 from pathlib import Path
 
 from slurmtune_api.recipe import Dataset
+from slurmtune_trainer.data.conversation import Example, MalformedRowError
+from slurmtune_trainer.data.formats import to_example
 from slurmtune_trainer.data.readers import PlacedRow, read_rows
 from slurmtune_trainer.errors import InputError
 from slurmtune_trainer.hub import hub_errors
+
+
+def examples_of(dataset: Dataset, *, prefer_pairs: bool = False) -> Iterator[tuple[str, Example]]:
+    place = None
+    for place, row in rows_of(dataset):
+        try:
+            example = to_example(row, dataset.format, dataset.columns, prefer_pairs)
+        except MalformedRowError as error:
+            raise InputError("InvalidData", f"{error}. Fix or remove this row.", location=place) from error
+        yield place, example
+    if place is None:
+        raise InputError("InvalidData", f"{dataset.source} has no rows in {dataset.split}. Check file and split.")
+
+
+def stamp_of(dataset: Dataset) -> str | None:
+    return None
 
 
 def rows_of(dataset: Dataset) -> Iterator[PlacedRow]:

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from slurmtune_trainer.data.conversation import Json, MalformedRowError
+from slurmtune_trainer.data.limits import check_depth, parser_limits
 
 _JSON_TYPES = {
     "string": ("str", "string"),
@@ -15,6 +16,7 @@ _JSON_TYPES = {
     "object": ("dict", "object"),
 }
 _BY_PYTHON_NAME = {name: json_type for json_type, names in _JSON_TYPES.items() for name in names}
+_ARGUMENT_FIELDS = ("arguments", "parameters", "input")  # OpenAI's, Llama's and Anthropic's
 
 
 def decoded(value: Any, field: str) -> Any:
@@ -22,9 +24,12 @@ def decoded(value: Any, field: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value) if value.strip() else None
+        with parser_limits(field):
+            parsed = json.loads(value) if value.strip() else None
     except json.JSONDecodeError as error:
         raise MalformedRowError(f"{field} is not valid JSON ({error.msg}, at character {error.pos + 1})") from error
+    check_depth(parsed, value, field)
+    return parsed
 
 
 def objects(value: Any, field: str) -> list[Json]:
@@ -53,13 +58,14 @@ def _function(item: Json, what: str) -> Json:
 
 def _call(call: Json) -> Json:
     function = _function(call, "a tool call")
-    if "arguments" not in function and function.keys() - {"name", "id", "type"}:
+    field = next((field for field in _ARGUMENT_FIELDS if field in function), "")
+    if not field and function.keys() - {"name", "id", "type"}:
         raise MalformedRowError("a tool call has no field named arguments")
-    arguments = decoded(function.get("arguments"), "a tool call's arguments")
+    arguments = decoded(function.get(field), "a tool call's arguments")
     if not isinstance(arguments, dict | None):
         raise MalformedRowError("a tool call's arguments must be an object")
     read = {"type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
-    return read | ({"id": call["id"]} if call.get("id") else {})
+    return read | ({"id": str(call["id"])} if call.get("id") else {})
 
 
 def _tool(function: Json) -> Json:
