@@ -1,23 +1,71 @@
 """A stand-in for the Hugging Face Hub on loopback: the real one cannot be made to hold a test's repositories."""
 
+import base64
 import hashlib
 import json
 import re
-from http.server import BaseHTTPRequestHandler
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 COMMIT = "c0ffee" + "0" * 34
 _API = re.compile(r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)/?(.*))?")
 _FILE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
+_WRITE = re.compile(r"/api/models/([^/]+/[^/]+)/(auth-check/write|preupload/main|commit/main)")
 
 
-def hub_handler(repositories, gated):
-    """`repositories` maps an id to its files' contents; `gated` maps an id to the token that opens it."""
+@dataclass
+class Account:
+    """Whom a token belongs to."""
+
+    name: str
+    role: str = "write"
+    orgs: dict[str, str] = field(default_factory=dict)
+    """The role in each."""
+    scopes: tuple[str, ...] = ()
+    """The namespaces and repositories that a fineGrained token may write to."""
+
+    def whoami(self):
+        scoped = [{"entity": {"name": name}, "permissions": ["repo.write"]} for name in self.scopes]
+        token = {"role": self.role} | ({"fineGrained": {"scoped": scoped}} if self.role == "fineGrained" else {})
+        orgs = [{"name": name, "roleInOrg": role} for name, role in self.orgs.items()]
+        return {"name": self.name, "orgs": orgs, "auth": {"type": "access_token", "accessToken": token}}
+
+    def may_write(self, repository):
+        namespace = repository.partition("/")[0]
+        member = namespace == self.name or self.orgs.get(namespace) in ("write", "admin")
+        return member and (self.role == "write" or bool({namespace, repository} & set(self.scopes)))
+
+
+@contextmanager
+def serving(handler):
+    """Yield the URL of a server on loopback."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def hub_handler(repositories, gated, accounts=None, writes=None):
+    """`repositories` maps an id to its files' contents; `gated` maps an id to the token that opens it.
+
+    `accounts` maps a token to its Account. A push changes `repositories`, and adds to the list `writes`:
+    ("create", id, visibility) and ("commit", id, message). Every file travels in its commit, none by LFS or Xet.
+    """
+    writes = [] if writes is None else writes
 
     class Hub(BaseHTTPRequestHandler):
         def answer(self):
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             path = unquote(urlsplit(self.path).path)
+            if path == "/api/validate-yaml":
+                return self.reply({})
+            if path in ("/api/whoami-v2", "/api/repos/create") or _WRITE.fullmatch(path):
+                return self.answer_account(path, body)
             route = _API.fullmatch(path) or _FILE.fullmatch(path)
             if not route or route[1] not in repositories:
                 return self.refuse(401, "RepoNotFound")
@@ -36,6 +84,47 @@ def hub_handler(repositories, gated):
             return self.send(200, files[inside], ETag=f'"{hashlib.sha1(files[inside]).hexdigest()}"')
 
         do_GET = do_HEAD = do_POST = answer  # noqa: N815
+
+        def answer_account(self, path, body):
+            account = (accounts or {}).get(self.headers.get("Authorization", "").removeprefix("Bearer "))
+            if not account:
+                return self.refuse(401, "InvalidCredentials")
+            if path == "/api/whoami-v2":
+                return self.reply(account.whoami())
+            if path == "/api/repos/create":
+                return self.create(account, json.loads(body))
+            name, verb = _WRITE.fullmatch(path).groups()
+            if name not in repositories:
+                return self.refuse(404, "RepoNotFound")
+            if not account.may_write(name):
+                return self.refuse(403, "Forbidden")
+            if verb == "preupload/main":
+                mode = {"uploadMode": "regular", "shouldIgnore": False}
+                return self.reply({"files": [file | mode for file in json.loads(body)["files"]]})
+            return self.commit(name, body) if verb == "commit/main" else self.reply({})
+
+        def create(self, account, wanted):
+            name = f"{wanted['organization']}/{wanted['name']}"
+            if not account.may_write(f"{wanted['organization']}/"):
+                return self.refuse(403, "Forbidden")
+            status = 409 if name in repositories else 200
+            if status == 200:
+                repositories[name] = {}
+                writes.append(("create", name, wanted.get("visibility")))
+            return self.send(status, json.dumps({"url": self.url(name)}).encode())
+
+        def commit(self, name, body):
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "header":
+                    writes.append(("commit", name, line["value"]["summary"]))
+                elif line["key"] == "deletedFile":
+                    del repositories[name][line["value"]["path"]]
+                else:
+                    repositories[name][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            self.reply({"commitUrl": f"{self.url(name)}/commit/{COMMIT}", "commitOid": COMMIT})
+
+        def url(self, name):
+            return f"http://{self.headers['Host']}/{name}"
 
         def reply(self, value):
             self.send(200, json.dumps(value).encode())
