@@ -90,8 +90,10 @@ def to_example(
     candidates = [found for found in FORMATS if format in (None, found.name)]
     if not (fitting := [found for found in candidates if all(has(named, column) for column in found.columns)]):
         raise misfit(row, format, candidates[0].columns if format else ())
+    # The columns that the user maps say which format is meant. `input` belongs to several.
+    mapped = {key.strip().lower() for key in columns or ()} - {"input"}
     try:
-        example = _read_best(named, fitting, {key.strip().lower() for key in columns or ()}, prefer_pairs)
+        example = _read_best(named, fitting, mapped, prefer_pairs)
         written = _STRICT_JSON.encode(vars(example))
         written.encode()
     except UnicodeEncodeError as error:

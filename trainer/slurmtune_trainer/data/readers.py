@@ -1,79 +1,111 @@
-"""Rows from JSON, JSON Lines and Parquet files, each with its place in the file."""
+"""Rows from one file of any kind, each with its place in the file."""
 
+import bz2
 import gzip
-import json
-from collections.abc import Iterator
-from pathlib import Path
+import io
+import lzma
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from slurmtune_trainer.data.conversation import Json
+from slurmtune_trainer.data.columns import KNOWN_NAMES
+from slurmtune_trainer.data.conversation import Json, MalformedRowError
+from slurmtune_trainer.data.csv_rows import csv_rows
+from slurmtune_trainer.data.json_rows import json_rows
+from slurmtune_trainer.data.limits import MAX_ROW_CHARACTERS, check_size
 from slurmtune_trainer.errors import InputError, first_line
 
 PlacedRow = tuple[str, Json]
 
+ENDINGS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
+_NOT_READ = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".pdf", ".docx", ".png", ".jpg", ".jpeg", ".wav", ".mp3")
+_BATCH_ROWS = 64
 
-def read_rows(path: Path, name: str) -> Iterator[PlacedRow]:
-    """`name` is what the user calls the file. Its ending says what kind it is."""
-    kind = Path(name.lower().removesuffix(".gz")).suffix
-    if kind in (".csv", ".tsv", ".xlsx", ".arrow", ".zip"):
-        raise InputError("InvalidData", f"{name}: save it as JSON, JSON Lines or Parquet; {kind} files are not read.")
+
+def _open_zstd(path: Path) -> Any:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(path.open("rb"), "zstd")
+
+
+_UNPACKERS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+}
+
+
+def kind_of(name: str) -> str:
+    """The ending, other than that of compression."""
+    path = PurePosixPath(name.lower())
+    return (path.with_suffix("") if path.suffix in _UNPACKERS else path).suffix
+
+
+def read_rows(path: Path, name: str, columns: Collection[str] = ()) -> Iterator[PlacedRow]:
+    """`name` is what the user calls the file: its ending says what kind it is. `columns` are those the user expects."""
+    if (kind := kind_of(name)) in _NOT_READ:
+        advice = "Save or unpack it as JSON, JSON Lines, CSV, Parquet or text"
+        raise InputError("InvalidData", f"{name}: {kind} files are not read. {advice}.")
     try:
-        for place, row in _parquet(path, name) if kind == ".parquet" else _json(path, name):
+        for place, row in _rows(path, name, kind, columns):
             if not isinstance(row, dict):
                 raise InputError("InvalidData", "each row must be a JSON object. Fix or remove it.", location=place)
-            if any(value not in (None, "") for value in row.values()):
+            if not all(map(_is_empty, row.values())):
                 yield place, row
     except UnicodeDecodeError as error:
         raise InputError("InvalidData", f"{name} is not UTF-8 text. Save it as UTF-8.") from error
-    except (gzip.BadGzipFile, EOFError) as error:
-        raise InputError("InvalidData", f"{name} is cut short, or is no gzip file. Copy it again.") from error
-    except RecursionError as error:
-        raise InputError("InvalidData", f"{name} nests JSON too deeply to be read. Flatten it.") from error
     except PermissionError as error:
         raise InputError("DatasetNotFound", f"{name} cannot be read by this user. Fix its permissions.") from error
+    except FileNotFoundError as error:
+        raise InputError("DatasetNotFound", f"{name} is gone, or is a link to nothing. Restore it.") from error
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if getattr(error, "errno", None):  # a fault of the storage, not of the file
+            raise
+        raise InputError("InvalidData", f"{name} is cut short, or is not what its name says. Copy it again.") from error
 
 
-def _json(path: Path, name: str) -> Iterator[tuple[str, Any]]:
-    # By content, since JSON Lines is often saved as .json.
-    with (gzip.open if name.lower().endswith(".gz") else open)(path, "rt", encoding="utf-8-sig") as file:
-        is_array = file.read(4096).lstrip().startswith("[")
-        file.seek(0)
-        yield from _array(file, name) if is_array else _lines(file, name)
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and (not value or value.isspace()))
 
 
-def _array(file: IO[str], name: str) -> Iterator[tuple[str, Any]]:
-    try:
-        rows = json.load(file)
-    except json.JSONDecodeError as error:
-        raise _broken(error, f"{name}, line {error.lineno}", "Fix that line.") from error
-    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+def _rows(path: Path, name: str, kind: str, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
+    unpack = _UNPACKERS.get(PurePosixPath(name.lower()).suffix)
+    with unpack(path) if unpack else path.open("rb") as file:
+        if kind in (".parquet", ".arrow"):
+            yield from _arrow_rows(file, name, kind)
+            return
+        text = io.TextIOWrapper(file, encoding="utf-8-sig")
+        if kind in (".csv", ".tsv"):
+            yield from csv_rows(text, name, KNOWN_NAMES | {column.strip().lower() for column in columns})
+        else:
+            yield from _text_rows(text, name) if kind == ".txt" else json_rows(text, name)
 
 
-def _lines(file: IO[str], name: str) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(file, 1):
-        if line.strip():
-            place = f"{name}, line {number}"
-            try:
-                yield place, json.loads(line.rstrip())
-            except json.JSONDecodeError as error:
-                raise _broken(error, place, "Each line must hold one whole row; fix or remove this one.") from error
+def _text_rows(file: IO[str], name: str) -> Iterator[PlacedRow]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        place = f"{name}, line {number}"
+        try:
+            check_size(len(line))
+        except MalformedRowError as error:
+            raise InputError("InvalidData", f"{error}. Split it into lines.", location=place) from error
+        yield place, {"text": line.removesuffix("\n")}
 
 
-def _broken(error: json.JSONDecodeError, place: str, advice: str) -> InputError:
-    return InputError("InvalidData", f"not valid JSON ({error.msg}, column {error.colno}). {advice}", location=place)
-
-
-def _parquet(path: Path, name: str) -> Iterator[tuple[str, Any]]:
+def _arrow_rows(file: IO[bytes], name: str, kind: str) -> Iterator[PlacedRow]:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
     try:
-        with path.open("rb") as file:
-            rows = (row for batch in ParquetFile(file).iter_batches(1024) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()}
+        if kind == ".parquet":
+            batches = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(_BATCH_ROWS)
+        else:
+            batches = pyarrow.ipc.open_stream(file)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()}
     except pyarrow.ArrowInvalid as error:
-        raise InputError("InvalidData", f"{name} is no whole Parquet file: {first_line(error)}") from error
+        raise InputError("InvalidData", f"{name} is no whole {kind[1:].title()} file: {first_line(error)}") from error
 
 
 def _without_nulls(value: Any) -> Any:

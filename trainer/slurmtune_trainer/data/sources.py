@@ -1,41 +1,56 @@
-"""From a data set's spec to its rows: find its files, on disk or on the Hub, and take the slice asked for."""
+"""From a data set's spec to its examples: find its files, read them in order, and take the slice asked for."""
 
+import hashlib
+import json
 import re
+import sys
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from slurmtune_api.recipe import Dataset
+from slurmtune_api.recipe import Dataset, is_hub_id
+from slurmtune_trainer.data.columns import ColumnsError
 from slurmtune_trainer.data.conversation import Example, MalformedRowError
 from slurmtune_trainer.data.formats import to_example
+from slurmtune_trainer.data.locations import DataFile, hub_files, local_files
 from slurmtune_trainer.data.readers import PlacedRow, read_rows
+from slurmtune_trainer.data.urls import http_files, public_name, s3_files
 from slurmtune_trainer.errors import InputError
-from slurmtune_trainer.hub import hub_errors
 
 
 def examples_of(dataset: Dataset, *, prefer_pairs: bool = False) -> Iterator[tuple[str, Example]]:
+    """Each with its place. A file is downloaded only when its rows are reached."""
     place = None
     for place, row in rows_of(dataset):
         try:
             example = to_example(row, dataset.format, dataset.columns, prefer_pairs)
         except MalformedRowError as error:
-            raise InputError("InvalidData", f"{error}. Fix or remove this row.", location=place) from error
+            advice = "" if isinstance(error, ColumnsError) else " Fix or remove this row."
+            raise InputError("InvalidData", f"{error}.{advice}", location=place) from error
         yield place, example
     if place is None:
-        raise InputError("InvalidData", f"{dataset.source} has no rows in {dataset.split}. Check file and split.")
+        name = public_name(dataset.source)
+        raise InputError("InvalidData", f"{name} has no rows in {dataset.split}. Check file and split.")
 
 
 def stamp_of(dataset: Dataset) -> str | None:
-    return None
+    """A digest that changes whenever the source's files may have, or None if that cannot be known. Reads no rows."""
+    versions = [(file.name, file.version()) for file in _files_of(dataset)]
+    if any(version is None for _, version in versions):
+        return None
+    return hashlib.sha256(json.dumps(versions).encode()).hexdigest()
 
 
 def rows_of(dataset: Dataset) -> Iterator[PlacedRow]:
-    split, _, bounds = dataset.split.removesuffix("]").partition("[")
+    bounds = dataset.split.removesuffix("]").partition("[")[2]
     start, _, stop = bounds.partition(":")
+    files = _files_of(dataset)
 
     def rows() -> Iterator[PlacedRow]:
-        files = _local_file(dataset, split) if dataset.source.startswith("/") else _hub_files(dataset, split)
-        return (row for path, name in files for row in read_rows(path, name))
+        for file in files:
+            with TemporaryDirectory(prefix="slurmtune-") as scratch:
+                yield from read_rows(file.fetch(Path(scratch, "download")), file.name, dataset.columns.values())
 
     # Only a share or a count from the end needs the total, and with it a second pass.
     total = sum(1 for _ in rows()) if re.search("[%-]", bounds) else 0
@@ -46,38 +61,15 @@ def _position(bound: str, total: int) -> int | None:
     if not bound:
         return None
     position = round(total * int(bound[:-1]) / 100) if bound.endswith("%") else int(bound)
-    return max(0, total + position) if bound.startswith("-") else position
+    return min(max(0, total + position) if bound.startswith("-") else position, sys.maxsize)
 
 
-def _local_file(dataset: Dataset, split: str) -> Iterator[tuple[Path, str]]:
-    path = Path(dataset.source)
-    try:
-        found, is_file = path.exists(), path.is_file()
-    except PermissionError as error:
-        raise InputError("DatasetNotFound", f"{path} cannot be read by this user. Fix its permissions.") from error
-    if not found:
-        raise InputError(
-            "DatasetNotFound",
-            f"{path} does not exist where the job runs. Check the path, or copy the file to shared storage.",
-        )
-    if not is_file:
-        raise InputError("InvalidDataset", f"{path} is not a file. List each file under datasets.")
-    if split != "train" or dataset.config:
-        raise InputError("InvalidDataset", f"{path} is a file, which has no config and only the split train.")
-    yield path, str(path)
-
-
-def _hub_files(dataset: Dataset, split: str) -> Iterator[tuple[Path, str]]:
-    """`datasets` knows which files make up a config and split. Each is downloaded only when its rows are needed."""
-    from datasets import DownloadManager, load_dataset_builder
-
-    with hub_errors("Dataset", dataset.source):
-        splits = load_dataset_builder(dataset.source, dataset.config, revision=dataset.revision).config.data_files
-    if split not in splits:
-        raise InputError(
-            "InvalidDataset", f"{dataset.source} has no split {split}. It has {', '.join(map(str, splits))}."
-        )
-    for url in splits[split]:
-        with hub_errors("Dataset", dataset.source):
-            path = Path(DownloadManager().download(url))
-        yield path, f"{dataset.source}/{url.partition('@')[2].partition('/')[2]}"
+def _files_of(dataset: Dataset) -> list[DataFile]:
+    source, split = dataset.source, dataset.split.partition("[")[0]
+    if is_hub_id(source):
+        return hub_files(dataset, split)
+    if dataset.config:
+        raise InputError("InvalidDataset", f"{public_name(source)} is no Hub id, so it has no config. Leave it out.")
+    if source.startswith("/"):
+        return local_files(source, split)
+    return s3_files(source, split) if source.startswith("s3://") else http_files(source, split)
