@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from slurmtune_trainer.data.store import Question
 from slurmtune_trainer.data.tools import read_tools
-from slurmtune_trainer.evaluate.calls import call_metrics, is_valid, read_hermes, read_json_list
+from slurmtune_trainer.evaluate.calls import call_metrics, is_valid, judge, read_hermes, read_json_list
 from support.tiny import FORECAST
 
 TOOLS = read_tools([FORECAST])
@@ -43,14 +42,27 @@ ANSWERS = {
 
 @pytest.mark.parametrize(("answer", "valid", "exact"), ANSWERS.values(), ids=ANSWERS)
 def test_answers_are_judged_as_they_stand(answer, valid, exact):
-    question = Question("", "", [OSLO, LIMA], TOOLS)
-    assert call_metrics([question], [answer], read_hermes) == {"valid_calls": valid, "exact_calls": exact}
+    assert judge(read_hermes(answer, TOOLS), [OSLO, LIMA], TOOLS) == {"validCalls": valid, "exactCalls": exact}
 
 
 def test_a_call_where_none_is_needed_is_false_even_if_broken():
-    offered, plain = Question("", "", [], TOOLS), Question("", "", [], [])
-    answers = ["No.", "<tool_call>{", "Hello"]
-    assert call_metrics([offered, offered, plain], answers, read_hermes) == {"false_calls": 0.5}
+    answers = [("No.", TOOLS), ("<tool_call>{", TOOLS), ("Hello", [])]
+    verdicts = [judge(read_hermes(answer, tools), [], tools) for answer, tools in answers]
+    assert verdicts == [{"falseCalls": False}, {"falseCalls": True}, {}]
+
+
+def test_each_metric_counts_only_its_own_prompts():
+    verdicts = [{"validCalls": True, "exactCalls": False}, {}, {"falseCalls": True}, {"falseCalls": False}]
+    measured = {metric: (estimate.value, estimate.samples) for metric, estimate in call_metrics(verdicts).items()}
+    assert measured == {"validCalls": (1, 1), "exactCalls": (0, 1), "falseCalls": (0.5, 2)}
+    assert call_metrics([{}]) == {}
+
+
+@pytest.mark.parametrize("value", ["NaN", "-Infinity", "[" * 100_000], ids=["NaN", "infinity", "endless nesting"])
+def test_what_is_not_json_is_no_call(value):
+    call = f'{{"name": "forecast", "arguments": {{"days": {value}}}}}'
+    for reading in (read_hermes(f"<tool_call>{call}</tool_call>", TOOLS), read_json_list(f"[{call}]", TOOLS)):
+        assert (reading.tried, reading.calls) == (True, [])
 
 
 def test_a_json_list_must_stand_bare():
@@ -58,7 +70,7 @@ def test_a_json_list_must_stand_bare():
     assert read_json_list(f"```json\n{json.dumps([OSLO])}\n```", TOOLS).calls == []
 
 
-@pytest.mark.parametrize("city", [{"$ref": "#/nowhere"}, {"type": "town"}])
+@pytest.mark.parametrize("city", [{"$ref": "#/nowhere"}, {"$ref": "#/properties/city"}, {"type": "town"}])
 def test_a_broken_schema_is_judged_by_argument_names(city):
     tools = read_tools([{"name": "forecast", "parameters": {"type": "object", "properties": {"city": city}}}])
     assert [is_valid([call], tools) for call in (LIMA, OSLO)] == [True, False]

@@ -4,8 +4,9 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from jsonschema import Draft202012Validator, SchemaError
 from referencing import Registry
@@ -28,6 +29,18 @@ Reader = Callable[[str, list[Json]], Reading]
 """Takes an answer without its end token, and the tools that were offered."""
 
 
+def parse_json(text: str) -> Any:
+    """Raises ValueError for NaN and Infinity too, which only Python takes for JSON."""
+    try:
+        return json.loads(text, parse_constant=_refuse)
+    except RecursionError as error:
+        raise ValueError("nested too deeply") from error
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
 def _after_reasoning(answer: str) -> str:
     return answer.rpartition("</think>")[2]
 
@@ -37,7 +50,7 @@ def read_hermes(answer: str, _tools: list[Json]) -> Reading:
     bodies = re.findall(r"<tool_call>(.*?)</tool_call>", answer, re.DOTALL)
     outside = re.sub(r"<tool_call>.*?</tool_call>", "", answer, flags=re.DOTALL)
     try:
-        calls = [] if "tool_call>" in outside or "```" in outside else [json.loads(body) for body in bodies]
+        calls = [] if "tool_call>" in outside or "```" in outside else [parse_json(body) for body in bodies]
     except ValueError:
         calls = []
     return Reading("<tool_call>" in answer, calls)
@@ -48,7 +61,7 @@ def read_json_list(answer: str, _tools: list[Json]) -> Reading:
     # A remark may come first, on a line of its own.
     start = re.search(r"^\s*\[\s*\{", answer, re.MULTILINE)
     try:
-        return Reading(bool(start), json.loads(answer[start.start() :]) if start else [])
+        return Reading(bool(start), parse_json(answer[start.start() :]) if start else [])
     except ValueError:
         return Reading(True, [])
 
@@ -70,11 +83,16 @@ def _fits(arguments: Any, schema: Json) -> bool:
         return False
     # JSON Schema allows unknown keys by default, but a function does not.
     strict = ({"additionalProperties": False} if "properties" in schema else {}) | schema
+    # An empty registry: a $ref in a user's tool must never be fetched.
+    validator = Draft202012Validator(strict, registry=Registry())
+    # Checking the schema itself is slow, so only arguments that fail pay for it. A broken one may raise anything.
+    with suppress(Exception):
+        if validator.is_valid(arguments):
+            return True
     try:
         Draft202012Validator.check_schema(strict)
-        # An empty registry: a $ref in a user's tool must never be fetched.
-        return Draft202012Validator(strict, registry=Registry()).is_valid(arguments)
-    except (SchemaError, Unresolvable):
+        return validator.is_valid(arguments)
+    except (SchemaError, Unresolvable, RecursionError):
         return arguments.keys() <= set(schema.get("properties") or arguments)
 
 
@@ -88,10 +106,15 @@ def _canonical(call: Any) -> str:
     return json.dumps(whole_numbers, sort_keys=True)
 
 
-def judge(reading: Reading, reference: list[Json], tools: list[Json]) -> dict[Metric, bool]:
+def judge(
+    reading: Reading,
+    reference: list[Json],
+    tools: list[Json],
+    matches: Callable[[list[Any], list[Json]], bool] = is_exact,
+) -> dict[Metric, bool]:
     """The call metrics that apply to one answer."""
     if reference:
-        return {"validCalls": is_valid(reading.calls, tools), "exactCalls": is_exact(reading.calls, reference)}
+        return {"validCalls": is_valid(reading.calls, tools), "exactCalls": matches(reading.calls, reference)}
     return {"falseCalls": reading.tried} if tools else {}
 
 
