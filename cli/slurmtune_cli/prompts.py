@@ -12,6 +12,7 @@ from slurmtune_trainer.data.conversation import Conversation, Document, Json, Pa
 from slurmtune_trainer.data.openai_rows import to_openai
 from slurmtune_trainer.data.sources import examples_of, rows_of
 from slurmtune_trainer.data.turns import asked_turn
+from slurmtune_trainer.errors import InputError
 from slurmtune_trainer.evaluate import bfcl
 from slurmtune_trainer.evaluate.accepted import is_accepted
 from slurmtune_trainer.evaluate.calls import Reading, judge

@@ -81,7 +81,7 @@ class Server:
             # Not the server's words: they often quote a part of the key.
             advice = "refuses the key in OPENAI_API_KEY" if self._key else "needs a key. Set OPENAI_API_KEY"
             return InputError("KeyRefused", f"{self._url} {advice} (HTTP {status}).")
-        if status == 404 or "model" in words.lower():
+        if status == 404 or "model" in words.lower() or self._model in words:
             models = self._models()
             if models and self._model not in models:
                 served = f"It lists {', '.join(models[:10])}{', ...' * (len(models) > 10)}"

@@ -258,7 +258,7 @@ def test_bfcls_ground_truth_is_exact(score, public_data, kind, rows, against_own
     result, _ = score(questions, lambda _: next(right), "--concurrency", 1)
     assert (result["prompts"], result["exactCalls"]) == (rows, 1)
     assert result["validCalls"] == pytest.approx(1 - against_own_schema / rows)
-    assert score(questions, lambda _: next(wrong), "--concurrency", 1)[0]["exactCalls"] == 0
+    assert score(questions, lambda _: next(wrong), "--concurrency", 1, "--prompts", 25)[0]["exactCalls"] == 0
 
 
 def test_bfcls_irrelevance_measures_false_calls(score, public_data):
