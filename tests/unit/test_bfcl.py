@@ -75,6 +75,7 @@ MISTAKES = {
     "code as an answer": ({}, [ANSWER | {"ground_truth": ["draw(2)"]}], "must have the shape"),
     "several turns": ({"question": QUESTION["question"] * 2}, [ANSWER], "multi-turn"),
     "no messages": ({"question": [["Draw it."]]}, [ANSWER], "row 7: question must list messages"),
+    "an unknown role": ({"question": [[{"role": "User", "content": "Hi"}]]}, [ANSWER], "row 7: a role must be"),
     "a nameless tool": ({"function": [{}]}, [ANSWER], "row 7: a tool has no name"),
 }
 

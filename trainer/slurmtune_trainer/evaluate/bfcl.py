@@ -58,6 +58,9 @@ def _messages(row: Json) -> list[Json]:
         turns = turns[0]
     if not turns or not all(isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in turns):
         raise MalformedRowError("question must list messages, each with a role and content")
+    # A chat template may drop a role that it does not know, and say nothing.
+    if any(turn["role"] not in ("system", "user", "assistant", "tool") for turn in turns):
+        raise MalformedRowError("a role must be system, user, assistant or tool")
     return list(turns)
 
 
