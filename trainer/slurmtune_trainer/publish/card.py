@@ -18,6 +18,8 @@ def render_card(story: Story, kind: Literal["adapter", "model"]) -> str:
     sources = [f"[{_plain(source)}](https://huggingface.co/datasets/{source})" for source in _hub_datasets(story)]
     if others := sum(not is_hub_id(dataset.source) for dataset in story.recipe.datasets):
         sources.append(f"{others} source{'s' if others > 1 else ''} not on the Hub")
+    variables = story.recipe.model.chat_template_kwargs
+    switches = {name: value for name, value in variables.items() if _is_switch(name, value)}
     return environment.get_template("card.md.jinja").render(
         story=story,
         recipe=story.recipe,
@@ -28,7 +30,8 @@ def render_card(story: Story, kind: Literal["adapter", "model"]) -> str:
         else "a base model that is not on the Hub",
         base_on_hub=on_hub,
         sources=sources,
-        template_arguments="".join(_argument(*item) for item in story.recipe.model.chat_template_kwargs.items()),
+        template_arguments="".join(f", {name}={value!r}" for name, value in switches.items()),
+        withheld=[name for name in variables if name not in switches],
         comparisons=facts.comparisons(story.scores),
         settings=facts.settings(story),
     )
@@ -51,9 +54,9 @@ def _metadata(story: Story, kind: str) -> ModelCardData:
     )
 
 
-def _argument(name: str, value: object) -> str:
-    """A template variable as Python source: prompts must be rendered as they were in training."""
-    return f", {name}={value!r}" if name.isidentifier() and not keyword.iskeyword(name) else f", **{ {name: value}!r}"
+def _is_switch(name: str, value: object) -> bool:
+    """A template variable such as enable_thinking, rather than one that holds the user's own text."""
+    return name.isidentifier() and not keyword.iskeyword(name) and bool(re.fullmatch(r"[\w.-]{0,32}", str(value)))
 
 
 def _plain(text: str) -> str:

@@ -54,9 +54,9 @@ def loss_curves(trained: Trained | None) -> Curves | None:
 
 
 def _round_unit(span: float) -> float:
-    """1, 2 or 5 times a power of ten, that cuts the span into at most five parts."""
-    power = 10.0 ** math.floor(math.log10(span / 5))
-    return next((factor * power for factor in (1, 2, 5) if span <= 5 * factor * power), 10 * power)
+    """1, 2 or 5 times a power of ten, that cuts the span into at most six parts."""
+    power = 10.0 ** math.floor(math.log10(span / 6))
+    return next((factor * power for factor in (1, 2, 5) if span <= 6 * factor * power), 10 * power)
 
 
 def bar(estimate: Estimate, within: Comparison) -> tuple[float, float, float]:

@@ -1,7 +1,6 @@
 """Pushing a result to the Hugging Face Hub, and finding out beforehand whether the token allows it."""
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -25,7 +24,7 @@ BEAT_SECONDS = 5.0
 ANSWER_SECONDS = 120.0
 SLOWEST_BYTES_PER_SECOND = 250_000
 _ADVICE = "Set HF_TOKEN in env to a token with write access"
-# Whatever else stands in the repository stays, but old weights would be loaded in place of the new ones.
+# Whatever else stands in the repository stays, but these would be loaded in place of a new model's weights.
 _OLD_WEIGHTS = ["adapter_config.json", "adapter_model.safetensors", "model.safetensors*", "model-*-of-*.safetensors"]
 
 
@@ -39,13 +38,12 @@ def check_token(target: HubTarget) -> None:
 def push(folder: Path, target: HubTarget, message: str, beat: Callable[[], None]) -> None:
     api = _client(target)
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    replaced = None if (folder / "adapter_config.json").exists() else _OLD_WEIGHTS
 
     def upload() -> None:
         with _hub_errors(target):
             api.create_repo(target.repo, private=target.private, exist_ok=True)
-            api.upload_folder(
-                repo_id=target.repo, folder_path=folder, commit_message=message, delete_patterns=_OLD_WEIGHTS
-            )
+            api.upload_folder(repo_id=target.repo, folder_path=folder, commit_message=message, delete_patterns=replaced)
 
     _within(5 * ANSWER_SECONDS + size / SLOWEST_BYTES_PER_SECOND, upload, beat)
     log.info("Pushed %s to the Hub as %s", folder, target.repo)
@@ -56,7 +54,7 @@ def _client(target: HubTarget) -> HfApi:
         raise InputError("HubTokenMissing", f"output.hub needs a token to push to {target.repo}. {_ADVICE}.")
     if not (token.isascii() and token.isprintable()):
         raise InputError("HubTokenInvalid", f"HF_TOKEN holds characters that no token has. {_ADVICE}.")
-    return HfApi(endpoint=os.getenv("HF_ENDPOINT", "").rstrip("/") or None, token=token)
+    return HfApi(token=token)
 
 
 def _check_access(api: HfApi, target: HubTarget) -> None:

@@ -28,7 +28,8 @@ class Backend(ABC):
     """An open run in one tracker. Any method may fail or hang."""
 
     @staticmethod
-    def check() -> None:  # noqa: B027
+    @abstractmethod
+    def check() -> None:
         """Raise InputError if the environment lacks what this tracker needs."""
 
     @abstractmethod

@@ -20,6 +20,14 @@ log = logging.getLogger(__name__)
 
 KEY_TAG = "slurmtune.key"
 CHECK_SECONDS = 20.0
+_REFUSALS = (
+    "UNAUTHENTICATED",
+    "CUSTOMER_UNAUTHORIZED",
+    "PERMISSION_DENIED",
+    "NOT_FOUND",
+    "ENDPOINT_NOT_FOUND",
+    "RESOURCE_DOES_NOT_EXIST",
+)
 
 
 class MLflow(Backend):
@@ -48,7 +56,7 @@ class MLflow(Backend):
         asking.join(CHECK_SECONDS)
         if errors and isinstance(errors[0], InputError):
             raise errors[0]
-        if errors and isinstance(errors[0], MlflowException) and errors[0].get_http_status_code() in (401, 403, 404):
+        if errors and isinstance(errors[0], MlflowException) and errors[0].error_code in _REFUSALS:
             raise _unusable(f"it refuses. Check the MLFLOW_ variables in env: {describe(errors[0])}")
         if errors or asking.is_alive():
             log.warning("MLflow does not answer now. Training goes ahead, and tries it again.")
@@ -61,12 +69,12 @@ class MLflow(Backend):
         found = client.search_runs([experiment], f"tags.`{KEY_TAG}` = '{key}'", max_results=1)
         opened = found[0] if found else client.create_run(experiment, tags={KEY_TAG: key}, run_name=run.name)
         self._id = opened.info.run_id
-        latest = opened.data.to_proto().metrics  # type: ignore[no-untyped-call]
+        latest = opened.data.to_proto().metrics
         self._last_steps: dict[str, int] = {metric.key: metric.step for metric in latest}
         client.update_run(self._id, status="RUNNING")
         # MLflow refuses a second value for a parameter.
         new = {name: value for name, value in _flattened(run.config) if name not in opened.data.params}
-        client.log_batch(self._id, params=[Param(*item) for item in new.items()], synchronous=True)  # type: ignore[no-untyped-call]
+        client.log_batch(self._id, params=[Param(*item) for item in new.items()], synchronous=True)
 
     def holds(self, step: int, name: str) -> bool:
         return step <= self._last_steps.get(name, -1)

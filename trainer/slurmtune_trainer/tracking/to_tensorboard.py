@@ -2,14 +2,18 @@
 
 import time
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
+from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-untyped]
+from tensorboard.summary.writer.event_file_writer import EventFileWriter  # type: ignore[import-untyped]
 
 from slurmtune_trainer.tracking.backend import Backend, Entry, TrackedRun
 
 
 class TensorBoard(Backend):
+    @staticmethod
+    def check() -> None:
+        """It needs only the run's folder."""
+
     def __init__(self, run: TrackedRun) -> None:
         self._writer = EventFileWriter(str(run.folder / "tensorboard"))
         if run.first_step is not None:

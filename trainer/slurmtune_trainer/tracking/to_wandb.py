@@ -48,8 +48,12 @@ class WeightsAndBiases(Backend):
         self._run.define_metric("*", step_metric=AXIS)
         # Offline, no server tells how far earlier jobs came.
         self._mark = run.folder / "wandb" / f"{self._run.id}.next-step" if self._run.offline else None
-        self._next = int(self._mark.read_text()) if self._mark and self._mark.exists() else self._run.step
-        if not self._run.offline:
+        self._trains = run.first_step is not None
+        if self._mark:
+            self._next = int(self._mark.read_text()) if self._mark.exists() else 0
+        else:
+            # Not run.step, which can still be 0 just after a resume.
+            self._next = int(self._run.summary.get(AXIS, -1)) + 1  # type: ignore[no-untyped-call]
             log.info("Tracking at %s", self._run.url)
 
     def holds(self, step: int, name: str) -> bool:
@@ -57,7 +61,8 @@ class WeightsAndBiases(Backend):
 
     def write(self, entries: list[Entry]) -> None:
         for entry in entries:
-            self._run.log({**entry.values, AXIS: entry.step}, step=max(entry.step, self._next))
+            step = max(entry.step, self._next) if self._trains or self._mark else None
+            self._run.log({**entry.values, AXIS: entry.step}, step=step)
         if self._mark:
             write_text(self._mark, str(max(entries[-1].step, self._next) + 1))
 

@@ -1,0 +1,150 @@
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import slurmtune_trainer
+from slurmtune_api.aftermath import GateRule
+from slurmtune_trainer.publish.chart import MOST_POINTS, loss_curves
+from slurmtune_trainer.publish.facts import comparisons
+from slurmtune_trainer.publish.report import render_report
+from slurmtune_trainer.records import Answer, Attempt, Trained
+from support.story import answers, recipe, story, trained
+
+HOSTILE = "</pre></title></style>\"'><script>document.title='ran'</script><img src=x><marquee>{{ 7 * 7 }}&amp;"
+BROWSER_FLAGS = (
+    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+    "--disable-component-update --disable-sync"
+)
+# The report forbids scripts, so a page around it measures it, at the width of a phone.
+PROBE = """<meta charset=utf-8><iframe width=360 height=800 srcdoc="{page}" onload="
+  const page = this.contentDocument, all = selector => [...page.querySelectorAll(selector)];
+  all('details').forEach(details => details.open = true);
+  const script = page.createElement('script');
+  script.textContent = 'document.title = 1';
+  page.head.append(script);
+  script.remove();
+  document.body.textContent = JSON.stringify({{
+    title: page.title,
+    tags: all('*').map(element => element.localName),
+    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    answers: all('.example pre').map(element => element.textContent),
+    curve: all('polyline.training')[0].getBoundingClientRect().width,
+    requests: this.contentWindow.performance.getEntriesByType('resource').length,
+  }})"></iframe>"""
+
+
+def words(section, **changes):
+    found = re.search(rf'<section id="{section}".*?</section>', render_report(story(**changes)), re.DOTALL)
+    return found and " ".join(html.unescape(re.sub("<[^>]*>", " ", found[0])).split())
+
+
+def in_browser(page, folder):
+    browser = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not browser:
+        (pytest.fail if os.getenv("CI") else pytest.skip)("chromium is not on PATH")
+    (folder / "probe.html").write_text(PROBE.format(page=html.escape(page)), encoding="utf-8")
+    flags = [*BROWSER_FLAGS.split(), f"--user-data-dir={folder}/profile", *["--no-sandbox"] * (os.geteuid() == 0)]
+    command = [browser, *flags, "--dump-dom", (folder / "probe.html").as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    return json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
+
+
+def test_in_a_browser_hostile_text_stays_text_and_fits_a_phone(tmp_path):
+    text = HOSTILE + "w" * 300
+    said = Answer(prompt=text, asked=text, reference=text, answer=text, right=False, capped=True)
+    spec = recipe(
+        model={"source": f"/{text}", "chatTemplateKwargs": {text: text}},
+        datasets=[{"source": f"/{text}", "columns": {text: HOSTILE}}],
+        lora={"targets": [HOSTILE], "overrides": {text: text}},
+    )
+    page = render_report(story(name=text, fingerprint=text, base_model=text, recipe=spec, answers=[(said, said)]))
+    seen = in_browser(page, tmp_path)
+    assert seen["title"] == f"{text} · slurmtune report"
+    assert not {"script", "img", "marquee"} & set(seen["tags"])
+    assert seen["answers"] == [text] * 4
+    assert (seen["overflow"], seen["requests"]) == (0, 0)
+    assert seen["curve"] > 200
+
+
+def test_the_verdict_follows_the_gate():
+    assert words("verdict").startswith("Passed the gate ✓ validCalls at least 0.75")
+    failed = words("verdict", gate=[GateRule(metric="validCalls", min=0.9), GateRule(metric="loss", max=1)])
+    assert failed.startswith("Failed the gate")
+    assert "✗ validCalls is 0.8, under the minimum of 0.9 ✓ loss at most 1" in failed
+    assert "could not be measured" in words("verdict", scores=None)
+    assert "not judged" in words("verdict", gate=[])
+
+
+def test_scores_come_with_their_direction_and_uncertainty():
+    trends = {row.metric: row.trend for row in comparisons(story().scores)}
+    assert [trends[metric] for metric in ("loss", "validCalls", "falseCalls", "chatLoss")] == [
+        *("better", "better", "worse", "unclear")
+    ]
+    assert "n = 170 base 10.0% 9.6% to 11.1% tuned 70.0% 67.2% to 71.7%" in words("scores")
+    assert "7 of the base model, 1 of the tuned one" in words("scores")
+
+
+def test_cost_adds_up_and_needs_a_price():
+    assert "train time limit 2026-09-21 14:23 1 h 30 min 8 12.00 30.00" in words("cost")
+    assert words("cost").endswith("20.50 51.25")
+    unpriced = words("cost", attempts=[Attempt(stage="train", started=0, seconds=1800, gpus=2)])
+    assert unpriced.endswith("GPU hours train wrote this report 1970-01-01 00:00 30 min 2 1.00 In all 30 min 1.00")
+
+
+def test_answers_are_grouped_and_bounded():
+    many = [answers("x" * 50_000, *rights) for rights in [(False, True)] * 300 + [(True, False)] + [(True, True)] * 99]
+    assert re.findall(r"(?:Fixed|Broken|Others) \d+(?: of \d+)?", words("answers", answers=many)) == [
+        *("Fixed 25 of 300", "Broken 1", "Others 10 of 99")
+    ]
+    assert len(render_report(story(answers=many))) < 1_000_000
+
+
+def test_a_run_with_nothing_to_show_has_a_report():
+    bare = {"trained": None, "scores": None, "answers": [], "gate": [], "attempts": []}
+    assert [words(section, **bare) for section in ("curves", "answers", "cost")] == [None] * 3
+    assert "nothing was scored" in words("scores", **bare)
+
+
+def test_a_signed_url_loses_its_secrets_and_broken_unicode_can_be_saved():
+    spec = recipe(datasets=[{"source": "https://me:hunter2@data.example/rows.jsonl?signature=hunter2"}])
+    page = render_report(story(recipe=spec, name="half \ud83d")).encode()
+    assert b"https://data.example/rows.jsonl" in page
+    assert b"hunter2" not in page
+
+
+@pytest.mark.parametrize("run", [*map(trained, (1, 2, 301, 100_000)), Trained(losses=[0, 0])], ids=range(5))
+def test_curves_of_any_length_stay_inside_the_plot(run):
+    curves = loss_curves(run)
+    assert 1 <= len(curves.training) <= MOST_POINTS
+    assert all(0 <= place <= 100 for point in curves.training + curves.spread + curves.holdout for place in point)
+    assert 2 <= len(curves.step_ticks) <= 7
+
+
+def test_thinning_keeps_a_spike():
+    curves = loss_curves(Trained(losses=[1] * 50_000 + [10] + [1] * 49_999))
+    assert min(y for _, y in curves.spread) == curves.loss_ticks["10"]
+
+
+def test_it_renders_from_a_zip_without_torch(tmp_path):
+    package = Path(slurmtune_trainer.__file__).parent
+    with zipfile.ZipFile(tmp_path / "code.zip", "w") as archive:
+        for path in [*package.rglob("*.py"), *package.rglob("*.jinja")]:
+            archive.write(path, path.relative_to(package.parent))
+    program = """
+import sys
+from slurmtune_trainer import tracking
+from slurmtune_trainer.publish import card, push, report
+from support.story import story
+assert "code.zip" in report.__file__ and not {"torch", "transformers", "wandb", "mlflow"} & set(sys.modules)
+print(report.render_report(story()).count("Passed the gate"), card.render_card(story(), "model").count("## Use"))
+"""
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path}/code.zip:{Path(__file__).parents[1]}"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "1 1\n"
