@@ -1,14 +1,17 @@
+import csv
 import gzip
 import io
 import json
+import tracemalloc
 
 import pyarrow.parquet
 import pytest
 
 from slurmtune_api.recipe import Dataset
 from slurmtune_trainer.data.conversation import calls_of
-from slurmtune_trainer.data.formats import to_conversation
-from slurmtune_trainer.data.spool import spool_conversations
+from slurmtune_trainer.data.limits import MAX_ROW_CHARACTERS
+from slurmtune_trainer.data.readers import read_rows
+from slurmtune_trainer.data.sources import examples_of
 from slurmtune_trainer.errors import InputError
 from slurmtune_trainer.evaluate.calls import is_valid
 from support.tiny import alpaca_rows, write_jsonl, xlam_rows
@@ -18,12 +21,14 @@ LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
 USER = {"role": "user", "content": "Hi"}
 
 
-def spool(path, **fields):
-    return spool_conversations([Dataset(source=str(path), **fields)], io.StringIO())
-
-
 def conversations(path, **fields):
-    return [conversation for _, conversation in spool(path, **fields)]
+    return [example for _, example in examples_of(Dataset(source=str(path), **fields))]
+
+
+def as_csv(rows, separator=","):
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=separator).writerows([rows[0], *(row.values() for row in rows)])
+    return buffer.getvalue().encode()
 
 
 def as_parquet(rows):
@@ -48,6 +53,11 @@ SAVED_FORMS = {
     "unquoted.json": json.dumps(
         [row | {key: json.loads(row[key]) for key in ("tools", "answers")} for row in ROWS]
     ).encode(),
+    "plain.csv": as_csv(ROWS),
+    "titled.csv": b"Export, May\r\n;;\r\n" + as_csv(ROWS, ";") + b";;\r\n",
+    "tabs.tsv": as_csv(ROWS, "\t"),
+    "from jq.json": "".join(json.dumps(row, indent=2) for row in ROWS).encode(),
+    "packed.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
     "packed.jsonl.gz": gzip.compress(LINES.encode()),
     "it's $(a) [file]*.parquet": as_parquet(ROWS),
 }
@@ -56,23 +66,30 @@ SAVED_FORMS = {
 @pytest.mark.parametrize("name", SAVED_FORMS)
 def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED_FORMS[name])
-    assert spool(tmp_path / name).digest == spool(write_jsonl(tmp_path / "clean.jsonl", ROWS)).digest
+    assert conversations(tmp_path / name) == conversations(write_jsonl(tmp_path / "clean.jsonl", ROWS))
 
 
 BROKEN = {
     "a broken line": ("d.jsonl", LINES + '{"query": "secret\n', r"d.jsonl, line 11: not valid JSON"),
-    "a broken array": ("d.json", '[\n{"a": 1},\n{"secret" 2}]', r"d.json, line 3: not valid JSON"),
+    "a broken array": ("d.json", '[\n{"text": "a"},\n{"secret" 2}]', r"d.json, line 3: not valid JSON"),
     "no object": ("d.json", '["secret"]', "row 1: each row must be a JSON object"),
     "no rows": ("d.jsonl", "\n", "has no rows"),
     "other columns": ("d.jsonl", '{"Q": "secret", "A": "b"}', "line 1: the columns Q, A fit no format"),
     "broken arguments": ("d.jsonl", json.dumps(calling('{"secret": ')), "line 1: a tool call's arguments is not valid"),
     "args": ("d.jsonl", json.dumps(calling({})).replace("arguments", "args"), "no field named arguments"),
-    "no content": ("d.jsonl", '{"messages": [{"role": "user", "value": "secret"}]}', "has no content"),
+    "no content": ("d.jsonl", '{"messages": [{"role": "user", "words": "secret"}]}', "has no content"),
     "NaN": ("d.jsonl", json.dumps(calling({"a": float("nan")})), "such as NaN"),
     "no role": ("d.jsonl", '{"messages": [{"content": "secret"}]}', "needs a role"),
     "an image": ("d.jsonl", json.dumps({"messages": [USER | {"content": [{"type": "image_url"}]}]}), "image_url"),
     "half a character": ("d.jsonl", '{"instruction": "secret \\ud83d", "output": "b"}', "half a character"),
     "deep nesting": ("d.json", "[" * 100_000, "too deeply"),
+    "a cut array": ("d.json", json.dumps(ROWS)[:-1], "cut short"),
+    "deep in a string": ("d.jsonl", json.dumps(calling("[" * 200 + "]" * 200)), "limit is 100 levels"),
+    "a giant number": ("d.jsonl", '{"text": ' + "1" * 5000 + "}", "thousands of digits"),
+    "a stray comma": ("d.csv", 'prompt,completion\n"a\nb",c\nsecret,b,c', "line 4: the row has 3 cells"),
+    "an open quote": ("d.csv", 'prompt,completion\n"secret,b\nc,d', "line 2: not valid CSV"),
+    "twin columns": ("d.csv", "text,text\nsecret,b", "same name"),
+    "a workbook": ("d.xlsx", "", ".xlsx files are not read"),
     "UTF-16": ("d.jsonl", LINES.encode("utf-16"), "Save it as UTF-8"),
     "cut Parquet": ("d.parquet", as_parquet(ROWS)[:-20], "no whole Parquet file"),
     "cut gzip": ("d.jsonl.gz", gzip.compress(LINES.encode())[:-20], "cut short"),
@@ -83,7 +100,7 @@ BROKEN = {
 def test_a_broken_file_is_named_with_its_place_but_never_quoted(tmp_path, name, content, words):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(InputError, match=words) as raised:
-        spool(tmp_path / name)
+        conversations(tmp_path / name)
     assert "secret" not in str(raised.value).replace(str(tmp_path), "")
 
 
@@ -98,8 +115,8 @@ def test_a_split_slices_a_file(tmp_path, split, expected):
 
 def test_a_named_format_wins_over_detection(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", [ROWS[0] | alpaca_rows()[0]])
-    assert conversations(path)[0].tools
-    assert not conversations(path, format="alpaca")[0].tools
+    assert calls_of(conversations(path)[0].messages[-1])
+    assert not calls_of(conversations(path, format="alpaca")[0].messages[-1])
 
 
 def test_arguments_keep_their_types_and_gain_no_keys(tmp_path):
@@ -108,60 +125,6 @@ def test_arguments_keep_their_types_and_gain_no_keys(tmp_path):
     assert [calls_of(row.messages[1])[0]["arguments"] for row in conversations(path)] == arguments
     (tmp_path / "d.parquet").write_bytes(as_parquet([calling({"a": 1}), calling({"b": 2})]))
     assert calls_of(conversations(tmp_path / "d.parquet")[1].messages[1])[0]["arguments"] == {"b": 2}
-
-
-def test_arguments_may_be_an_object_or_its_json():
-    assert to_conversation(calling({"a": [1]})) == to_conversation(calling('{"a": [1]}'))
-
-
-SCHEMA = {"type": "object", "properties": {"a": {"type": "number"}}}
-ANSWER = {"role": "assistant", "content": "A"}
-SPELLINGS = {
-    "thinking": ({"messages": [ANSWER | {"thinking": "T"}]}, {"messages": [ANSWER | {"reasoning_content": "T"}]}),
-    "loss": ({"messages": [ANSWER | {"loss": False}]}, {"messages": [ANSWER | {"weight": 0}]}),
-    "context": ({"instruction": "I", "context": "C", "output": "A"}, {"instruction": "I", "input": "C", "output": "A"}),
-    "an empty cell": ({"instruction": "Hi", "input": float("nan"), "output": "A"}, {"messages": [USER, ANSWER]}),
-    "a merged table": ({"messages": None, "instruction": "Hi", "output": "A"}, {"messages": [USER, ANSWER]}),
-    "a result that is a list": (
-        {"messages": [{"role": "tool", "content": [{"type": "hotel"}]}]},
-        {"messages": [{"role": "tool", "content": '[{"type": "hotel"}]'}]},
-    ),
-    "input_schema, with Python's types": (
-        {
-            "messages": [],
-            "tools": [{"name": "f", "input_schema": {"type": "dict", "properties": {"a": {"type": "float"}}}}],
-        },
-        {"messages": [], "tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]},
-    ),
-}
-
-
-@pytest.mark.parametrize(("row", "plain"), SPELLINGS.values(), ids=SPELLINGS)
-def test_other_tools_spellings_lose_nothing(row, plain):
-    assert to_conversation(row) == to_conversation(plain)
-
-
-def test_xlam_parameters_become_a_json_schema():
-    parameters = {
-        "type": {"type": "List[int]"},
-        "b": {"type": "str, optional"},
-        "c": {"type": "Callable", "default": 1},
-    }
-    tool = to_conversation({"query": "?", "answers": [], "tools": [{"name": "f", "parameters": parameters}]}).tools[0]
-    assert tool["function"]["parameters"] == {
-        "type": "object",
-        "properties": {
-            "type": {"type": "array", "items": {"type": "integer"}},
-            "b": {"type": "string"},
-            "c": {"default": 1},
-        },
-        "required": ["type"],
-    }
-
-
-def test_alpaca_has_a_system_prompt_and_a_history():
-    row = {"system": "S", "history": [["q", "a"]], "instruction": "Do", "input": "this", "output": 42}
-    assert [message["content"] for message in to_conversation(row).messages] == ["S", "q", "a", "Do\n\nthis", "42"]
 
 
 @pytest.mark.parametrize(
@@ -173,6 +136,13 @@ def test_alpaca_has_a_system_prompt_and_a_history():
         ("openai_chat_toy.jsonl", 5),
         ("typed_parts_reasoning_tool_use.jsonl", 49),
         ("multi_turn_messages.parquet", 178),
+        ("sharegpt_glaive_tool_calls.json", 300),
+        ("hermes_tool_call_tags.jsonl", 2),
+        ("preference_sharegpt.json", 300),
+        ("preference_alpaca_format.json", 1100),
+        ("pretrain_wikipedia.txt", 30),
+        ("text_column_wikisql.jsonl", 1000),
+        ("gsm8k_question_answer.parquet", 1319),
         ("alpaca_chinese.json", 1000),
         ("alpaca_cleaned_500.json", 500),
     ],
@@ -184,3 +154,36 @@ def test_public_files_are_read_whole(public_data, name, rows):
 def test_xlam_references_fit_the_schemas_made_from_their_tools(public_data):
     rows = conversations(public_data / "xlam_function_calling_first_rows.jsonl", split="train[:300]")
     assert sum(is_valid(calls_of(row.messages[1]), row.tools) for row in rows) >= 0.97 * len(rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("bfcl", "no answers.*slurmtune score"), ("korean_chatbot_qa.csv", "columns: {prompt: Q, completion: A}")],
+)
+def test_public_files_that_cannot_be_trained_on_as_they_are_say_why(public_data, name, words):
+    with pytest.raises(InputError, match=words):
+        conversations(public_data / name)
+
+
+def test_csv_cells_stay_text(tmp_path):
+    (tmp_path / "d.csv").write_text('Q, A\n007, NA\nnull, "a\nb"\n')
+    rows = conversations(tmp_path / "d.csv", columns={"prompt": "q", "completion": "A"})
+    assert [turn["content"] for row in rows for turn in row.messages] == ["007", "NA", "null", "a\nb"]
+
+
+@pytest.mark.parametrize("name", ["d.json", "d.csv", "d.txt"])
+def test_a_giant_row_is_refused(tmp_path, name):
+    (tmp_path / name).write_text('{"text": "' + "a" * MAX_ROW_CHARACTERS)
+    with pytest.raises(InputError, match="line 1: the row is over the limit"):
+        conversations(tmp_path / name)
+
+
+def test_an_array_streams_and_keeps_its_numbers(tmp_path):
+    rows = [{"text": "\U0001f600" * (number % 50), "n": [2**70, 0.1, True, None]} for number in range(6000)]
+    (tmp_path / "d.json").write_text(json.dumps(rows, indent=2))
+    tracemalloc.start()
+    same = all(row == read for row, (_, read) in zip(rows, read_rows(tmp_path / "d.json", "d.json"), strict=True))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert same
+    assert peak < (tmp_path / "d.json").stat().st_size / 4

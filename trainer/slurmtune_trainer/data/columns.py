@@ -85,8 +85,9 @@ def misfit(given: Json, wanted: str | None, needs: tuple[str, ...]) -> ColumnsEr
     if wrappers := [name for name in lists if name not in chats and KNOWN_NAMES & lists[name].keys()]:
         return ColumnsError(f"{problem}. If the rows are inside {wrappers[0][:30]}, save that list as the whole file")
     texts = [name for name, value in given.items() if isinstance(value, str) and not _is_id(name)]
-    needs = needs or (("messages",) if chats else ("text",) if len(texts) == 1 else ("prompt", "completion"))
     row = lower_case_keys(given)
+    is_text = len(texts) == 1 and not (has(row, "prompt") or has(row, "completion"))
+    needs = needs or (("messages",) if chats else ("text",) if is_text else ("prompt", "completion"))
     used = {name for column in needs for name in (column, *ALIASES[column])}
     spare = iter(name[:30] for name in chats + texts if name.strip().lower() not in used)
     guess = {column: next(spare, "COLUMN") for column in needs if not has(row, column)}

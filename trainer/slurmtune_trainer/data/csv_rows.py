@@ -21,7 +21,9 @@ def csv_rows(file: IO[str], name: str, known_columns: Collection[str]) -> Iterat
     try:
         top = list(islice(lines, _HEADER_WITHIN_LINES))
         above, separator = _find_header(top, known_columns, "\t" if ".tsv" in name.lower()[-8:] else ",")
-        reader = csv.reader(chain(top[above:], lines), delimiter=separator, strict=True)
+        # Elsewhere a cell's first space is kept: a completion may need it.
+        spaced = bool(top) and f"{separator} " in top[above]
+        reader = csv.reader(chain(top[above:], lines), delimiter=separator, strict=True, skipinitialspace=spaced)
         header: list[str] = []
         line += above
         for cells in reader:

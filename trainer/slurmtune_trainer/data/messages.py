@@ -25,7 +25,7 @@ def read_messages(value: Any, field: str) -> list[Json]:
     for given in map(lower_case_keys, objects(value, field)):
         refuse_media(given, "a message")
         role = str(given.get("role", given.get("from"))).strip().lower()
-        content = given.get("content", given.get("value"))
+        content: Any = given.get("content", given.get("value"))
         if role not in _ROLES:
             raise MalformedRowError("each message needs a role: system, user, assistant or tool")
         if content is None and _ROLES[role] != "assistant":

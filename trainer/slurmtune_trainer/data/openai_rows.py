@@ -34,10 +34,10 @@ def _linked(given: list[Json]) -> list[Json]:
             message["tool_calls"] = [_call(call, call.get("id") or next(new_ids)) for call in calls]
             waiting = list(message["tool_calls"])
         elif message["role"] == "tool":
-            call = _take_answered(waiting, message) if waiting else {"id": next(new_ids)}
-            if call["id"] not in taken:
-                call["id"] = message.get("tool_call_id", call["id"])
-            message.setdefault("tool_call_id", call["id"])
+            answered: Json = _take_answered(waiting, message) if waiting else {"id": next(new_ids)}
+            if answered["id"] not in taken:
+                answered["id"] = message.get("tool_call_id", answered["id"])
+            message.setdefault("tool_call_id", answered["id"])
     return messages
 
 

@@ -19,7 +19,7 @@ _Parts = tuple[list[Json], list[Json], list[Json]]
 
 def read_pair(row: Json) -> Pair:
     if isinstance(request := row.get("input"), dict):  # OpenAI's
-        row = row | {"input": None} | {key: request[key] for key in ("messages", "tools") if key in request}
+        row = row | {"input": None, "prompt": request.get("messages"), "tools": request.get("tools", row.get("tools"))}
     prompt, chosen, rejected = _parts(row)
     if not (chosen and rejected):
         raise MalformedRowError("chosen and rejected must each hold an answer")
@@ -67,7 +67,7 @@ def _split_messages(chosen: list[Json], rejected: list[Json]) -> _Parts:
 
 def _split_texts(chosen: str, rejected: str) -> _Parts:
     """As TRL does, but never inside a word."""
-    shared = commonprefix([chosen, rejected])
+    shared = commonprefix([chosen, rejected])  # noqa: RUF071 (these are no paths)
     end = max(shared.rfind(" "), shared.rfind("\n"))
     end = end if end > 0 else len(shared)
     if not shared[:end].strip():

@@ -90,7 +90,7 @@ def _text_rows(file: IO[str], name: str) -> Iterator[PlacedRow]:
             check_size(len(line))
         except MalformedRowError as error:
             raise InputError("InvalidData", f"{error}. Split it into lines.", location=place) from error
-        yield place, {"text": line.removesuffix("\n")}
+        yield place, {"text": line.rstrip()}
 
 
 def _arrow_rows(file: IO[bytes], name: str, kind: str) -> Iterator[PlacedRow]:

@@ -17,6 +17,8 @@ from slurmtune_trainer.data.splits import files_of_split, may_hold_rows
 from slurmtune_trainer.errors import InputError, StageError, explain
 
 _TIMEOUT_SECONDS = 60
+_HTTP_ERRORS = (OSError, HTTPException, ValueError)
+_S3_ERRORS = (Exception,)  # botocore's share no narrower base
 
 
 def public_name(source: str) -> str:
@@ -64,7 +66,7 @@ def _get(url: str) -> HTTPResponse:
 
 
 def s3_files(url: str, split: str) -> list[DataFile]:
-    import fsspec
+    import fsspec  # type: ignore[import-untyped]
 
     name = public_name(url)
     if name != url:
@@ -74,7 +76,7 @@ def s3_files(url: str, split: str) -> list[DataFile]:
     except ImportError as error:
         raise InputError("PackageMissing", f"{name} needs s3fs. Install it where the job runs.") from error
     key = url.removeprefix("s3://").rstrip("/")
-    with _download_errors(name, Exception):
+    with _download_errors(name, _S3_ERRORS):
         if store.isdir(key):
             inside = [path.lstrip("/").removeprefix(f"{key}/") for path in store.find(key)]
             keys = [f"{key}/{path}" for path in files_of_split(name, inside, split)]
@@ -89,11 +91,11 @@ def _s3_file(store: Any, key: str) -> DataFile:
     name = f"s3://{key}"
 
     def version() -> str:
-        with _download_errors(name, Exception):
+        with _download_errors(name, _S3_ERRORS):
             return str(store.ukey(key))
 
     def fetch(scratch: Path) -> Path:
-        with _download_errors(name, Exception):
+        with _download_errors(name, _S3_ERRORS):
             store.get_file(key, str(scratch))
         return scratch
 
@@ -101,11 +103,11 @@ def _s3_file(store: Any, key: str) -> DataFile:
 
 
 @contextmanager
-def _download_errors(name: str, *others: type[Exception]) -> Iterator[None]:
+def _download_errors(name: str, caught: tuple[type[Exception], ...] = _HTTP_ERRORS) -> Iterator[None]:
     """The library's own words and traceback are left out, since they may hold the whole URL."""
     try:
         yield
-    except (OSError, HTTPException, ValueError, *others) as error:
+    except caught as error:
         if explain(error):
             raise
         raise _failure(name, error) from None
