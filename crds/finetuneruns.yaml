@@ -77,25 +77,39 @@ spec:
             - model
             - datasets
             type: object
+            x-kubernetes-validations:
+            - message: 'model.fromScratch needs method full: an adapter cannot train random weights'
+              rule: "!has(self.method) || self.method == 'full' || !has(self.model.fromScratch) || !self.model.fromScratch"
+            - message: resources.strategy fsdp works with neither qlora nor adamw8bit
+              rule: "!(has(self.resources) && has(self.resources.strategy) && self.resources.strategy == 'fsdp') || !((has(self.method) && self.method == 'qlora') || (has(self.training) && has(self.training.optimizer) && self.training.optimizer == 'adamw8bit'))"
+            - message: 'task evaluate scores on datasets and pushes nothing: leave out evaluation.datasets and output.hub'
+              rule: "!(has(self.task) && self.task == 'evaluate') || !((has(self.output) && has(self.output.hub)) || (has(self.evaluation) && has(self.evaluation.datasets) && self.evaluation.datasets.size() > 0))"
             properties:
               task:
-                description: 'What to learn. sft: supervised fine-tuning, with the loss on answers only. Default: sft.'
+                description: 'sft: learn the answers. dpo: prefer the chosen answer of each pair. pretrain: learn all text, in packed blocks. evaluate: train nothing, and score on all rows. Default: sft.'
                 enum:
                 - sft
+                - dpo
+                - pretrain
+                - evaluate
                 type: string
               method:
-                description: 'What to train. lora: a low-rank adapter on frozen weights. Default: lora.'
+                description: 'lora: a low-rank adapter on frozen weights. qlora: the same on 4-bit weights. full: all weights. Default: lora, or full for pretrain and from scratch.'
                 enum:
                 - lora
+                - qlora
+                - full
                 type: string
               model:
                 description: The model to start from.
-                required:
-                - source
                 type: object
                 x-kubernetes-validations:
-                - message: revision applies to a Hub id, not to a path
-                  rule: "!has(self.revision) || !self.source.startsWith('/')"
+                - message: revision applies to a Hub id, not to a path or URL
+                  rule: "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))"
+                - message: set source or fromRun
+                  rule: has(self.source) || has(self.fromRun)
+                - message: set at most one of adapter, fromRun and fromScratch
+                  rule: '[has(self.adapter), has(self.fromRun), has(self.fromScratch) && self.fromScratch].filter(x, x).size() < 2'
                 properties:
                   source:
                     description: A Hugging Face Hub id, or the absolute path of a model's folder on the cluster.
@@ -109,10 +123,44 @@ spec:
                     maxLength: 255
                     minLength: 1
                     type: string
+                  adapter:
+                    description: A LoRA adapter of that model, as a Hub id or a path, to continue from or to score.
+                    maxLength: 1024
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                      rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
+                  fromRun:
+                    description: A run in this namespace. This one waits for it to succeed, then continues from its result, with its template and LoRA shape. That result is the DPO reference and scores.base.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: 'must be a Kubernetes name: lower-case letters, digits, - and .'
+                      rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                  tokenizer:
+                    description: "A Hub id or a folder to take the tokenizer from. Default: the adapter's if it has one, or the model's."
+                    maxLength: 1024
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                      rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
+                  chatTemplate:
+                    description: "A Hub id, a folder or a .jinja file to take the chat template from. Default: the tokenizer's, or a plain one."
+                    maxLength: 1024
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                      rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
                   chatTemplateKwargs:
                     description: Variables for the chat template, such as enable_thinking. Training and scoring both use them.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  fromScratch:
+                    description: "Start from random weights in the source's architecture. Default: false."
+                    type: boolean
+                  trustRemoteCode:
+                    description: 'Run the Python code that comes with the model. Default: false.'
+                    type: boolean
               datasets:
                 description: The data to train on. Rows of all sources are shuffled together.
                 items:
@@ -120,16 +168,16 @@ spec:
                   - source
                   type: object
                   x-kubernetes-validations:
-                  - message: revision applies to a Hub id, not to a path
-                    rule: "!has(self.revision) || !self.source.startsWith('/')"
+                  - message: revision applies to a Hub id, not to a path or URL
+                    rule: "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))"
                   properties:
                     source:
-                      description: A Hugging Face Hub id, or the absolute path of a JSON, JSON Lines or Parquet file on the cluster.
-                      maxLength: 1024
+                      description: A Hugging Face Hub id, an https or s3 URL, or the absolute path of a file, folder or glob on the cluster. Files are JSON, JSON Lines, CSV, Parquet or text.
+                      maxLength: 2048
                       type: string
                       x-kubernetes-validations:
-                      - message: must be a Hub id such as org/name, or an absolute path on the cluster
-                        rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
+                      - message: must be a Hub id such as org/name, an https or s3 URL, or an absolute path on the cluster
+                        rule: self.matches(r'^(/[^\x00-\x1f]*|(https?|s3)://[^\x00-\x1f]+|\w[\w.-]*(/\w[\w.-]*)?)$')
                     config:
                       description: Which configuration of a Hub data set to read.
                       maxLength: 255
@@ -152,17 +200,38 @@ spec:
                       enum:
                       - messages
                       - xlam
+                      - sharegpt
                       - alpaca
+                      - completion
+                      - preference
+                      - text
                       type: string
+                    columns:
+                      additionalProperties:
+                        maxLength: 255
+                        minLength: 1
+                        type: string
+                      description: 'For each column that the format needs, its name in this source, such as {prompt: Q, completion: A}.'
+                      maxProperties: 32
+                      type: object
+                    share:
+                      description: "This source's share of the training rows, reached by repeating or leaving out some. Default: by its size."
+                      exclusiveMinimum: true
+                      maximum: 1
+                      minimum: 0
+                      type: number
                 maxItems: 32
                 minItems: 1
                 type: array
+                x-kubernetes-validations:
+                - message: shares must add up to at most 1, and leave room for the sources that have none
+                  rule: 'self.map(d, has(d.share) ? double(d.share) : 0.0).sum() < (self.all(d, has(d.share)) ? 1.001 : 0.999)'
               data:
                 description: How rows become tokens, and which are held out.
                 type: object
                 properties:
                   maxLength:
-                    description: 'The most tokens in a row. A longer row is skipped and counted, never cut. Default: 4096.'
+                    description: 'The most tokens in a row. A longer row is skipped and counted, never cut. For pretrain, the block length. Default: 4096.'
                     maximum: 16777216
                     minimum: 8
                     type: integer
@@ -185,7 +254,7 @@ spec:
                     - json
                     type: string
               lora:
-                description: The adapter's shape.
+                description: The shape of a new adapter.
                 type: object
                 properties:
                   rank:
@@ -205,7 +274,7 @@ spec:
                     minimum: 0
                     type: number
                   targets:
-                    description: 'Names of the layers to adapt, such as q_proj. Default: all linear layers but the output head.'
+                    description: 'Names of the layers to adapt, such as q_proj. Default: all linear layers of the language model but its head.'
                     items:
                       maxLength: 128
                       minLength: 1
@@ -216,6 +285,15 @@ spec:
                     description: Any other field of PEFT's LoraConfig, such as use_rslora.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+              dpo:
+                description: Settings of the task dpo.
+                type: object
+                properties:
+                  beta:
+                    description: 'How closely the model is held to its reference. Higher is closer. Default: 0.1.'
+                    exclusiveMinimum: true
+                    minimum: 0
+                    type: number
               training:
                 description: The length of training, and the optimiser's settings.
                 type: object
@@ -240,7 +318,7 @@ spec:
                     minimum: 1
                     type: integer
                   learningRate:
-                    description: 'The peak learning rate. Default: 2e-4.'
+                    description: 'The peak learning rate. Default: 2e-4 for an adapter and 2e-5 for full tuning, a twentieth of that for dpo, and 3e-4 from scratch.'
                     exclusiveMinimum: true
                     minimum: 0
                     type: number
@@ -261,12 +339,18 @@ spec:
                     description: "AdamW's weight decay. Default: 0.0."
                     minimum: 0
                     type: number
+                  optimizer:
+                    description: 'adamw8bit keeps its moments in a quarter of the memory. Default: adamw.'
+                    enum:
+                    - adamw
+                    - adamw8bit
+                    type: string
                   maxGradNorm:
                     description: 'Gradients are clipped to this norm; 0 turns clipping off. Default: 1.0.'
                     minimum: 0
                     type: number
                   seed:
-                    description: "Decides the adapter's first weights, the order of the rows and dropout. Default: 42."
+                    description: 'Decides random first weights, the order of the rows and dropout. Default: 42.'
                     exclusiveMaximum: true
                     maximum: 2147483648
                     minimum: 0
@@ -314,6 +398,13 @@ spec:
                     maximum: 65536
                     minimum: 1
                     type: integer
+                  strategy:
+                    description: 'ddp: each GPU holds the whole model. fsdp: each holds a part. auto: ddp if that fits. Default: auto.'
+                    enum:
+                    - auto
+                    - ddp
+                    - fsdp
+                    type: string
               scheduling:
                 description: "Where in the cluster the jobs queue. Default: the profile's."
                 type: object
@@ -393,7 +484,7 @@ spec:
                     - message: must be a number of steps, or a duration such as 15m
                       rule: "type(self) == int ? self >= 1 : self.matches(r'^([1-9][0-9]{0,4}[dhms]([0-9]{1,4}[hms]){0,3})$')"
                   keep:
-                    description: 'How many checkpoints to keep. All are removed once the adapter is safe. Default: 2.'
+                    description: 'How many checkpoints to keep. All are removed once the result is safe. Default: 2.'
                     maximum: 1000
                     minimum: 1
                     type: integer
@@ -411,6 +502,16 @@ spec:
                 maximum: 100
                 minimum: 0
                 type: integer
+              tracking:
+                description: Where to send losses and scores. All attempts make one run there. Addresses and keys come from env.
+                items:
+                  enum:
+                  - tensorboard
+                  - wandb
+                  - mlflow
+                  type: string
+                maxItems: 3
+                type: array
               env:
                 description: Environment variables for the jobs, such as HF_TOKEN. They override the profile's.
                 items:
@@ -465,8 +566,69 @@ spec:
                 description: How the base and the tuned model are scored. An edit here scores again without training again.
                 type: object
                 properties:
+                  datasets:
+                    description: 'What to score on. Default: the held-out rows.'
+                    items:
+                      required:
+                      - source
+                      type: object
+                      x-kubernetes-validations:
+                      - message: revision applies to a Hub id, not to a path or URL
+                        rule: "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))"
+                      properties:
+                        source:
+                          description: A Hugging Face Hub id, an https or s3 URL, or the absolute path of a file, folder or glob on the cluster. Files are JSON, JSON Lines, CSV, Parquet or text.
+                          maxLength: 2048
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a Hub id such as org/name, an https or s3 URL, or an absolute path on the cluster
+                            rule: self.matches(r'^(/[^\x00-\x1f]*|(https?|s3)://[^\x00-\x1f]+|\w[\w.-]*(/\w[\w.-]*)?)$')
+                        config:
+                          description: Which configuration of a Hub data set to read.
+                          maxLength: 255
+                          minLength: 1
+                          type: string
+                        split:
+                          description: 'The split, with an optional slice of rows: train[:200], train[-10%:]. A file is the split train. Default: train.'
+                          maxLength: 128
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a split such as train, train[:200] or train[10%:]
+                            rule: self.matches(r'^([\w.-]+(\[(-?[0-9]+%?)?:(-?[0-9]+%?)?\])?)$')
+                        revision:
+                          description: 'A branch, tag or commit on the Hub. Default: main.'
+                          maxLength: 255
+                          minLength: 1
+                          type: string
+                        format:
+                          description: 'The shape of the rows. Default: detected from their columns.'
+                          enum:
+                          - messages
+                          - xlam
+                          - sharegpt
+                          - alpaca
+                          - completion
+                          - preference
+                          - text
+                          type: string
+                        columns:
+                          additionalProperties:
+                            maxLength: 255
+                            minLength: 1
+                            type: string
+                          description: 'For each column that the format needs, its name in this source, such as {prompt: Q, completion: A}.'
+                          maxProperties: 32
+                          type: object
+                        share:
+                          description: "This source's share of the training rows, reached by repeating or leaving out some. Default: by its size."
+                          exclusiveMinimum: true
+                          maximum: 1
+                          minimum: 0
+                          type: number
+                    maxItems: 32
+                    type: array
                   prompts:
-                    description: 'How many held-out rows get a generated answer from the base and from the tuned model. Default: 200.'
+                    description: 'How many rows get a generated answer from the base and from the tuned model. Default: 200.'
                     maximum: 1000000
                     minimum: 0
                     type: integer
@@ -475,6 +637,67 @@ spec:
                     maximum: 1048576
                     minimum: 1
                     type: integer
+                  gate:
+                    description: Rules that the scores must meet. A run that breaks one fails, keeps its files, and pushes nothing.
+                    items:
+                      required:
+                      - metric
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set min, max or worseByAtMost
+                        rule: has(self.min) || has(self.max) || has(self.worseByAtMost)
+                      - message: min cannot exceed max
+                        rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
+                      - message: 'min of a share must be from 0 to 1: write 0.8 for 80%'
+                        rule: self.metric in ['loss', 'chatLoss'] || !has(self.min) || double(self.min) <= 1.0
+                      properties:
+                        metric:
+                          description: The metric to judge.
+                          enum:
+                          - loss
+                          - accuracy
+                          - validCalls
+                          - exactCalls
+                          - falseCalls
+                          - chatLoss
+                          - preferenceAccuracy
+                          type: string
+                        min:
+                          description: The tuned model must reach this. Shares are from 0 to 1.
+                          minimum: 0
+                          type: number
+                        max:
+                          description: The tuned model must not exceed this.
+                          minimum: 0
+                          type: number
+                        worseByAtMost:
+                          description: How much worse than the base model it may be, in the metric's own unit. Below 0, it must be that much better.
+                          type: number
+                    maxItems: 16
+                    type: array
+              output:
+                description: What else is made of the result. An edit here trains nothing again.
+                type: object
+                properties:
+                  merge:
+                    description: 'Also write the adapter merged into 16-bit weights, at status.modelPath. Default: false.'
+                    type: boolean
+                  hub:
+                    description: 'Push the result to the Hugging Face Hub once the gate has passed: the whole model if there is one, or else the adapter.'
+                    required:
+                    - repo
+                    type: object
+                    properties:
+                      repo:
+                        description: The model repository. It is created if it does not exist. HF_TOKEN in env must have write access.
+                        maxLength: 193
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a Hub id such as org/name
+                          rule: self.matches(r'^(\w[\w.-]*/\w[\w.-]*)$')
+                      private:
+                        description: 'Whether a repository that is created is private. Default: true.'
+                        type: boolean
               suspend:
                 description: 'Stops the run at a checkpoint and frees its GPUs. Set it back to false to go on. Default: false.'
                 type: boolean
@@ -515,8 +738,14 @@ spec:
               adapterPath:
                 description: The adapter's folder on the cluster. PEFT opens it as it is.
                 type: string
+              modelPath:
+                description: The folder of the whole model, after full tuning or a merge. Transformers opens it as it is.
+                type: string
+              reportPath:
+                description: report.html on the cluster.
+                type: string
               scores:
-                description: The base and the tuned model on the same held-out rows.
+                description: The base and the tuned model on the same rows.
                 required:
                 - base
                 - tuned
@@ -554,8 +783,31 @@ spec:
                         maximum: 1
                         minimum: 0
                         type: number
+                      chatLoss:
+                        description: "Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."
+                        type: number
+                      preferenceAccuracy:
+                        description: 'Of pairs: the chosen answer is the likelier, per token.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      cappedAnswers:
+                        description: 'Generated answers that reached the length limit without ending. Default: 0.'
+                        exclusiveMaximum: true
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      intervals:
+                        additionalProperties:
+                          items:
+                            type: number
+                          maxItems: 2
+                          minItems: 2
+                          type: array
+                        description: For each metric, the two ends of its 95% confidence interval.
+                        type: object
                   tuned:
-                    description: The model with its adapter, loaded from disk.
+                    description: The result, loaded from disk.
                     required:
                     - loss
                     - accuracy
@@ -584,18 +836,49 @@ spec:
                         maximum: 1
                         minimum: 0
                         type: number
+                      chatLoss:
+                        description: "Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."
+                        type: number
+                      preferenceAccuracy:
+                        description: 'Of pairs: the chosen answer is the likelier, per token.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      cappedAnswers:
+                        description: 'Generated answers that reached the length limit without ending. Default: 0.'
+                        exclusiveMaximum: true
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      intervals:
+                        additionalProperties:
+                          items:
+                            type: number
+                          maxItems: 2
+                          minItems: 2
+                          type: array
+                        description: For each metric, the two ends of its 95% confidence interval.
+                        type: object
                   rows:
-                    description: Held-out rows behind loss and accuracy.
+                    description: Rows behind loss and accuracy.
                     exclusiveMaximum: true
                     maximum: 9007199254740992
                     minimum: 0
                     type: integer
                   prompts:
-                    description: Generated answers behind the call metrics.
+                    description: Rows that got a generated answer.
                     exclusiveMaximum: true
                     maximum: 9007199254740992
                     minimum: 0
                     type: integer
+                  samples:
+                    additionalProperties:
+                      exclusiveMaximum: true
+                      maximum: 9007199254740992
+                      minimum: 0
+                      type: integer
+                    description: For each metric, the rows, prompts or pairs behind it.
+                    type: object
               totalGpuHours:
                 description: "GPU hours over the resource's life, earlier recipes too. Default: 0."
                 type: number
@@ -619,7 +902,10 @@ spec:
                     minimum: 0
                     type: integer
                   loss:
-                    description: The last step's loss per answer token.
+                    description: "The last step's loss: per answer token, or for dpo per pair."
+                    type: number
+                  holdoutLoss:
+                    description: The same on some of the held-out rows, when last measured.
                     type: number
                   tokensPerSecond:
                     description: Real tokens a second over all GPUs, in recent steps.
@@ -645,13 +931,13 @@ spec:
                 type: object
                 properties:
                   rows:
-                    description: Rows read.
+                    description: Rows read. For pretrain, all rows here are blocks.
                     exclusiveMaximum: true
                     maximum: 9007199254740992
                     minimum: 0
                     type: integer
                   trainRows:
-                    description: Rows to train on.
+                    description: Rows in one epoch, after shares are applied.
                     exclusiveMaximum: true
                     maximum: 9007199254740992
                     minimum: 0
@@ -680,6 +966,58 @@ spec:
                     maximum: 9007199254740992
                     minimum: 0
                     type: integer
+              plan:
+                description: What training needs, worked out before any GPU is asked for.
+                required:
+                - strategy
+                - why
+                - trainableParameters
+                - trainedLayers
+                - memoryPerGpuGiB
+                - checkpointGiB
+                - storageGiB
+                - steps
+                - estimatedGpuHours
+                type: object
+                properties:
+                  strategy:
+                    description: 'ddp: each GPU holds the whole model. fsdp: each holds a part.'
+                    enum:
+                    - ddp
+                    - fsdp
+                    type: string
+                  why:
+                    description: The reason for that strategy.
+                    type: string
+                  trainableParameters:
+                    description: Parameters that training changes.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  trainedLayers:
+                    description: The kinds of layer that they belong to.
+                    items:
+                      type: string
+                    type: array
+                  memoryPerGpuGiB:
+                    description: The estimated peak on each GPU.
+                    type: number
+                  checkpointGiB:
+                    description: The size of one checkpoint.
+                    type: number
+                  storageGiB:
+                    description: 'The most that the run has on disk at once: downloads, tokens, checkpoints and results.'
+                    type: number
+                  steps:
+                    description: Optimiser steps.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  estimatedGpuHours:
+                    description: A rough estimate for training, from the arithmetic needed and the kind of GPU.
+                    type: number
               failure:
                 description: Where the last failure began.
                 type: object
@@ -926,8 +1264,14 @@ spec:
                     adapterPath:
                       description: The adapter's folder on the cluster. PEFT opens it as it is.
                       type: string
+                    modelPath:
+                      description: The folder of the whole model, after full tuning or a merge. Transformers opens it as it is.
+                      type: string
+                    reportPath:
+                      description: report.html on the cluster.
+                      type: string
                     scores:
-                      description: The base and the tuned model on the same held-out rows.
+                      description: The base and the tuned model on the same rows.
                       required:
                       - base
                       - tuned
@@ -965,8 +1309,31 @@ spec:
                               maximum: 1
                               minimum: 0
                               type: number
+                            chatLoss:
+                              description: "Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."
+                              type: number
+                            preferenceAccuracy:
+                              description: 'Of pairs: the chosen answer is the likelier, per token.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            cappedAnswers:
+                              description: 'Generated answers that reached the length limit without ending. Default: 0.'
+                              exclusiveMaximum: true
+                              maximum: 9007199254740992
+                              minimum: 0
+                              type: integer
+                            intervals:
+                              additionalProperties:
+                                items:
+                                  type: number
+                                maxItems: 2
+                                minItems: 2
+                                type: array
+                              description: For each metric, the two ends of its 95% confidence interval.
+                              type: object
                         tuned:
-                          description: The model with its adapter, loaded from disk.
+                          description: The result, loaded from disk.
                           required:
                           - loss
                           - accuracy
@@ -995,21 +1362,52 @@ spec:
                               maximum: 1
                               minimum: 0
                               type: number
+                            chatLoss:
+                              description: "Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."
+                              type: number
+                            preferenceAccuracy:
+                              description: 'Of pairs: the chosen answer is the likelier, per token.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            cappedAnswers:
+                              description: 'Generated answers that reached the length limit without ending. Default: 0.'
+                              exclusiveMaximum: true
+                              maximum: 9007199254740992
+                              minimum: 0
+                              type: integer
+                            intervals:
+                              additionalProperties:
+                                items:
+                                  type: number
+                                maxItems: 2
+                                minItems: 2
+                                type: array
+                              description: For each metric, the two ends of its 95% confidence interval.
+                              type: object
                         rows:
-                          description: Held-out rows behind loss and accuracy.
+                          description: Rows behind loss and accuracy.
                           exclusiveMaximum: true
                           maximum: 9007199254740992
                           minimum: 0
                           type: integer
                         prompts:
-                          description: Generated answers behind the call metrics.
+                          description: Rows that got a generated answer.
                           exclusiveMaximum: true
                           maximum: 9007199254740992
                           minimum: 0
                           type: integer
+                        samples:
+                          additionalProperties:
+                            exclusiveMaximum: true
+                            maximum: 9007199254740992
+                            minimum: 0
+                            type: integer
+                          description: For each metric, the rows, prompts or pairs behind it.
+                          type: object
                 type: array
               conditions:
-                description: Ready once succeeded; Reconciling while work goes on; Stalled when failed or out of budget; Suspended; SlurmReachable, which is False during an outage.
+                description: Ready once succeeded; Reconciling while work goes on; Stalled when failed or out of budget; Suspended; SlurmReachable, which is False during an outage; Stale once model.fromRun has been trained anew.
                 items:
                   required:
                   - type
@@ -1072,7 +1470,7 @@ spec:
                         description: A digest of the recipe.
                         type: string
                       evaluation:
-                        description: A digest of the evaluation.
+                        description: A digest of the evaluation and the output.
                         type: string
                       placement:
                         description: A digest of the placement.
@@ -1100,6 +1498,22 @@ spec:
                   code:
                     description: The copy of the trainer that prepare stored with the run.
                     type: string
+                  parent:
+                    description: What model.fromRun stood for when this run began.
+                    required:
+                    - fingerprint
+                    - directory
+                    type: object
+                    properties:
+                      fingerprint:
+                        description: The result of model.fromRun that this run continues from.
+                        type: string
+                      directory:
+                        description: The folder of that run.
+                        type: string
+                  scoringGpus:
+                    description: 'How many GPUs evaluate needs: none if it has only to merge or push. Default: 1.'
+                    type: integer
                   attempts:
                     additionalProperties:
                       type: integer

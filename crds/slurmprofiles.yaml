@@ -188,6 +188,20 @@ spec:
                     x-kubernetes-validations:
                     - message: must be an absolute path with no colon, backslash or control character
                       rule: self.matches(r'^(/[^\x00-\x1f\\:]*)$')
+                  nodeLocal:
+                    description: A folder on each node's own disk. Training copies its tokens there, and leaves nothing behind.
+                    maxLength: 512
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an absolute path with no colon, backslash or control character
+                      rule: self.matches(r'^(/[^\x00-\x1f\\:]*)$')
+                  quota:
+                    description: The most that one run may have on disk at once. A plan that exceeds it fails in prepare.
+                    maxLength: 16
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a size such as 512Mi or 40Gi
+                      rule: self.matches(r'^([1-9][0-9]{0,6}(\.[0-9]{1,3})?[MGT]i?)$')
               runtime:
                 description: The Python that jobs run in. The operator brings the trainer's own code.
                 required:
@@ -206,7 +220,7 @@ spec:
                 type: object
                 properties:
                   type:
-                    description: What the GPUs are called in messages, such as H200. To choose among kinds, use scheduling.
+                    description: What the GPUs are, such as H200, for messages and estimates. To choose among kinds, use scheduling.
                     maxLength: 64
                     minLength: 1
                     type: string
@@ -464,7 +478,7 @@ spec:
                             minItems: 1
                             type: array
               evaluate:
-                description: Placement of the evaluate stage, which takes one GPU.
+                description: Placement of the evaluate stage, which takes the fewest GPUs that hold the model.
                 type: object
                 properties:
                   resources:

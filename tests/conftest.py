@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from support.tiny import alpaca_rows, make_model, write_jsonl, xlam_rows
+from support.tiny import alpaca_rows, make_model, pair_rows, text_rows, write_jsonl, xlam_rows
 
 # Tests share few cores, and on a tiny model threads only wait for each other.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -25,6 +25,16 @@ def alpaca(tmp_path_factory):
 @pytest.fixture(scope="session")
 def xlam(tmp_path_factory):
     return write_jsonl(tmp_path_factory.mktemp("data") / "xlam.jsonl", xlam_rows())
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("data") / "pairs.jsonl", pair_rows())
+
+
+@pytest.fixture(scope="session")
+def texts(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("data") / "texts.jsonl", text_rows())
 
 
 @pytest.fixture

@@ -1,40 +1,95 @@
-"""Reads a FineTuneRun from a file, and refuses what the API server would."""
+"""Reads runs and profiles from a file, and refuses what the API server would."""
 
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
+from slurmtune_api.base import Model
+from slurmtune_api.profile import Gpus, Storage
 from slurmtune_api.run import FineTuneRun
+from slurmtune_cli.source import anchored
+from slurmtune_trainer.errors import InputError
 
-_FILE_ENDINGS = (".json", ".jsonl", ".ndjson", ".parquet", ".gz", ".csv", ".txt")
+_MODEL_PATHS = ("source", "adapter", "tokenizer", "chatTemplate")
+Read = TypeVar("Read", bound=Model)
 
 
-class ManifestError(Exception):
+class ManifestError(InputError):
     """The message names the place and the cause."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__("InvalidManifest", message)
 
-def read_run(path: Path) -> FineTuneRun:
+
+class Limits(Model):
+    """What a plan needs of a SlurmProfile."""
+
+    gpus: Gpus = Gpus()
+    storage: Storage | None = None
+
+
+def read_runs(path: Path) -> list[FineTuneRun]:
+    """Each after the run that it continues from."""
+    runs = [_run(document, path) for document in _documents(path, "FineTuneRun")]
+    by_name = {run.metadata.name: run for run in runs}
+    if not runs or len(by_name) < len(runs):
+        raise ManifestError(f"{path} must hold a document with `kind: FineTuneRun`, and no two of one name")
+    parents = {name: {run.spec.model.from_run} & by_name.keys() for name, run in by_name.items()}
+    try:
+        return [by_name[str(name)] for name in TopologicalSorter(parents).static_order()]
+    except CycleError as error:
+        raise ManifestError(f"{path}: model.fromRun leads in a circle through {error.args[1][0]}") from error
+
+
+def chosen(runs: list[FineTuneRun], name: str | None) -> list[FineTuneRun]:
+    if not (found := [run for run in runs if name in (None, run.metadata.name)]):
+        raise ManifestError(f"there is no run {name}, only {', '.join(run.metadata.name for run in runs)}")
+    return found
+
+
+def read_limits(path: Path, name: str, *, required: bool) -> Limits:
+    """From the profile of that name, or a file's only one if the user pointed to the file."""
+    profiles = _documents(path, "SlurmProfile")
+    named = [
+        profile
+        for profile in profiles
+        if isinstance(meta := profile.get("metadata"), dict) and meta.get("name") == name
+    ]
+    if not named and required and len(profiles) != 1:
+        raise ManifestError(f"{path} must hold a SlurmProfile named {name}, or only one")
+    spec = (named or profiles)[0].get("spec") if named or required else {}
+    fields = spec if isinstance(spec, dict) else {}
+    return _validated(Limits, {key: fields[key] for key in Limits.model_fields if key in fields}, path)
+
+
+def _documents(path: Path, kind: str) -> list[dict[str, Any]]:
     try:
         documents = list(YAML(typ="safe").load_all(path.read_bytes()))
     except OSError as error:
         raise ManifestError(f"cannot read {path}: {error.strerror}") from error
     except YAMLError as error:
         raise ManifestError(f"{path} is not valid YAML: {error}") from error
-    runs = [found for found in documents if isinstance(found, dict) and found.get("kind") == "FineTuneRun"]
-    if len(runs) != 1:
-        raise ManifestError(f"{path} must hold one document with `kind: FineTuneRun`, and it holds {len(runs)}")
+    # A key with no value is absent, as for kubectl.
+    return [_without_nulls(found) for found in documents if isinstance(found, dict) and found.get("kind") == kind]
 
-    # What a cluster added to an exported run means nothing here. A key with no value is absent, as for kubectl.
-    document = _without_nulls({key: value for key, value in runs[0].items() if key != "status"})
+
+def _run(document: dict[str, Any], path: Path) -> FineTuneRun:
+    # What a cluster added to an exported run means nothing here.
+    document.pop("status", None)
     if isinstance(metadata := document.get("metadata"), dict):
         document["metadata"] = {key: metadata[key] for key in ("name", "namespace") if key in metadata}
     _anchor_paths(document.get("spec"), path.absolute().parent)
+    return _validated(FineTuneRun, document, path)
+
+
+def _validated(kind: type[Read], document: dict[str, Any], path: Path) -> Read:
     try:
-        return FineTuneRun.model_validate(document, extra="forbid", by_name=False, by_alias=True)
+        return kind.model_validate(document, extra="forbid", by_name=False, by_alias=True)
     except ValidationError as error:
         raise ManifestError("\n  ".join([f"{path} is wrong:", *map(_describe, error.errors())])) from error
 
@@ -48,13 +103,11 @@ def _without_nulls(value: Any) -> Any:
 def _anchor_paths(spec: Any, folder: Path) -> None:
     if not isinstance(spec, dict):
         return
-    datasets = spec.get("datasets")
-    for holder in [spec.get("model"), *(datasets if isinstance(datasets, list) else [])]:
-        if isinstance(holder, dict) and isinstance(source := holder.get("source"), str) and source:
-            local = folder / Path(source).expanduser()
-            # Anything else is a Hub id.
-            if source.startswith((".", "~")) or source.lower().endswith(_FILE_ENDINGS) or local.exists():
-                holder["source"] = str(local.resolve())
+    lists = [part.get("datasets") for part in (spec, spec.get("evaluation")) if isinstance(part, dict)]
+    places = [(dataset, "source") for datasets in lists if isinstance(datasets, list) for dataset in datasets]
+    for holder, field in places + [(spec.get("model"), field) for field in _MODEL_PATHS]:
+        if isinstance(holder, dict) and isinstance(source := holder.get(field), str) and source:
+            holder[field] = anchored(source, folder)
 
 
 def _describe(error: ErrorDetails) -> str:

@@ -11,7 +11,7 @@ from slurmtune_api.results import Metric
 from slurmtune_trainer.data.conversation import Conversation, Document, Json, Pair, UnusableRowError, calls_of
 from slurmtune_trainer.data.openai_rows import to_openai
 from slurmtune_trainer.data.sources import examples_of, rows_of
-from slurmtune_trainer.data.turns import asked_turn
+from slurmtune_trainer.data.turns import asked_turn, check_calls
 from slurmtune_trainer.errors import InputError
 from slurmtune_trainer.evaluate import bfcl
 from slurmtune_trainer.evaluate.accepted import is_accepted
@@ -52,6 +52,7 @@ def _from_examples(dataset: Dataset) -> Iterator[Prompt]:
             continue
         conversation = example.continued(example.chosen) if isinstance(example, Pair) else example
         try:
+            check_calls(conversation)
             turn = asked_turn(conversation)
         except UnusableRowError as error:
             print(f"{place}: skipped, because {error}.", file=sys.stderr)

@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.progress import track
 
-from slurmtune_cli import convert
 from slurmtune_cli.output import print_result
+from slurmtune_cli.source import add_source_arguments, dataset_of
 from slurmtune_trainer.errors import InputError
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    convert.add_arguments(parser)
+    add_source_arguments(parser)
     parser.add_argument("--url", required=True, help="the server's address, ending in /v1")
     parser.add_argument("--model", required=True, metavar="NAME", help="what the server calls the model or adapter")
     parser.add_argument("--answers", type=Path, metavar="FILE", help="BFCL's answers (default: in possible_answer/)")
@@ -52,7 +52,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from slurmtune_cli.server import Server
 
     with closing(Server(arguments.url, arguments.model, arguments.timeout)) as server:
-        dataset = convert._dataset(arguments)
+        dataset = dataset_of(arguments)
         # All rows are read first, so that a broken one costs no requests.
         prompts = list(islice(prompts_of(dataset, arguments.answers), arguments.prompts))
         if not prompts:

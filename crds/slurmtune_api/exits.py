@@ -2,9 +2,6 @@
 
 from enum import IntEnum
 
-REPORT_VERSION = 1
-REPORT_BYTES = 1024  # what Slurm keeps of a job's Comment
-
 
 class Exit(IntEnum):
     DONE = 0
@@ -24,3 +21,4 @@ class Exit(IntEnum):
     DISK_FULL = 78
     NOT_WRITABLE = 79
     SUPERSEDED = 80
+    GPU_MEMORY_TIGHT = 81

@@ -3,7 +3,7 @@
 Defaults here are permanent: digests and fingerprints leave out every value that equals its default.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -175,7 +175,7 @@ class Training(Model):
 
 
 class Recipe(Model):
-    rules = (
+    rules: ClassVar[tuple[Rule, ...]] = (
         Rule(
             "model.fromScratch needs method full: an adapter cannot train random weights",
             "!has(self.method) || self.method == 'full' || !has(self.model.fromScratch) || !self.model.fromScratch",

@@ -9,7 +9,10 @@ from typing import Annotated, Literal
 from pydantic import Field, ValidationError
 
 from slurmtune_api.base import Model
-from slurmtune_api.results import Count, DataSummary, Failure, Progress, Scores
+from slurmtune_api.comment import unpacked
+from slurmtune_api.results import Count, DataSummary, Failure, Plan, Progress, Scores
+
+ResultFile = Literal["adapter", "model", "report.html"]
 
 
 class LedgerEntry(Model):
@@ -26,6 +29,10 @@ class Report(Model):
     fingerprint: Annotated[str, Field(pattern="^[0-9a-f]{16}$")] | None = None
     checkpoint_step: Count | None = None
     data: DataSummary | None = None
+    plan: Plan | None = None
+    files: list[ResultFile] = []
+    scoring_gpus: Annotated[int, Field(ge=0, le=1024)] | None = None
+    """How many GPUs the evaluate stage needs."""
     progress: Progress | None = None
     scores: Scores | None = None
     reason: Annotated[str, Field(pattern="^[A-Za-z]{1,48}$")] | None = None
@@ -36,6 +43,6 @@ class Report(Model):
 
 def read_report(comment: str) -> Report | None:
     try:
-        return Report.model_validate_json(comment)
+        return Report.model_validate_json(unpacked(comment))
     except ValidationError:
         return None

@@ -3,11 +3,12 @@
 from datetime import datetime
 from typing import Literal
 
+from slurmtune_api.aftermath import Evaluation
 from slurmtune_api.base import Model
 from slurmtune_api.meta import Condition
 from slurmtune_api.profile import Connection
 from slurmtune_api.report import Report
-from slurmtune_api.results import DataSummary, Failure, Progress, Scores, Stage
+from slurmtune_api.results import DataSummary, Failure, Plan, Progress, Scores, Stage
 
 State = Literal["Pending", "Preparing", "Queued", "Training", "Evaluating", "Suspended", "Succeeded", "Failed"]
 
@@ -87,7 +88,7 @@ class Inputs(Model):
     recipe: str = ""
     """A digest of the recipe."""
     evaluation: str = ""
-    """A digest of the evaluation."""
+    """A digest of the evaluation and the output."""
     placement: str = ""
     """A digest of the placement."""
     rerun: str = ""
@@ -107,6 +108,13 @@ class Setbacks(Model):
     """Why the run has given up."""
 
 
+class Parent(Model):
+    fingerprint: str
+    """The result of model.fromRun that this run continues from."""
+    directory: str
+    """The folder of that run."""
+
+
 class Work(Model):
     inputs: Inputs = Inputs()
     """The spec that the work so far belongs to. An edit shows as a difference from it."""
@@ -120,6 +128,10 @@ class Work(Model):
     """The run's folder there."""
     code: str | None = None
     """The copy of the trainer that prepare stored with the run."""
+    parent: Parent | None = None
+    """What model.fromRun stood for when this run began."""
+    scoring_gpus: int = 1
+    """How many GPUs evaluate needs: none if it has only to merge or push."""
     attempts: dict[str, int] = {}
     """Jobs submitted for each stage of the current recipe."""
     checkpoint_step: int = 0
@@ -160,8 +172,12 @@ class Outcome(Model):
     """The tuned model's token accuracy on held-out rows, from 0 to 1."""
     adapter_path: str | None = None
     """The adapter's folder on the cluster. PEFT opens it as it is."""
+    model_path: str | None = None
+    """The folder of the whole model, after full tuning or a merge. Transformers opens it as it is."""
+    report_path: str | None = None
+    """report.html on the cluster."""
     scores: Scores | None = None
-    """The base and the tuned model on the same held-out rows."""
+    """The base and the tuned model on the same rows."""
 
 
 class RunStatus(Outcome):
@@ -173,6 +189,8 @@ class RunStatus(Outcome):
     """How far training has come."""
     data: DataSummary | None = None
     """What prepare found in the data."""
+    plan: Plan | None = None
+    """What training needs, worked out before any GPU is asked for."""
     failure: Failure | None = None
     """Where the last failure began."""
     jobs: list[JobRecord] = []
@@ -181,7 +199,7 @@ class RunStatus(Outcome):
     """The newest 5 outcomes of earlier recipes, oldest first."""
     conditions: list[Condition] = []
     """Ready once succeeded; Reconciling while work goes on; Stalled when failed or out of budget; Suspended;
-    SlurmReachable, which is False during an outage."""
+    SlurmReachable, which is False during an outage; Stale once model.fromRun has been trained anew."""
     observed_generation: int = -1
     """The generation of the spec that this status is about."""
     display: Display = Display()
@@ -195,19 +213,29 @@ class RunStatus(Outcome):
         return next((job for job in reversed(self.jobs) if job.open), None)
 
     def absorb(self, report: Report, directory: str) -> None:
-        """Take over what a job reported. The adapter's path is derived, since a report could forge one."""
+        """Take over what a job reported. Paths are derived, since a report could forge one."""
         self.fingerprint = report.fingerprint or self.fingerprint
-        self.data = report.data or self.data
+        self.data, self.plan = report.data or self.data, report.plan or self.plan
         if report.progress:
             counts = report.progress if report.progress.total_steps else self.progress or report.progress
             self.progress = counts.model_copy(update={"activity": report.progress.activity})
         if report.next:
-            self.adapter_path = None if report.next == "train" else f"{directory}/{self.fingerprint}/adapter"
+            paths = {name: f"{directory}/{self.fingerprint}/{name}" for name in report.files}
+            self.adapter_path, self.model_path = paths.get("adapter"), paths.get("model")
+            self.report_path = paths.get("report.html")
             self.scores = report.scores
             self.accuracy = report.scores.tuned.accuracy if report.scores else None
+            self.work.scoring_gpus = self.work.scoring_gpus if report.scoring_gpus is None else report.scoring_gpus
 
-    def verdict(self) -> str:
+    def verdict(self, evaluation: Evaluation) -> tuple[State, str | None, str]:
+        """The state, reason and message of a run that has nothing left to do."""
+        if breaches := evaluation.breaches(self.scores):
+            return "Failed", "GateFailed", f"The gate failed: {'; '.join(breaches)}. The run's files are kept."
         if not self.scores:
-            return "Trained. No rows were held out, so there are no scores."
-        base, tuned = self.scores.base, self.scores.tuned
-        return f"Accuracy went from {base.accuracy:.1%} to {tuned.accuracy:.1%} on {self.scores.rows} held-out rows."
+            return "Succeeded", None, "Trained. No rows were held out, so there are no scores."
+        base, tuned, rows = self.scores.base, self.scores.tuned, self.scores.rows
+        name, before, after = "Accuracy", base.accuracy, tuned.accuracy
+        if base.preference_accuracy is not None and tuned.preference_accuracy is not None:
+            name, before, after = "Preference accuracy", base.preference_accuracy, tuned.preference_accuracy
+        change = f"is {after:.1%}" if base == tuned else f"went from {before:.1%} to {after:.1%}"
+        return "Succeeded", None, f"{name} {change} on {rows} rows."

@@ -21,6 +21,7 @@ from slurmtune_operator.slurm.protocol import NotedError, NotYetError, OutageErr
 log = logging.getLogger(__name__)
 FINALIZER = f"{GROUP}/job"
 _SECONDS_FOR_SLURM_TO_ACT = 1.0
+_UNKNOWN_CONNECTION = "UnknownConnection"
 
 
 class Reconciler:
@@ -34,14 +35,18 @@ class Reconciler:
             self._clusters.follow(key, None, None, None)
             return None
         profile = await self._kubernetes.profile(run.spec.profile)
-        decision = decide(run, profile, await self._observe(run, profile), self._clock())
+        parent_name = run.spec.model.from_run
+        parent = await self._kubernetes.run(RunKey(key.namespace, parent_name)) if parent_name else None
+        seen = await self._observe(run, profile)
+        decision = decide(run, profile, seen, self._clock(), parent)
         if isinstance(decision.action, Submit):
             run, decision = await self._submit(run, decision, decision.action)
 
         # The order is the guarantee: a job is acted on, and so released, only once a stored status names it.
         run = await self._record(run, decision.status)
         job = live_job(run.status)
-        self._follow(key, run, profile, job)
+        is_forged = isinstance(seen, OutageError) and seen.note.reason == _UNKNOWN_CONNECTION
+        self._follow(key, run, profile, None if is_forged else job)
         wake = decision.wake_after_seconds
         if job and decision.action and not isinstance(decision.action, Submit):
             wake = await self._act(job, decision.action)
@@ -72,7 +77,7 @@ class Reconciler:
             return
         if job.open.seal != await self._clusters.seal(job.open.connection, run.metadata.namespace):
             raise OutageError(
-                "UnknownConnection",
+                _UNKNOWN_CONNECTION,
                 "The profile no longer names the job's endpoint and user, and their Secret has been replaced. Put the "
                 "earlier profile back until the job has ended.",
             )
@@ -110,7 +115,7 @@ class Reconciler:
         return stored
 
     def _follow(self, key: RunKey, run: FineTuneRun, profile: SlurmProfile | None, job: JobRecord | None) -> None:
-        if job and job.open and run.status.reason != "UnknownConnection":
+        if job and job.open:
             self._clusters.follow(key, job.open.connection, job.id, job.state)
         else:
             # With no job on record there may still be a held one, which only that cluster's poller can find.

@@ -58,10 +58,19 @@ def registry(
     async def runs_by_profile(namespace: str | None, name: str, spec: kopf.Spec, **_: Any) -> dict[str, RunKey]:
         return {spec.get("profile", "default"): RunKey(str(namespace), name)}
 
+    @kopf.index(GROUP, VERSION, RUNS, id="runs_by_parent", registry=handlers)
+    async def runs_by_parent(namespace: str | None, name: str, spec: kopf.Spec, **_: Any) -> dict[RunKey, RunKey]:
+        parent = spec["model"].get("fromRun")
+        return {RunKey(str(namespace), parent): RunKey(str(namespace), name)} if parent else {}
+
     @kopf.on.event(GROUP, VERSION, RUNS, registry=handlers)
-    async def on_run(namespace: str | None, name: str, event: kopf.RawEvent, memo: Any, **_: Any) -> None:
+    async def on_run(namespace: str | None, name: str, event: kopf.RawEvent, memo: Any, **indexes: Any) -> None:
+        key = RunKey(str(namespace), name)
         if _is_news(event, memo):
-            wake(RunKey(str(namespace), name))
+            wake(key)
+        if _is_news_to_children(event, memo):
+            for child in indexes["runs_by_parent"].get(key, []):
+                wake(child)
 
     @kopf.on.event(GROUP, VERSION, PROFILES, registry=handlers)
     async def on_profile(name: str, event: kopf.RawEvent, memo: Any, **indexes: Any) -> None:
@@ -78,3 +87,10 @@ def _is_news(event: kopf.RawEvent, memo: Any) -> bool:
     intent = hash(str([metadata.get(part) for part in ("generation", "annotations", "deletionTimestamp")]))
     known, memo["intent"] = memo.get("intent"), intent
     return bool(intent != known or event["type"] == "DELETED")
+
+
+def _is_news_to_children(event: kopf.RawEvent, memo: Any) -> bool:
+    status = event["object"].get("status", {})
+    outcome = [status.get(part) for part in ("state", "fingerprint", "observedGeneration")]
+    known, memo["outcome"] = memo.get("outcome"), outcome
+    return bool(outcome != known or event["type"] == "DELETED")

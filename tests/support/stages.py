@@ -13,28 +13,31 @@ from slurmtune_trainer.errors import StageError
 from slurmtune_trainer.files import Ownership
 from slurmtune_trainer.job import Job, Seat
 from slurmtune_trainer.launcher.allocation import reserve_port
+from slurmtune_trainer.records import Trained, load
 from slurmtune_trainer.stages import run_stage
 from slurmtune_trainer.workspace import Workspace
 
 
 class Stages:
-    def __init__(self, root, model, rows, **recipe):
-        self.root = root
+    def __init__(self, root, model, rows, order=None, **recipe):
+        """`order` holds fields that every job of the run is given."""
+        self.root, self._fields = root, order or {}
         training = {"maxSteps": 8, "batchSize": 4, "learningRate": 3e-3} | recipe.pop("training", {})
-        sources = {"model": {"source": str(model)}, "datasets": [{"source": str(rows)}], "training": training}
+        model_spec = model if isinstance(model, dict) else {"source": str(model)}
+        sources = {"model": model_spec, "datasets": [{"source": str(rows)}], "training": training}
         self.recipe = Recipe.model_validate(sources | recipe)
         self.fingerprint = None
 
     def order(self, stage, **fields):
         folders = {name: str(self.root / name) for name in ("directory", "scratch", "cache")}
-        fields = {"fingerprint": self.fingerprint, "cpus_per_rank": 1} | folders | fields
+        fields = {"fingerprint": self.fingerprint, "cpus_per_rank": 1} | folders | self._fields | fields
         return Order(job=uuid.uuid4().hex, stage=stage, recipe=self.recipe, **fields)
 
     @property
     def workspace(self):
         return Workspace(self.order("train"))
 
-    def _new_job(self, stage, **fields):
+    def new_job(self, stage, **fields):
         order = self.order(stage, **fields)
         Ownership(self.root / "directory", order.job).take()
         return order
@@ -47,23 +50,43 @@ class Stages:
             report.update(message.get("report", {}))
             at_step.pop(report.get("progress", {}).get("step"), lambda: None)()
 
-        run_stage(Job(self._new_job(stage, **fields), hear, deadline=deadline))
+        run_stage(Job(self.new_job(stage, **fields), hear, deadline=deadline))
         self.fingerprint = report["fingerprint"]
         return Report.model_validate(report)
 
     def train(self, **options):
         self.run("prepare")
         self.run("train", **options)
-        return self.workspace.adapter
+        return self.result
 
-    def train_on_ranks(self, ranks, terminate_last_rank_at=None):
+    def finish(self, **fields):
+        """The last report of all the stages that are left."""
+        report = self.run("prepare", **fields)
+        while report.next != "done":
+            report = self.run(report.next, **fields)
+        return report
+
+    @property
+    def result(self):
+        return self.workspace.model if self.recipe.tuning == "full" else self.workspace.adapter
+
+    @property
+    def losses(self):
+        return load(Trained, self.workspace.training_file).losses
+
+    def train_on_ranks(self, ranks, terminate_last_rank_at=None, strategy="auto", before=None):
         """Each rank's way of ending."""
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["slurmtune_trainer.train.loop", "transformers.models.llama.modeling_llama"])
-        order = self._new_job("train", ranks=ranks, hang_timeout_seconds=240)
+        context.set_forkserver_preload(
+            ["slurmtune_trainer.train.loop", "transformers.models.llama.modeling_llama", "bitsandbytes"]
+        )
+        hardware = {"gpus": ranks, "strategy": strategy, "emulated": True}
+        order = self.new_job("train", ranks=ranks, gpus=ranks, hardware=hardware, hang_timeout_seconds=240)
         with reserve_port() as port, context.Pool(ranks) as pool:
             stops = [None] * (ranks - 1) + [terminate_last_rank_at]
-            work = [(order, Seat(rank, ranks), port.getsockname()[1], stops[rank]) for rank in range(ranks)]
+            work = [
+                (order, Seat(rank, ranks, rank), port.getsockname()[1], stops[rank], before) for rank in range(ranks)
+            ]
             return pool.starmap(_rank, work, chunksize=1)
 
 
@@ -71,12 +94,18 @@ def terminate():
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _rank(order, seat, port, terminate_at):
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
+def _rank(order, seat, port, terminate_at, before):
+    from torch.optim.optimizer import register_optimizer_step_post_hook
 
     os.environ.update(MASTER_ADDR="unused-on-one-node", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
-    steps = iter(range(1, 10**6))
-    register_optimizer_step_pre_hook(lambda *_: terminate() if next(steps) == terminate_at else None)
+    if before:
+        before(seat.rank)
+
+    def after_step(optimizer, *_):
+        if int(next(iter(optimizer.state.values()))["step"]) == terminate_at:
+            terminate()
+
+    register_optimizer_step_post_hook(after_step)
     try:
         run_stage(Job(order, lambda _: None, seat))
     except StageError as error:

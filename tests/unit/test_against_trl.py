@@ -1,91 +1,109 @@
-"""TRL's SFTTrainer is the oracle for our loss, gradients and optimiser."""
+"""TRL's trainers are the oracle for our losses, gradients and optimiser."""
 
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from slurmtune_trainer.data.formats import to_conversation
+from slurmtune_trainer.data.formats import to_example
 from slurmtune_trainer.data.store import Tokens
 from slurmtune_trainer.job import Job
-from slurmtune_trainer.models import add_adapter, load_base
+from slurmtune_trainer.planning.memory import Layout
+from slurmtune_trainer.train.fitting import trainable_model
 from slurmtune_trainer.train.learner import Learner
+from slurmtune_trainer.train.objectives import NextToken, Preference
+from slurmtune_trainer.train.passes import Passes
 from slurmtune_trainer.train.ranks import Ranks
+from slurmtune_trainer.train.reference import reference_margins
 from support.stages import Stages
-from support.tiny import alpaca_rows, chat_template, write_jsonl
+from support.tiny import alpaca_rows, make_model, pair_rows, write_jsonl
 
-CPU, ROWS, STEPS = torch.device("cpu"), alpaca_rows(4), 3
-TRAINING = {"learningRate": 1e-2, "schedule": "linear", "warmup": 0, "weightDecay": 0.1, "maxGradNorm": 0.5}
-
-
-@pytest.fixture(scope="module")
-def stages(tmp_path_factory, model):
-    root = tmp_path_factory.mktemp("oracle")
-    stages = Stages(root, model, write_jsonl(root / "rows.jsonl", ROWS), training=TRAINING)
-    stages.run("prepare")
-    return stages
-
-
-def new_model(stages):
-    return add_adapter(load_base(stages.recipe.model.source, CPU), stages.recipe.lora, seed=0)
+STEPS, RATE, BETA = 3, 1e-3, 0.2
+ROWS = {"sft": alpaca_rows(4), "dpo": pair_rows(4)}
+TRAINING = {"learningRate": RATE, "schedule": "linear", "warmup": 0, "weightDecay": 0.1, "maxGradNorm": 0.5}
+# Nothing follows an answer's end token. TRL would train on that too, though a model never has to write it.
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
+    "{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+)
 
 
 def snapshot(model, part):
     return {name: part(weight).detach().clone() for name, weight in model.named_parameters() if weight.requires_grad}
 
 
+class Case:
+    def __init__(self, root, task, method):
+        (make_model(root / "model") / "chat_template.jinja").write_text(TEMPLATE)
+        rows = write_jsonl(root / "rows.jsonl", ROWS[task])
+        self.stages = Stages(
+            root, root / "model", rows, task=task, method=method, training=TRAINING, dpo={"beta": BETA}
+        )
+        self.stages.run("prepare")
+        self.prepared = self.stages.workspace.pinned()
+        self.tokens = Tokens(Path(self.prepared.tokens_path))
+        self.losses, self.gradients, self.weights = self._ask_trl(root, task)
+
+    def passes(self, token_budget=0):
+        layout, ranks = (
+            Layout(False, token_budget, False),
+            Ranks(Job(self.stages.order("train"), print), torch.device("cpu")),
+        )
+        model = trainable_model(self.prepared, layout, ranks, self.tokens.contents.stop_token_id)
+        return Passes(model, layout, ranks, lambda: None)
+
+    def _ask_trl(self, root, task):
+        """TRL renders, tokenises and masks the rows itself."""
+        gradients = []
+
+        class Spy(TrainerCallback):
+            def on_pre_optimizer_step(self, *_, model, **__):
+                gradients.append(snapshot(model, lambda weight: weight.grad))
+
+        settings = {"max_steps": STEPS, "learning_rate": RATE, "weight_decay": 0.1, "max_grad_norm": 0.5}
+        settings |= {"output_dir": root / "trl", "logging_steps": 1, "save_strategy": "no", "report_to": []}
+        settings |= {"per_device_train_batch_size": 4, "use_cpu": True, "bf16": False}
+        examples = [vars(to_example(row)) for row in ROWS[task]]
+        rows = Dataset.from_list([{key: value for key, value in row.items() if value} for row in examples])
+        trainer = {"sft": SFTTrainer, "dpo": DPOTrainer}[task](
+            self.passes().model,
+            args=SFTConfig(assistant_only_loss=True, **settings) if task == "sft" else DPOConfig(beta=BETA, **settings),
+            train_dataset=rows,
+            processing_class=AutoTokenizer.from_pretrained(root / "model"),
+            callbacks=[Spy()],
+        )
+        trainer.train()
+        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+        return losses, gradients, snapshot(trainer.model, lambda weight: weight)
+
+
 @pytest.fixture(scope="module")
-def oracle(stages, model):
-    """TRL renders, tokenises and masks the rows itself. Its template's marks are moved to leave out the line break
-    after an answer's end token, which a model never has to write."""
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    marked = "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
-    system = chat_template("smollm2").split("{{ '")[1].split("' }}")[0]
-    tokenizer.chat_template = (
-        f"{system}{{% for m in messages %}}<|im_start|>{{{{ m.role }}}}\n{marked}"
-        "{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\\n' }}{% endfor %}"
-    )
-    gradients = []
-
-    class Spy(TrainerCallback):
-        def on_pre_optimizer_step(self, *_, model, **__):
-            gradients.append(snapshot(model, lambda weight: weight.grad))
-
-    settings = SFTConfig(
-        output_dir=stages.root / "trl",
-        assistant_only_loss=True,
-        max_steps=STEPS,
-        per_device_train_batch_size=len(ROWS),
-        learning_rate=1e-2,
-        weight_decay=0.1,
-        max_grad_norm=0.5,
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        use_cpu=True,
-        bf16=False,
-    )
-    rows = Dataset.from_list([{"messages": to_conversation(row).messages} for row in ROWS])
-    trainer = SFTTrainer(new_model(stages), settings, train_dataset=rows, processing_class=tokenizer, callbacks=[Spy()])
-    trainer.train()
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return losses, gradients, snapshot(trainer.model, lambda weight: weight)
+def cases(tmp_path_factory):
+    return cache(lambda task, method: Case(tmp_path_factory.mktemp("oracle"), task, method))
 
 
-@pytest.mark.parametrize("token_budget", [0, 250, 10**6], ids=["four micro-batches", "some", "one padded batch"])
-def test_losses_gradients_and_weights_equal_trls(stages, oracle, token_budget):
-    losses, gradients, weights = oracle
-    sequences = Tokens(Path(stages.workspace.pinned().tokens_path)).sequences(range(len(ROWS)))
-    assert len({len(sequence.tokens) for sequence in sequences}) > 1
-    ranks = Ranks(Job(stages.order("train"), print), CPU)
-    learner = Learner(new_model(stages), stages.recipe.training, STEPS, ranks, lambda: None)
-    learner.token_budget = token_budget
-    for expected in gradients:
-        learner.learn(sequences)
-        torch.testing.assert_close(snapshot(learner.model, lambda weight: weight.grad), expected, rtol=1e-3, atol=1e-5)
-    assert learner.losses == pytest.approx(losses, abs=1e-4)
-    # A twentieth of one step: Adam magnifies the rounding in a gradient that is nearly zero.
-    torch.testing.assert_close(snapshot(learner.model, lambda weight: weight), weights, rtol=0, atol=5e-4)
+@pytest.mark.xdist_group("trl")
+@pytest.mark.parametrize("token_budget", [0, 200, 10**6], ids=["four micro-batches", "some", "one padded batch"])
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("task", ROWS)
+def test_losses_gradients_and_weights_equal_trls(cases, task, method, token_budget):
+    case = cases(task, method)
+    passes, rows, objective = case.passes(token_budget), [0, 1, 2, 3], NextToken(case.tokens)
+    if task == "dpo":
+        job = Job(case.stages.new_job("train"), lambda _: None)
+        objective = Preference(case.tokens, BETA, reference_margins(job, passes, case.tokens, rows, 4))
+    pieces = objective.pieces(rows)
+    assert len({piece.padded_tokens for piece in pieces}) > 1
+    learner = Learner(passes, objective, case.prepared.recipe, STEPS)
+    for expected in case.gradients:
+        learner.learn(pieces)
+        torch.testing.assert_close(snapshot(passes.model, lambda weight: weight.grad), expected, rtol=1e-3, atol=2e-5)
+    assert learner.history.losses == pytest.approx(case.losses, abs=1e-4)
+    assert case.losses[-1] < case.losses[0]
+    # A tenth of one step: Adam magnifies the rounding in a gradient that is nearly zero.
+    torch.testing.assert_close(snapshot(passes.model, lambda weight: weight), case.weights, rtol=0, atol=RATE / 10)

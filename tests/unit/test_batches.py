@@ -1,12 +1,14 @@
 from collections import Counter
 
+import numpy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurmtune_api.recipe import Training
+from slurmtune_api.recipe import Dataset, Training
 from slurmtune_trainer.data.holdout import PromptKeys, choose_holdout, holdout_size
-from slurmtune_trainer.train.batches import longest_first, micro_batches, rows_of_step, share_of_rank, total_steps
+from slurmtune_trainer.data.mix import mixed
+from slurmtune_trainer.train.batches import longest_first, micro_batches, rows_of_step, shares, total_steps
 
 lengths = st.lists(st.integers(1, 500), min_size=1, max_size=40)
 
@@ -25,9 +27,9 @@ def test_the_order_of_rows_never_changes():
 
 @given(lengths, st.integers(1, 9))
 def test_ranks_share_a_step_whole_and_evenly(lengths, ranks):
-    shares = [share_of_rank(lengths, rank, ranks) for rank in range(ranks)]
-    assert sorted(index for share in shares for index in share) == [*range(len(lengths))]
-    loads = [sum(lengths[index] for index in share) for share in shares]
+    dealt = shares(lengths, ranks)
+    assert sorted(index for share in dealt for index in share) == [*range(len(lengths))]
+    loads = [sum(lengths[index] for index in share) for share in dealt]
     assert max(loads) - min(loads) <= max(lengths)
 
 
@@ -55,3 +57,13 @@ def test_chats_that_all_open_alike_are_still_scored():
 )
 def test_the_size_of_the_holdout(setting, rows, size):
     assert holdout_size(setting, rows) == size
+
+
+@given(st.integers(1, 300), st.integers(1, 300), st.floats(0.05, 0.95), st.booleans())
+def test_a_source_gets_its_share_and_repeats_no_row_before_all_have_come(first, second, share, both):
+    datasets = [Dataset(source="/a", share=1 - share if both else None), Dataset(source="/b", share=share)]
+    epoch = mixed(datasets, [numpy.arange(first), first + numpy.arange(second)])
+    counts = numpy.bincount(epoch, minlength=first + second)
+    assert abs(counts[first:].sum() - share * len(epoch)) <= 1
+    assert numpy.ptp(counts[first:]) <= 1
+    assert abs(len(epoch) - first - second) <= 1 if both else (counts[:first] == 1).all()

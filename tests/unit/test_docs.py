@@ -11,7 +11,7 @@ from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
 from slurmtune_cli.manifest import read_run
 from slurmtune_operator.run.failures import POLICIES
-from slurmtune_trainer.data.formats import to_conversation
+from slurmtune_trainer.data.formats import to_example
 from support.objects import run_manifest
 
 MANUAL = "".join(path.read_text() for path in [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))])
@@ -29,7 +29,7 @@ def test_manifests_and_parts_of_specs_are_valid(block):
 
 @pytest.mark.parametrize("block", blocks("json"), ids=lambda block: block.split('"')[1])
 def test_sample_rows_are_read(block):
-    assert to_conversation(json.loads(block)).messages[-1]["role"] == "assistant"
+    assert to_example(json.loads(block)).messages[-1]["role"] == "assistant"
 
 
 def test_the_examples_are_valid():

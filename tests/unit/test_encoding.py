@@ -4,10 +4,11 @@ from transformers import AutoTokenizer
 from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.data.conversation import UnusableRowError
 from slurmtune_trainer.data.encode import Encoder
-from slurmtune_trainer.data.formats import to_conversation
+from slurmtune_trainer.data.formats import to_example
 from slurmtune_trainer.data.template import training_template
 from slurmtune_trainer.evaluate.calls import is_exact
 from slurmtune_trainer.evaluate.readers import choose_reader
+from slurmtune_trainer.origin import Origin
 from support.tiny import FORECAST, make_tokenizer
 
 # Each family's template, its end-of-sequence token, and the token that ends an answer.
@@ -42,7 +43,9 @@ def template_of(folder, family, text=None, variables=None, **data):
     tokenizer.chat_template = text or tokenizer.chat_template
     tokenizer.save_pretrained(folder)
     model = {"source": str(folder), "chatTemplateKwargs": variables or {}}
-    return training_template(folder, Recipe(model=model, datasets=[{"source": "/d"}], data=data), has_tools=True)
+    return training_template(
+        Origin(folder, folder), Recipe(model=model, datasets=[{"source": "/d"}], data=data), has_tools=True
+    )
 
 
 def split(template, row):
@@ -56,7 +59,7 @@ def split(template, row):
 def test_only_answers_and_their_end_tokens_are_trained(tmp_path, family, tool_format):
     template = template_of(tmp_path, family, toolFormat=tool_format)
     encoder = Encoder(template)
-    row = encoder.encode(to_conversation(DIALOGUE))
+    row = encoder.encode(to_example(DIALOGUE))
     trained, context = split(template, row)
     end = FAMILIES[family][1]
 
@@ -74,7 +77,7 @@ def test_only_answers_and_their_end_tokens_are_trained(tmp_path, family, tool_fo
 def test_the_saved_tokenizer_renders_tools_in_plain_transformers(tmp_path):
     template = template_of(tmp_path / "base", "smollm2")
     template.tokenizer.save_pretrained(tmp_path / "tuned")
-    conversation = to_conversation(DIALOGUE)
+    conversation = to_example(DIALOGUE)
     prompt = AutoTokenizer.from_pretrained(tmp_path / "tuned").apply_chat_template(
         conversation.messages[:2], tools=conversation.tools, add_generation_prompt=True, tokenize=False
     )
@@ -92,7 +95,7 @@ def test_a_template_that_rewrites_earlier_answers_gets_a_sequence_for_each(tmp_p
         "<|im_end|>{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
     )
     template = template_of(tmp_path, "smollm2", forgetful)
-    row = Encoder(template).encode(to_conversation({"messages": DIALOGUE["messages"][5:] * 2}))
+    row = Encoder(template).encode(to_example({"messages": DIALOGUE["messages"][5:] * 2}))
     assert len(row.sequences) == 2
     assert split(template, row)[0].replace(" ", "") == "SECOND<|im_end|>" * 2
 
@@ -104,7 +107,7 @@ def test_a_system_prompt_that_the_template_would_drop_from_answered_turns_is_kep
         "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
     )
     template = template_of(tmp_path, "mistral", late)
-    row = Encoder(template).encode(to_conversation({"system": "SYSTEM", "instruction": "Q", "output": "A"}))
+    row = Encoder(template).encode(to_example({"system": "SYSTEM", "instruction": "Q", "output": "A"}))
     assert split(template, row) == ["A</s>", "[INST]SYSTEM\n\nQ[/INST]"]
 
 
@@ -113,14 +116,14 @@ def test_an_answer_never_starts_inside_a_tag(tmp_path):
         "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|im_end|>{% endfor %}"
         "{{ '<assistant><think>' if add_generation_prompt }}"
     )
-    row = Encoder(template_of(tmp_path, "smollm2", thinks)).encode(to_conversation(DIALOGUE))
+    row = Encoder(template_of(tmp_path, "smollm2", thinks)).encode(to_example(DIALOGUE))
     assert row.question.reference.startswith("<tool_call>")
 
 
 @pytest.mark.parametrize(("thinking", "trained_from"), [(True, "<think>"), (False, "SECOND")])
 def test_scoring_uses_the_thinking_mode_of_training(tmp_path, thinking, trained_from):
     template = template_of(tmp_path, "qwen3", variables={"enable_thinking": thinking})
-    row = Encoder(template).encode(to_conversation({"messages": DIALOGUE["messages"][5:]}))
+    row = Encoder(template).encode(to_example({"messages": DIALOGUE["messages"][5:]}))
     assert row.question.reference == split(template, row)[0]
     assert row.question.reference.startswith(trained_from)
 
@@ -128,7 +131,7 @@ def test_scoring_uses_the_thinking_mode_of_training(tmp_path, thinking, trained_
 def test_a_message_of_weight_zero_is_context_only(tmp_path):
     template, (question, answer) = template_of(tmp_path, "smollm2"), DIALOGUE["messages"][5:]
     messages = [question, {"role": "assistant", "content": "WRONG", "weight": 0}, question, answer]
-    assert split(template, Encoder(template).encode(to_conversation({"messages": messages})))[0] == "SECOND<|im_end|>"
+    assert split(template, Encoder(template).encode(to_example({"messages": messages})))[0] == "SECOND<|im_end|>"
 
 
 @pytest.mark.parametrize(
@@ -141,4 +144,4 @@ def test_a_message_of_weight_zero_is_context_only(tmp_path):
 )
 def test_rows_with_nothing_to_learn(tmp_path, row, cause):
     with pytest.raises(UnusableRowError, match=cause):
-        Encoder(template_of(tmp_path, "smollm2")).encode(to_conversation(row))
+        Encoder(template_of(tmp_path, "smollm2")).encode(to_example(row))

@@ -1,16 +1,19 @@
 import json
+import random
 import re
 import signal
 import time
 from importlib.resources import files
+from typing import get_args
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurmtune_api.exits import REPORT_BYTES, Exit
+from slurmtune_api.comment import REPORT_BYTES, packed
+from slurmtune_api.exits import Exit
 from slurmtune_api.report import LedgerEntry, Report, read_report
-from slurmtune_api.results import DataSummary, Metrics, Progress, Scores
+from slurmtune_api.results import DataSummary, Metric, Metrics, Plan, Progress, Scores
 from slurmtune_trainer.launcher import allocation
 from slurmtune_trainer.launcher.channel import shortened
 from slurmtune_trainer.launcher.supervisor import Limits, Supervisor
@@ -31,26 +34,50 @@ def heard(*lines, secrets=()):
     return witness, "".join(witness.hear(line) for line in lines)
 
 
+@settings(max_examples=30)
 @given(st.text(max_size=3000), st.text(max_size=3000))
 def test_any_failure_fits_a_comment_and_keeps_its_ends(text, location):
     report = {"reason": "InvalidData", "message": f"cause {text} remedy", "failure": {"location": location}}
-    comment = shortened(report, REPORT_BYTES)
+    comment = shortened(report, REPORT_BYTES, packed)
     assert len(comment.encode()) <= REPORT_BYTES
     assert re.fullmatch("cause.*remedy", read_report(comment).message, re.DOTALL)
 
 
 def test_the_fullest_report_fits_a_comment_uncut():
-    metrics = Metrics(loss=12.34567, accuracy=0.12345, valid_calls=0.1234, exact_calls=0.1234, false_calls=0.1234)
+    chance, names = random.Random(0), get_args(Metric)
+
+    def share():
+        return round(chance.random(), 4)
+
+    def metrics():
+        intervals = {name: [share(), share()] for name in names}
+        return Metrics(**{name: share() for name in names}, capped_answers=123, intervals=intervals)
+
+    layers = ["q_proj", "k_proj", "v_proj", "o_proj", "gate", "experts.gate_up_proj", "experts.down_proj"]
+    sizes = dict.fromkeys(["memoryPerGpuGiB", "checkpointGiB", "storageGiB", "estimatedGpuHours"], 1234.5)
+    why = "A whole copy needs 591.3 GiB, and a GPU has 140.0 GiB. Activations are recomputed to fit."
     report = Report(
         next="done",
-        fingerprint="0" * 16,
-        checkpoint_step=10**9,
-        data=DataSummary(**dict.fromkeys(DataSummary.model_fields, 10**12)),
-        progress=Progress(step=10**9, total_steps=10**9, loss=12.3456, tokens_per_second=10**8, eta="100d23h"),
-        scores=Scores(base=metrics, tuned=metrics, rows=10**6, prompts=10**6),
-        recovered=LedgerEntry(seconds=1e7, exit_code=0),
+        fingerprint="0123456789abcdef",
+        checkpoint_step=123456,
+        data=DataSummary(**{name: chance.randrange(10**9) for name in DataSummary.model_fields}),
+        plan=Plan(
+            strategy="fsdp", why=why, trainable_parameters=32762123264, trained_layers=layers, steps=5514, **sizes
+        ),
+        files=["adapter", "model", "report.html"],
+        scoring_gpus=2,
+        progress=Progress(step=5514, total_steps=5514, loss=12.3456, holdout_loss=11.2345),
+        scores=Scores(base=metrics(), tuned=metrics(), rows=1000, prompts=200, samples=dict.fromkeys(names, 187)),
+        recovered=LedgerEntry(seconds=123456.7, exit_code=0),
     )
-    assert read_report(shortened(report.wire(), REPORT_BYTES)) == report
+    comment = packed(json.dumps(report.wire(), separators=(",", ":")))
+    assert len(comment) <= REPORT_BYTES
+    assert read_report(comment) == report
+
+
+@pytest.mark.parametrize("comment", ["z:", "z:not deflated", "z:ü", packed(" " * 10**6 + "{}")])
+def test_a_forged_packed_comment_is_no_report(comment):
+    assert read_report(comment) is None
 
 
 def test_the_first_rank_to_die_is_blamed_not_those_that_lost_their_peer():

@@ -1,17 +1,22 @@
 import io
 import json
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from slurmtune_api.exits import Exit
 from slurmtune_api.recipe import Dataset, Recipe
-from slurmtune_trainer import fingerprint
-from slurmtune_trainer.data.spool import spool_conversations
+from slurmtune_trainer import fingerprint, origin
+from slurmtune_trainer.data.spool import spool_examples
+from slurmtune_trainer.data.store import Tokens
 from slurmtune_trainer.errors import InputError, StageError
+from slurmtune_trainer.planning import limits
 from support.stages import Stages
-from support.tiny import FORECAST, alpaca_rows, make_model, write_jsonl
+from support.tiny import FORECAST, alpaca_rows, chat_template, make_model, write_jsonl
 
 UNANSWERED = {"instruction": "Hi", "output": ""}
 
@@ -33,9 +38,9 @@ def test_fingerprints_never_change(tmp_path):
     recipe = Recipe(model={"source": "a/b"}, datasets=[dataset], lora={"rank": 8}, data={"maxLength": 512})
     settings, weights = (
         fingerprint.content_digest(find(tmp_path), tmp_path / "cache")
-        for find in (fingerprint.settings_files, fingerprint.weight_files)
+        for find in (origin.settings_files, origin.weight_files)
     )
-    key = fingerprint.data_key(recipe, spool_conversations([dataset], io.StringIO()).digest, settings)
+    key = fingerprint.data_key(recipe, spool_examples([dataset], io.BytesIO()).digest, settings)
     assert fingerprint.fingerprint(recipe, key, weights, total_steps=1) == "f39b0143c409188c"
 
 
@@ -92,8 +97,8 @@ def test_a_purged_cache_is_filled_again_under_the_same_fingerprint(tmp_path, mod
 def test_the_base_is_scored_without_any_trace_of_the_adapter(tmp_path, model, alpaca):
     def base_score(**recipe):
         stages = Stages(tmp_path, model, alpaca, **recipe)
-        stages.train()
-        return stages.run("evaluate", evaluation={"prompts": 0}).scores.base
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+        return stages.finish(evaluation={"prompts": 0}).scores.base
 
     assert base_score(lora={"rank": 4, "overrides": {"init_lora_weights": "pissa"}}) == base_score()
 
@@ -127,7 +132,20 @@ MISTAKES = {
     "too few embeddings": ({"config": {"vocab_size": 100}}, "InvalidModel", "only 100 embeddings"),
     "too few positions": ({"config": GPT2}, "InvalidData", "Set data.maxLength to 16"),
     "a missing shard": ({"index": {"weight_map": {"a": "two.safetensors"}}}, "InvalidModel", "two.safetensors"),
-    "a small GPU": ({"gpu_memory_bytes": 1000}, "ModelTooLarge", "each GPU must hold"),
+    "a small GPU": ({"order": {"hardware": {"memoryBytes": 1000}}}, "ModelTooLarge", "qlora would not fit either"),
+    "a small quota": ({"order": {"quota_bytes": 1000}}, "NotEnoughStorage", "storage.quota"),
+    "an unmeasurable gate": (
+        {"order": {"evaluation": {"gate": [{"metric": "validCalls", "min": 0.5}]}}},
+        "InvalidGate",
+        "needs a prompt that needs a call",
+    ),
+    "missing rows to score": ({"order": {"evaluation": {"datasets": [{"source": "/no"}]}}}, "DatasetNotFound", "/no"),
+    "dpo with no pairs": ({"task": "dpo"}, "InvalidData", "line 1: the task dpo needs a chosen and a rejected"),
+    "DoRA on shards": (
+        {"lora": {"overrides": {"use_dora": True}}, "order": {"hardware": {"gpus": 2, "strategy": "fsdp"}}},
+        "CannotShard",
+        "this kind of adapter",
+    ),
     "no weights": ({"remove": "*.safetensors"}, "InvalidModel", "no safetensors"),
     "no tokenizer": ({"remove": "tokenizer*"}, "InvalidModel", "tokenizer"),
     "no config": ({"remove": "config.json"}, "InvalidModel", "no config.json"),
@@ -147,7 +165,40 @@ def test_mistakes_fail_before_a_gpu_is_asked_for(tmp_path, model, case, reason, 
     for path in copy.glob(case.get("cut", "nothing")):
         path.write_bytes(path.read_bytes()[:-100])
     data = write_jsonl(tmp_path / "rows.jsonl", case.get("rows", alpaca_rows()))
-    stages = Stages(tmp_path, copy, data, **{key: case[key] for key in ("data", "lora") if key in case})
+    stages = Stages(
+        tmp_path, copy, data, **{key: case[key] for key in ("task", "data", "lora", "order") if key in case}
+    )
     with pytest.raises(InputError, match=words) as raised:
-        stages.run("prepare", gpu_memory_bytes=case.get("gpu_memory_bytes"))
+        stages.run("prepare")
     assert raised.value.reason == reason
+
+
+def test_a_plan_that_exceeds_the_free_space_fails_unless_the_work_is_done(tmp_path, model, alpaca, monkeypatch):
+    done = Stages(tmp_path, model, alpaca, data={"holdoutRows": 0})
+    done.finish()
+    monkeypatch.setattr(limits, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(InputError, match=r"at its peak, and the disk of .* has 0.0 MiB free"):
+        Stages(tmp_path, model, alpaca).run("prepare")
+    assert done.run("prepare", fingerprint=None).next == "done"
+
+
+def test_shares_blend_sources_and_change_the_fingerprint(tmp_path, model, alpaca, xlam):
+    def prepared(share):
+        datasets = [{"source": str(xlam)}, {"source": str(alpaca), "share": share}]
+        stages = Stages(tmp_path, model, xlam, datasets=datasets, data={"holdoutRows": 0})
+        return stages.run("prepare"), Tokens(Path(stages.workspace.pinned().tokens_path))
+
+    report, tokens = prepared(0.2)
+    assert (report.data.rows, report.data.train_rows) == (80, 50)
+    assert sum(not tokens.row(row).question.tools for row in tokens.train_rows) == 10
+    assert prepared(None)[0].fingerprint != report.fingerprint
+
+
+def test_a_tokenizer_and_a_template_can_be_borrowed(tmp_path, model, alpaca):
+    bare = shutil.copytree(model, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*", "chat_*"))
+    (tmp_path / "own.jinja").write_text(chat_template("phi3"), encoding="utf-8-sig")
+    spec = {"source": str(bare), "tokenizer": str(model), "chatTemplate": str(tmp_path / "own.jinja")}
+    stages = Stages(tmp_path, spec, alpaca, training={"maxSteps": 1})
+    tokenizer = AutoTokenizer.from_pretrained(stages.train())
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False).startswith("<|user|>")
+    assert fingerprint_of(tmp_path, model, alpaca, training={"maxSteps": 1}) != stages.fingerprint

@@ -1,7 +1,5 @@
-import errno
 import logging
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,12 +8,13 @@ from transformers import AutoModelForCausalLM
 
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.errors import StageError, explain
-from slurmtune_trainer.files import Ownership
+from slurmtune_trainer.files import Ownership, draft_of
 from slurmtune_trainer.job import Job, Seat
 from slurmtune_trainer.launcher.allocation import reserve_port
-from slurmtune_trainer.train import learner
+from slurmtune_trainer.records import Trained, load
+from slurmtune_trainer.train import objectives
+from slurmtune_trainer.train.passes import Passes
 from slurmtune_trainer.train.ranks import Ranks
-from slurmtune_trainer.workspace import Trained, load
 from support.stages import Stages, terminate
 from support.tiny import assert_same_weights
 
@@ -36,7 +35,7 @@ def stages(tmp_path, model, alpaca):
 
 
 def saved_steps(stages):
-    return sorted(int(path.name.removeprefix("step-")) for path in stages.workspace.checkpoints.iterdir())
+    return sorted(int(path.name.removeprefix("step-")) for path in stages.workspace.scratch.glob("step-*"))
 
 
 def stop_at(stages, step, **options):
@@ -56,7 +55,7 @@ def test_a_signal_loses_no_step_and_the_resumed_run_is_bit_for_bit_the_same(stag
     assert saved_steps(stages) == [3]
     stop_at(stages, 4)
     assert_same_weights(stages.train(), unbroken, exactly=True)
-    assert not stages.workspace.checkpoints.exists()
+    assert not stages.workspace.scratch.exists()
 
 
 @pytest.mark.parametrize("ranks", [2, 5], ids=["two ranks", "more ranks than rows"])
@@ -64,7 +63,7 @@ def test_the_rank_count_changes_neither_losses_nor_weights(stages, unbroken, ran
     assert stages.train_on_ranks(ranks) == ["done"] * ranks
     assert_same_weights(stages.workspace.adapter, unbroken, exactly=False)
     expected = load(Trained, unbroken.with_name("training.json")).losses
-    assert load(Trained, stages.workspace.training_file).losses == pytest.approx(expected, abs=1e-4)
+    assert stages.losses == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_signal_to_one_rank_stops_all_at_one_step_and_fewer_ranks_resume(stages, unbroken):
@@ -96,32 +95,32 @@ def test_checkpoints_come_by_time(stages, monkeypatch):
 
 
 DAMAGE = {
-    "cut weights": (lambda folder: (folder / "state.pt").write_bytes(b"PK"), "Resuming from step 4"),
+    "cut weights": (lambda folder: (folder / "__0_0.distcp").write_bytes(b"PK"), "Resuming from step 4"),
     "no manifest": (lambda folder: (folder / "manifest.json").unlink(), "Resuming from step 4"),
     "killed in mid-save": (lambda folder: folder.rename(folder.with_name(".partial-1")), "Resuming from step 4"),
-    "none whole": (lambda folder: [path.write_text("") for path in folder.parent.glob("*/state.pt")], "from step 0"),
+    "none whole": (lambda folder: [path.write_text("") for path in folder.parent.glob("*/*.distcp")], "from step 0"),
 }
 
 
 @pytest.mark.parametrize(("damage", "said"), DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_checkpoint_is_passed_over(stages, unbroken, caplog, damage, said):
     stop_at(stages, 5, checkpoint=EVERY_OTHER_STEP)
-    damage(stages.workspace.checkpoints / "step-00000005")
+    damage(stages.workspace.scratch / "step-00000005")
     with caplog.at_level(logging.INFO):
         assert_same_weights(stages.train(), unbroken, exactly=True)
     assert said in caplog.text
 
 
-def test_a_full_disk_is_named_and_leaves_older_checkpoints_whole(stages, unbroken, monkeypatch):
-    def no_room(path, content):
-        path.write_text("half")
-        raise OSError(errno.ENOSPC, "No space left on device")
+def test_a_full_disk_is_named_and_leaves_older_checkpoints_whole(stages, unbroken):
+    def fill_up():
+        """The next save writes to the device that is always full."""
+        job = (stages.root / "directory/owner").read_text()
+        (draft := draft_of(stages.workspace.scratch / "step-00000006", job)).mkdir()
+        (draft / "__0_0.distcp").symlink_to("/dev/full")
 
     with pytest.raises(StageError, match=r"needs 0\.\d MiB in .*/checkpoints, which is full") as raised:
-        fill = {5: lambda: monkeypatch.setattr(Path, "write_bytes", no_room)}
-        stages.run("train", at_step=fill, checkpoint=EVERY_OTHER_STEP | {"keep": 1})
+        stages.run("train", at_step={5: fill_up}, checkpoint=EVERY_OTHER_STEP | {"keep": 1})
     assert (raised.value.code, saved_steps(stages)) == (Exit.DISK_FULL, [4])
-    monkeypatch.undo()
     assert_same_weights(stages.train(), unbroken, exactly=True)
 
 
@@ -152,28 +151,31 @@ def test_a_loss_that_is_not_finite_names_its_step(tmp_path, model, alpaca):
 def test_a_gpu_job_that_finds_no_gpu_fails(stages, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(StageError, match=r"gpus\.emulated") as raised:
-        stages.run("train", cuda=True)
+        stages.run("train", gpus=1)
     assert raised.value.code == Exit.NO_GPU
 
 
 def limit_memory(monkeypatch, fits):
     """A CPU cannot be made to raise a GPU's error. It comes after the forward pass, with gradients half summed."""
-    real = learner.summed_loss
+    real, adopt = objectives.predict, Passes.adopt
 
-    def summed_loss(model, sequences):
-        loss = real(model, sequences)
-        if not fits(model, sequences):
-            loss.backward()
+    def predict(model, sequences):
+        found = real(model, sequences)
+        if model.training and not fits(model, sequences):
+            found.losses.sum().backward()
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return loss
+        return found
 
-    monkeypatch.setattr(learner, "summed_loss", summed_loss)
-    monkeypatch.setattr(learner, "default_token_budget", lambda _: 8192)
+    def start_as_on_a_gpu(passes, layout):
+        adopt(passes, layout if hasattr(passes, "layout") else layout._replace(token_budget=8192))
+
+    monkeypatch.setattr(objectives, "predict", predict)
+    monkeypatch.setattr(Passes, "adopt", start_as_on_a_gpu)
 
 
 @pytest.mark.parametrize(
     "fits",
-    [lambda _, rows: len(rows) <= 2, lambda model, rows: len(rows) == 1 and model.is_gradient_checkpointing],
+    [lambda _, rows: len(rows) <= 2, lambda model, rows: len(rows) == 1 and model.is_activation_checkpointing],
     ids=["smaller micro-batches", "recomputed activations"],
 )
 def test_running_out_of_gpu_memory_changes_nothing_but_the_split(tmp_path, model, alpaca, monkeypatch, fits):

@@ -33,7 +33,7 @@ def explain(error: Exception) -> StageError | None:
         return StageError(
             Exit.GPU_OUT_OF_MEMORY,
             "The GPU ran out of memory even with one row at a time. "
-            "Lower data.maxLength, or use a smaller model or larger GPUs.",
+            "Lower data.maxLength, or use qlora, or more or larger GPUs.",
         )
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
         return StageError(Exit.HOST_OUT_OF_MEMORY, "The job ran out of host memory. Raise resources.memoryPerGpu.")
@@ -49,7 +49,9 @@ def is_disk_full(error: Exception) -> bool:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return True
     # safetensors and pyarrow write outside Python, and pass on only the system's words.
-    return any(words in str(error) for words in ("No space left on device", "Disk quota exceeded"))
+    if any(words in str(error) for words in ("No space left on device", "Disk quota exceeded")):
+        return True
+    return isinstance(error.__context__, OSError) and is_disk_full(error.__context__)
 
 
 def raised_at(error: Exception) -> str:

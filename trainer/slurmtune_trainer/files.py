@@ -1,6 +1,7 @@
 """Writing to storage that other jobs read, and may still write. Standard library only."""
 
 import errno
+import hashlib
 import os
 import shutil
 import uuid
@@ -14,14 +15,18 @@ from slurmtune_trainer.errors import StageError
 PARTIAL = ".partial-"
 
 
+def draft_of(target: Path, writer: str) -> Path:
+    return target.with_name(f"{PARTIAL}{hashlib.sha256(writer.encode()).hexdigest()[:8]}-{target.name}")
+
+
 @contextmanager
-def publishing(target: Path, before_rename: Callable[[], None] = lambda: None) -> Iterator[Path]:
+def publishing(target: Path, before_rename: Callable[[], None] = lambda: None, writer: str = "") -> Iterator[Path]:
     """Yield a path to write a file or folder at. It appears as `target` whole, or not at all.
 
     A file replaces an older one. A folder does not: its name decides its content, so the first is kept.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{target.name}")
+    draft = draft_of(target, writer or uuid.uuid4().hex)
     try:
         yield draft
         for path in [*draft.rglob("*"), draft]:
@@ -47,6 +52,10 @@ def remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def _sync(path: Path) -> None:

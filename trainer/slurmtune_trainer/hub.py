@@ -1,4 +1,4 @@
-"""Finding a model's files, on disk or on the Hugging Face Hub, and saying why the Hub refused."""
+"""Downloading from the Hugging Face Hub, and saying why it refused."""
 
 import os
 from collections.abc import Iterator
@@ -10,44 +10,12 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RevisionNotFoundError
 
 from slurmtune_api.exits import Exit
-from slurmtune_api.recipe import BaseModelSpec
 from slurmtune_trainer.errors import InputError, StageError, explain, first_line
-from slurmtune_trainer.fingerprint import SETTINGS_SUFFIXES, weight_files
 
 _TOKEN_ADVICE = "set HF_TOKEN in env to a token that has access"
 
 
-def fetch_settings(model: BaseModelSpec, pinned_commit: str | None) -> Path:
-    """The model's folder with all but its weights, so that a mistake in the data shows before a long download."""
-    if model.source.startswith("/"):
-        folder = Path(model.source)
-        if not folder.is_dir():
-            raise InputError("ModelNotFound", f"{folder} is no folder on this machine. Check model.source.")
-    else:
-        folder = _download(
-            model.source, pinned_commit or model.revision, [f"*{suffix}" for suffix in SETTINGS_SUFFIXES]
-        )
-    if not (folder / "config.json").exists():
-        raise InputError(
-            "InvalidModel", f"{model.source} has no config.json. model.source must be a whole Transformers model."
-        )
-    return folder
-
-
-def fetch_weights(model: BaseModelSpec, folder: Path) -> None:
-    for pattern in ("*.safetensors", "pytorch_model*.bin"):
-        if commit := commit_of(model, folder):
-            _download(model.source, commit, [pattern])
-        if weight_files(folder):
-            return
-    raise InputError("InvalidModel", f"{model.source} has no safetensors or PyTorch weights. Check model.source.")
-
-
-def commit_of(model: BaseModelSpec, folder: Path) -> str | None:
-    return None if model.source.startswith("/") else folder.name
-
-
-def _download(source: str, revision: str | None, patterns: list[str]) -> Path:
+def download_model(source: str, revision: str | None, patterns: list[str]) -> Path:
     with hub_errors("Model", source):
         unwanted = ["*/*", "consolidated*"]
         return Path(snapshot_download(source, revision=revision, allow_patterns=patterns, ignore_patterns=unwanted))

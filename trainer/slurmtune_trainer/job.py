@@ -7,11 +7,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
+from slurmtune_api.base import digest
 from slurmtune_api.order import Order
 from slurmtune_api.report import Report
 from slurmtune_api.results import Progress
 from slurmtune_trainer.launcher.channel import Message
+from slurmtune_trainer.publish.facts import public_recipe
+from slurmtune_trainer.records import Prepared
+from slurmtune_trainer.tracking import Trackers
 from slurmtune_trainer.workspace import Workspace
 
 
@@ -58,6 +63,18 @@ class Job:
         if waiting or self._waiting or time.monotonic() - self._last_beat > 1:
             self._last_beat, self._waiting = time.monotonic(), waiting
             self._tell({"waiting": waiting})
+
+    def trackers(self, prepared: Prepared, first_step: int | None = None) -> Trackers:
+        """Only the first rank's send anything."""
+        directory = Path(self.order.directory)
+        return Trackers(
+            self.order.tracking if self.seat.rank == 0 else [],
+            name=f"{directory.parent.name}/{directory.name}",
+            key=digest([self.order.directory, prepared.fingerprint]),
+            folder=self.workspace.results,
+            config=public_recipe(prepared.recipe).wire(),
+            first_step=first_step,
+        )
 
     @contextmanager
     def deferring_signals(self) -> Iterator[None]:

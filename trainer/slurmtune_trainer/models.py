@@ -1,14 +1,23 @@
-"""The base model and its adapter, through Transformers and PEFT."""
+"""Devices, precision, and the base model, through Transformers."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from peft import PeftModel
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from slurmtune_api.exits import Exit
-from slurmtune_api.recipe import Lora
+from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.errors import InputError, StageError
 from slurmtune_trainer.job import Job
 
@@ -43,33 +52,68 @@ def autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=precision(device) == torch.bfloat16)
 
 
-def load_base(folder: str, device: torch.device) -> PreTrainedModel:
+def read_config(folder: str | Path, recipe: Recipe) -> PreTrainedConfig:
+    config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=recipe.model.trust_remote_code)
+    return config
+
+
+def _auto_class(config: PreTrainedConfig) -> Any:
+    """A model with a vision tower is loaded whole. Its text-only class would lose the tower at the next save."""
+    return AutoModelForImageTextToText if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else AutoModelForCausalLM
+
+
+def from_config(config: PreTrainedConfig, recipe: Recipe, dtype: torch.dtype | None = None) -> PreTrainedModel:
+    trust = recipe.model.trust_remote_code
+    model: PreTrainedModel = _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=trust)
+    return model
+
+
+def load_weights(folder: str | Path, recipe: Recipe, **options: Any) -> PreTrainedModel:
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=precision(device), device_map=device, trust_remote_code=False, output_loading_info=True
+        loaded: Any = _auto_class(read_config(folder, recipe)).from_pretrained(
+            folder, trust_remote_code=recipe.model.trust_remote_code, output_loading_info=True, **options
         )
     except torch.OutOfMemoryError as error:
-        message = f"The model's weights alone, as {precision(device)}, do not fit the GPU. Use larger GPUs."
+        message = (
+            "The model's weights alone do not fit. Set gpus.memory in the profile, and the plan will say what does."
+        )
         raise StageError(Exit.GPU_OUT_OF_MEMORY, message) from error
-    model: PreTrainedModel = loaded[0]
     if missing := sorted(loaded[1]["missing_keys"]):  # Transformers would fill them with random numbers
         raise InputError(
             "InvalidModel", f"{folder} lacks {len(missing)} weights, such as {missing[0]}. Save the model again."
         )
+    model: PreTrainedModel = loaded[0]
+    return model
+
+
+def load_base(folder: str | Path, recipe: Recipe, device: torch.device, **options: Any) -> PreTrainedModel:
+    """For computing with: on the device, in its precision, and in 4 bits for QLoRA. `options` override that."""
+    defaults: dict[str, Any] = {"dtype": precision(device), "device_map": device}
+    if recipe.tuning == "qlora":
+        defaults["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=precision(device),
+        )
+    model = load_weights(folder, recipe, **defaults | options)
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            # On such CPUs, bitsandbytes repacks weights at the first inference into a form that cannot be trained on.
+            vars(layer)["support_avx512bf16_for_cpu"] = False
     if model.num_parameters() < _FEWEST_PARAMETERS_FOR_THREADS:
         torch.set_num_threads(1)
     return model
 
 
-def add_adapter(base: PreTrainedModel, lora: Lora, seed: int) -> PeftModel:
-    torch.manual_seed(seed)
-    settings: dict[str, Any] = {
-        "task_type": "CAUSAL_LM",
-        "r": lora.rank,
-        "lora_alpha": lora.alpha,
-        "lora_dropout": lora.dropout,
-        "target_modules": lora.targets or "all-linear",
-    }
-    model = get_peft_model(base, LoraConfig(**settings | lora.overrides))
-    assert isinstance(model, PeftModel)
-    return model
+def towers(model: PreTrainedModel) -> list[str]:
+    """The names of the parts that text never reaches, such as a vision tower and its projector."""
+    if model.config.get_text_config() is model.config:
+        return []
+    language = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    found: list[str] = []
+    for name, part in model.named_modules():
+        weights = set(part.parameters())
+        if weights and not weights & language and not name.startswith(tuple(f"{tower}." for tower in found)):
+            found.append(name)
+    return found

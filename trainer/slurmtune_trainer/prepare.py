@@ -1,86 +1,88 @@
 """The first stage, with no GPU: pin the inputs, find every mistake that can be found, and say what is left to do."""
 
 import logging
-import tempfile
-from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
-from slurmtune_api.base import digest
 from slurmtune_api.run import RERUN_ANNOTATION
-from slurmtune_trainer import fingerprint, hub
-from slurmtune_trainer.checks import Capacity, check_whole
-from slurmtune_trainer.data.build import tokenise
-from slurmtune_trainer.data.spool import spool_conversations
+from slurmtune_trainer import fingerprint, inputs, origin
+from slurmtune_trainer.data.store import Tokens
 from slurmtune_trainer.errors import InputError
-from slurmtune_trainer.files import write_text
+from slurmtune_trainer.evaluate.exam import check_gate, set_exam
+from slurmtune_trainer.files import size_of
 from slurmtune_trainer.job import Job
-from slurmtune_trainer.train.batches import total_steps
-from slurmtune_trainer.workspace import Prepared, load
+from slurmtune_trainer.lineage import continued
+from slurmtune_trainer.planning.limits import check_free_space, check_memory, check_quota
+from slurmtune_trainer.planning.plan import storage_of
+from slurmtune_trainer.planning.study import Study
+from slurmtune_trainer.publish.conclusion import conclude
+from slurmtune_trainer.publish.push import check_token
+from slurmtune_trainer.records import Exam, Prepared, load
+from slurmtune_trainer.tracking import check_trackers
 
 log = logging.getLogger(__name__)
 
 
 def prepare(job: Job) -> None:
-    workspace = job.workspace
+    workspace, order = job.workspace, job.order
     prepared = pinned = load(Prepared, workspace.recipe_file) if workspace.fingerprint else None
     if not (prepared and (workspace.survey(prepared).next == "done" or prepared.inputs_intact())):
-        prepared = _resolve(job, pinned.model_commit if pinned else None)
-        if pinned and prepared.fingerprint != pinned.fingerprint:
-            raise InputError(
-                "InputsChanged",
-                "The model or the data has changed since this run was prepared, and its own copy is gone. Put the "
-                f"earlier one back, or train on the new one. Either way, then set the annotation {RERUN_ANNOTATION}.",
-            )
-        workspace.fingerprint = prepared.fingerprint
-        workspace.store(workspace.recipe_file, prepared)
-    report = workspace.survey(prepared)
-    if report.next == "train":
-        workspace.checkpoints.mkdir(parents=True, exist_ok=True)  # fails here, not at the first save
-    log.info("Fingerprint %s. Next: %s", prepared.fingerprint, report.next)
-    job.report(report)
+        prepared = _resolve(job, pinned)
+    exam = load(Exam, workspace.exam_file) if pinned else None
+    if not (exam and (Path(exam.tokens_path).exists() or workspace.survey(prepared).next == "done")):
+        exam = set_exam(order.evaluation, prepared, Tokens(Path(prepared.tokens_path)), workspace.cache, job.busy)
+        workspace.store(workspace.exam_file, exam)
+
+    following = workspace.survey(prepared).next
+    if following != "done":
+        _check_ahead(job, prepared, exam, trains=following == "train")
+    if following == "train":
+        workspace.scratch.mkdir(parents=True, exist_ok=True)  # fails here, not at the first save
+        needed = storage_of(prepared, order)
+        check_free_space(needed._replace(cache=0, scratch=max(needed.scratch - size_of(workspace.scratch), 0)), order)
+    log.info("Fingerprint %s. Next: %s", prepared.fingerprint, following)
+    conclude(job, prepared)
 
 
-def _resolve(job: Job, pinned_commit: str | None) -> Prepared:
-    recipe, cache = job.order.recipe, job.workspace.cache
+def _resolve(job: Job, pinned: Prepared | None) -> Prepared:
+    order, workspace, cache = job.order, job.workspace, job.workspace.cache
+    recipe = continued(order.recipe, order.parent)
     job.busy("finding the model")
-    model = hub.fetch_settings(recipe.model, pinned_commit)
-
-    job.busy("reading the data")
-    cache.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile("w+", encoding="utf-8", dir=cache) as file:
-        spool = spool_conversations(recipe.datasets, file)
-
-        settings_digest = fingerprint.content_digest(fingerprint.settings_files(model), cache)
-        capacity = _capacity(job, model, settings_digest)
-        job.busy("tokenising")
-        key = fingerprint.data_key(recipe, spool.digest, settings_digest)
-        tokens = tokenise(spool, recipe, model, cache / "tokens" / key)
-        capacity.check(tokens.contents)
+    files = origin.find(recipe.model, pinned.start.commit if pinned else None)
+    study, tokens = inputs.study_of(recipe, files, cache, job.busy)
+    if not inputs.has_weights(recipe, files):  # a download can take an hour, so all that can fail does so first
+        _check_ahead(job, study, set_exam(order.evaluation, study, tokens, cache, job.busy), trains=True)
+        check_free_space(storage_of(study, order), order)
 
     job.busy("fetching the weights")
-    hub.fetch_weights(recipe.model, model)
-    weights = fingerprint.weight_files(model)
-    check_whole(model, weights)
-    steps = total_steps(recipe.training, tokens.summary.train_rows)
-    return Prepared(
-        fingerprint=fingerprint.fingerprint(recipe, key, fingerprint.content_digest(weights, cache), steps),
-        recipe=recipe,
-        model_path=str(model),
-        model_commit=hub.commit_of(recipe.model, model),
-        model_stamp=fingerprint.stamp(model),
+    weights = inputs.weights_digest(recipe, files, cache)
+    workspace.fingerprint = fingerprint.fingerprint(recipe, tokens.contents.digest, weights, study.total_steps)
+    if pinned and workspace.fingerprint != pinned.fingerprint:
+        raise InputError(
+            "InputsChanged",
+            "The model or the data has changed since this run was prepared, and its own copy is gone. Put the "
+            f"earlier one back, or train on the new one. Either way, then set the annotation {RERUN_ANNOTATION}.",
+        )
+    prepared = Prepared(
+        **dict(study),
+        fingerprint=workspace.fingerprint,
+        start=inputs.start_of(recipe, files, weights, cache),
         tokens_path=str(tokens.folder),
-        data=tokens.summary,
-        total_steps=steps,
     )
+    workspace.store(workspace.recipe_file, prepared)
+    return prepared
 
 
-def _capacity(job: Job, model: Path, settings_digest: str) -> Capacity:
-    """Cached, because importing torch would be most of the time of a prepare that finds all else in the cache."""
-    recipe, memory = job.order.recipe, job.order.gpu_memory_bytes
-    question = [settings_digest, recipe.lora.choices(), memory, version("transformers"), version("peft")]
-    answer = job.workspace.cache / "checked" / f"{digest(question)}.json"
-    if not answer.exists():
-        from slurmtune_trainer.dry_run import dry_run
-
-        write_text(answer, dry_run(model, recipe.model.source, recipe.lora, memory).model_dump_json())
-    return Capacity.model_validate_json(answer.read_bytes())
+def _check_ahead(job: Job, study: Study, exam: Exam, *, trains: bool) -> None:
+    """What would otherwise fail on the GPUs, or after them."""
+    order = job.order
+    if trains or study.recipe.task == "evaluate":
+        check_memory(study, order.hardware)
+        check_quota(study, order)
+    recipe = study.recipe
+    if (recipe.tuning == "qlora" or recipe.training.optimizer == "adamw8bit") and not find_spec("bitsandbytes"):
+        raise InputError("PackageMissing", "qlora and adamw8bit need bitsandbytes. Install it in the jobs' Python.")
+    check_gate(order.evaluation, exam)
+    check_trackers(order.tracking)
+    if order.output.hub:
+        check_token(order.output.hub)

@@ -5,8 +5,46 @@ from typing import Literal, TypeVar
 
 from slurmtune_api.base import Model
 from slurmtune_api.results import Metric, Metrics, Stage
+from slurmtune_trainer.fingerprint import stamp
+from slurmtune_trainer.planning.study import Study
 
 Stored = TypeVar("Stored", bound=Model)
+
+
+class Start(Model):
+    """The weights that a run starts from."""
+
+    model: str
+    adapter: str | None = None
+    commit: str | None = None
+    digest: str
+    """Of their content."""
+    stamp: str
+
+    def intact(self) -> bool:
+        return stamp(*(Path(folder) for folder in (self.model, self.adapter) if folder)) == self.stamp
+
+
+class Prepared(Study):
+    """recipe.json: the inputs that prepare pinned."""
+
+    format: Literal[1] = 1
+    fingerprint: str
+    start: Start
+    tokens_path: str
+
+    def inputs_intact(self) -> bool:
+        return Path(self.tokens_path).exists() and self.start.intact()
+
+
+class Exam(Model):
+    """exams/<settings>.json: the rows that prepare pinned for one `evaluation`."""
+
+    format: Literal[1] = 1
+    key: str
+    """Names the scores: the content of the rows, and how they are asked."""
+    tokens_path: str
+    rows: int
 
 
 class Trained(Model):
@@ -17,6 +55,11 @@ class Trained(Model):
     """Of each step, from step 1."""
     holdout_losses: dict[int, float] = {}
     """By the step after which they were measured."""
+
+    def latest(self) -> tuple[float | None, float | None]:
+        """The last loss in training, and on held-out rows."""
+        training, held = self.losses[-1:], list(self.holdout_losses.values())[-1:]
+        return round(training[0], 4) if training else None, round(held[0], 4) if held else None
 
 
 class Answer(Model):

@@ -2,58 +2,20 @@
 
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 from slurmtune_api.base import Model, digest
 from slurmtune_api.exits import Exit
 from slurmtune_api.order import Order
-from slurmtune_api.recipe import Recipe
-from slurmtune_api.report import Report
-from slurmtune_api.results import DataSummary, Metrics, Progress, Scores
+from slurmtune_api.report import Report, ResultFile
+from slurmtune_api.results import Progress, Scores
 from slurmtune_trainer.errors import StageError
-from slurmtune_trainer.files import Ownership, publishing
-from slurmtune_trainer.fingerprint import stamp
+from slurmtune_trainer.files import Ownership, draft_of, publishing
+from slurmtune_trainer.planning.memory import scoring_gpus
+from slurmtune_trainer.planning.plan import plan_of
+from slurmtune_trainer.records import Exam, Prepared, Scored, Trained, load
 
 Side = Literal["base", "tuned"]
-Stored = TypeVar("Stored", bound=Model)
-
-
-class Prepared(Model):
-    """recipe.json: the inputs that prepare pinned."""
-
-    format: Literal[1] = 1
-    fingerprint: str
-    recipe: Recipe
-    model_path: str
-    model_commit: str | None = None
-    model_stamp: str
-    tokens_path: str
-    data: DataSummary
-    total_steps: int
-
-    def inputs_intact(self) -> bool:
-        return Path(self.tokens_path).exists() and stamp(Path(self.model_path)) == self.model_stamp
-
-
-class Trained(Model):
-    """training.json"""
-
-    format: Literal[1] = 1
-    losses: list[float]
-
-
-class Answer(Model):
-    prompt: str
-    reference: str
-    answer: str
-
-
-class Scored(Model):
-    """scores/<key>/base.json and tuned.json"""
-
-    format: Literal[1] = 1
-    metrics: Metrics
-    answers: list[Answer]
 
 
 class Workspace:
@@ -69,12 +31,17 @@ class Workspace:
         return Path(self._order.directory, self.fingerprint)
 
     @property
-    def checkpoints(self) -> Path:
+    def scratch(self) -> Path:
+        """All that is needed only until training ends."""
         return Path(self._order.scratch, self.results.name, "checkpoints")
 
     @property
     def adapter(self) -> Path:
         return self.results / "adapter"
+
+    @property
+    def model(self) -> Path:
+        return self.results / "model"
 
     @property
     def recipe_file(self) -> Path:
@@ -84,15 +51,36 @@ class Workspace:
     def training_file(self) -> Path:
         return self.results / "training.json"
 
-    def scores_file(self, side: Side) -> Path:
-        return self.results / "scores" / digest(self._order.evaluation.choices()) / f"{side}.json"
+    @property
+    def report_file(self) -> Path:
+        return self.results / "report.html"
+
+    @property
+    def exam_file(self) -> Path:
+        settings = self._order.evaluation.choices()
+        settings.pop("gate", None)  # judges the scores, and changes none
+        return self.results / "exams" / f"{digest(settings)}.json"
+
+    @property
+    def pushed_file(self) -> Path:
+        return self.results / "pushed" / digest(self._order.output.choices())
+
+    def scores_file(self, exam: Exam, side: Side) -> Path:
+        return self.results / "scores" / exam.key / f"{side}.json"
 
     def publishing(self, target: Path) -> AbstractContextManager[Path]:
-        return publishing(target, self.ownership.check)
+        return publishing(target, self.ownership.check, self._order.job)
+
+    def draft_of(self, target: Path) -> Path:
+        """Where the first rank's `publishing` has that target, for the other ranks to write into."""
+        return draft_of(target, self._order.job)
+
+    def write(self, target: Path, text: str) -> None:
+        with self.publishing(target) as draft:
+            draft.write_text(text, encoding="utf-8")
 
     def store(self, target: Path, record: Model) -> None:
-        with self.publishing(target) as draft:
-            draft.write_text(record.model_dump_json(indent=2, exclude_none=True), encoding="utf-8")
+        self.write(target, record.model_dump_json(indent=2, exclude_none=True))
 
     def pinned(self) -> Prepared:
         """The inputs for a GPU stage, which must be just as prepare left them."""
@@ -101,23 +89,58 @@ class Workspace:
             raise StageError(Exit.FILES_MISSING, "The model or the tokenised data has changed or gone since prepare.")
         return prepared
 
+    def is_trained(self, prepared: Prepared) -> bool:
+        recipe = prepared.recipe
+        return recipe.task == "evaluate" or (self.model if recipe.tuning == "full" else self.adapter).exists()
+
+    def tuned_adapter(self, prepared: Prepared) -> Path | None:
+        """The adapter that the run is about: its own, or for the task evaluate the one given."""
+        if prepared.recipe.task == "evaluate":
+            return Path(prepared.start.adapter) if prepared.start.adapter else None
+        return None if prepared.recipe.tuning == "full" else self.adapter
+
+    def scored(self) -> tuple[Scored, Scored] | None:
+        if not (exam := load(Exam, self.exam_file)):
+            return None
+        base, tuned = load(Scored, self.scores_file(exam, "base")), load(Scored, self.scores_file(exam, "tuned"))
+        return (base, tuned) if base and tuned else None
+
+    def scores(self) -> Scores | None:
+        if not (both := self.scored()):
+            return None
+        base, tuned = both
+        samples = {str(metric): count for metric, count in tuned.samples.items()}
+        return Scores(
+            base=base.metrics, tuned=tuned.metrics, rows=samples["loss"], prompts=len(tuned.answers), samples=samples
+        )
+
+    def must_merge(self, prepared: Prepared) -> bool:
+        return self._order.output.merge and bool(self.tuned_adapter(prepared)) and not self.model.exists()
+
+    def must_push(self) -> bool:
+        order = self._order
+        return bool(order.output.hub) and not self.pushed_file.exists() and not order.evaluation.breaches(self.scores())
+
     def survey(self, prepared: Prepared) -> Report:
         """What is done, and which stage comes next."""
         progress = Progress(total_steps=prepared.total_steps)
-        report = Report(next="train", fingerprint=prepared.fingerprint, data=prepared.data, progress=progress)
-        if not self.adapter.exists():
+        report = Report(
+            next="train",
+            fingerprint=prepared.fingerprint,
+            data=prepared.sizes.summary,
+            plan=plan_of(prepared, self._order),
+            progress=progress,
+        )
+        if not self.is_trained(prepared):
             return report
         progress.step = prepared.total_steps
         if trained := load(Trained, self.training_file):
-            progress.loss = round(trained.losses[-1], 4)
-        base, tuned = load(Scored, self.scores_file("base")), load(Scored, self.scores_file("tuned"))
-        if base and tuned:
-            report.scores = Scores(
-                base=base.metrics, tuned=tuned.metrics, rows=prepared.data.holdout_rows, prompts=len(tuned.answers)
-            )
-        report.next = "done" if report.scores or not prepared.data.holdout_rows else "evaluate"
+            progress.loss, progress.holdout_loss = trained.latest()
+        exam, report.scores = load(Exam, self.exam_file), self.scores()
+        must_score = not exam or bool(exam.rows and not report.scores)
+        report.next = "evaluate" if must_score or self.must_merge(prepared) or self.must_push() else "done"
+        # Merging and pushing need no GPU.
+        report.scoring_gpus = scoring_gpus(prepared, self._order.hardware) if must_score else 0
+        files: dict[ResultFile, Path] = {"adapter": self.adapter, "model": self.model, "report.html": self.report_file}
+        report.files = [name for name, path in files.items() if path.exists()]
         return report
-
-
-def load(kind: type[Stored], path: Path) -> Stored | None:
-    return kind.model_validate_json(path.read_bytes()) if path.exists() else None

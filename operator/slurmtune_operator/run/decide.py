@@ -14,6 +14,7 @@ from slurmtune_api.status import JobRecord, Note, RunStatus
 from slurmtune_operator.run import budget
 from slurmtune_operator.run.edits import apply_edits, inputs_of
 from slurmtune_operator.run.jobs import Submission, gpus_of, record_submission
+from slurmtune_operator.run.lineage import pin_parent, staleness
 from slurmtune_operator.run.observe import abandon_recovery, live_job, observe, unexplained_job
 from slurmtune_operator.run.site import Site
 from slurmtune_operator.run.summary import Situation, summarise
@@ -65,10 +66,14 @@ class Decision:
     wake_after_seconds: float | None = None
 
 
-def decide(run: FineTuneRun, profile: SlurmProfile | None, seen: Seen, now: datetime) -> Decision:
+def decide(
+    run: FineTuneRun, profile: SlurmProfile | None, seen: Seen, now: datetime, parent: FineTuneRun | None = None
+) -> Decision:
+    """`parent` is the run that model.fromRun names."""
     status = run.status.model_copy(deep=True)
     if isinstance(seen, OutageError):
-        return Decision(summarise(run, status, Situation(outage=seen.note), now), None, _RETRY_SECONDS)
+        situation = Situation(outage=seen.note, stale=staleness(run, parent, status))
+        return Decision(summarise(run, status, situation, now), None, _RETRY_SECONDS)
     if job := live_job(status):
         observe(status, job, seen, run.spec.retries, now)
         if job.outcome in _BEYOND_PLACEMENT and status.observed_generation == run.metadata.generation:
@@ -80,7 +85,8 @@ def decide(run: FineTuneRun, profile: SlurmProfile | None, seen: Seen, now: date
     if seen and (job := live_job(status)):
         action = _steer(run, status, job, seen, now)
     elif not run.metadata.deletion_timestamp:
-        action = _plan(run, profile, status, situation, now)
+        action = _plan(run, profile, parent, status, situation, now)
+    situation.stale = staleness(run, parent, status)
     retry_at = status.work.setbacks.retry_at
     wake = (retry_at - now).total_seconds() if retry_at and retry_at > now else None
     return Decision(summarise(run, status, situation, now), action, wake)
@@ -160,7 +166,12 @@ def _must_stop(run: FineTuneRun, status: RunStatus, job: JobRecord, seen: SlurmJ
 
 
 def _plan(
-    run: FineTuneRun, profile: SlurmProfile | None, status: RunStatus, situation: Situation, now: datetime
+    run: FineTuneRun,
+    profile: SlurmProfile | None,
+    parent: FineTuneRun | None,
+    status: RunStatus,
+    situation: Situation,
+    now: datetime,
 ) -> Submit | None:
     """What to do when no job is alive."""
     site = Site.of(run, profile)
@@ -179,8 +190,11 @@ def _plan(
     if isinstance(site, Note):
         situation.obstacle = site
         return None
+    if waiting := pin_parent(run, parent, status):
+        situation.obstacle = waiting
+        return None
     if site.key != work.site:
         work.next = "prepare"  # what was prepared elsewhere may not be here
-    situation.out_of_budget = budget.is_spent(run.spec, status, gpus_of(run.spec, work.next))
+    situation.out_of_budget = budget.is_spent(run.spec, status, gpus_of(run.spec, work, work.next))
     backing_off = work.setbacks.retry_at and work.setbacks.retry_at > now
     return None if situation.out_of_budget or backing_off else Submit(site, work.next)

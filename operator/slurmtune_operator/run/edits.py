@@ -12,7 +12,7 @@ _HISTORY = 5
 def inputs_of(run: FineTuneRun) -> Inputs:
     return Inputs(
         recipe=digest(run.spec.choices(Recipe)),
-        evaluation=digest(run.spec.evaluation.choices()),
+        evaluation=digest([run.spec.evaluation.choices(), run.spec.output.choices()]),
         placement=digest(run.spec.choices(Placement)),
         # Removing the annotation, as a GitOps tool may, asks for nothing.
         rerun=run.metadata.annotations.get(RERUN_ANNOTATION, run.status.work.inputs.rerun),
@@ -29,8 +29,8 @@ def apply_edits(status: RunStatus, wanted: Inputs) -> None:
         status.work = Work()
     elif wanted.rerun != done.rerun:
         status.work.next, status.work.pinned = "prepare", False
-    elif wanted.evaluation != done.evaluation and status.work.next in ("evaluate", "done"):
-        # Prepare first, with no GPU: these scores may be on disk already.
+    elif wanted.evaluation != done.evaluation and status.work.next != "prepare":
+        # Prepare first, with no GPU: it checks the new rows and rules, and these scores may be on disk already.
         status.work.next, status.work.pinned = "prepare", True
         status.scores = status.accuracy = None
     status.work.inputs, status.work.setbacks, status.failure = wanted, Setbacks(), None
@@ -57,4 +57,4 @@ def _archive(status: RunStatus) -> None:
         status.history = [*status.history, outcome][-_HISTORY:]
     for name, field in Outcome.model_fields.items():
         setattr(status, name, field.default)
-    status.progress = status.data = None
+    status.progress = status.data = status.plan = None

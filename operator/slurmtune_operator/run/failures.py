@@ -36,6 +36,9 @@ POLICIES = {
     ),
     "Hung": Policy(Then.RESUME, "it stopped making progress", "The log has the stacks.", limit=3, blames_node=True),
     "Interrupted": Policy(Then.RESUME, "it was stopped from outside", "Find what stops it.", limit=20),
+    "GpuMemoryTight": Policy(
+        Then.RESUME, "a GPU ran out of memory, so less is used from now", "Use more GPUs.", limit=8
+    ),
     "JobLost": Policy(Then.PREPARE, "Slurm forgot it, and it left no word of its end", "See its log.", limit=20),
     "NoReport": Policy(Then.PREPARE, "its report never arrived", "Check that jobs may run scontrol update.", limit=2),
     "FilesMissing": Policy(
@@ -77,6 +80,7 @@ _BY_EXIT: dict[int | None, str] = {
     Exit.NO_SLURM_COMMANDS: "SlurmCommandsMissing",
     Exit.NO_GPU: "NoGpu",
     Exit.GPU_OUT_OF_MEMORY: "GpuOutOfMemory",
+    Exit.GPU_MEMORY_TIGHT: "GpuMemoryTight",
     Exit.HOST_OUT_OF_MEMORY: "HostOutOfMemory",
     Exit.HUNG: "Hung",
     Exit.LOSS_NOT_FINITE: "LossNotFinite",

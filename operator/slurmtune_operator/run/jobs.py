@@ -6,13 +6,13 @@ from datetime import datetime
 from typing import TypeVar
 
 from slurmtune_api.base import Model
-from slurmtune_api.order import Order
+from slurmtune_api.order import Hardware, Order
 from slurmtune_api.placement import EnvVar, JobResources, Scheduling
 from slurmtune_api.profile import ProfileSpec, StagePlacement
 from slurmtune_api.recipe import Recipe
 from slurmtune_api.results import Stage
 from slurmtune_api.run import FineTuneRun, RunSpec
-from slurmtune_api.status import JobRecord, OpenJob, RunStatus
+from slurmtune_api.status import JobRecord, OpenJob, RunStatus, Work
 from slurmtune_api.units import seconds, size_bytes
 from slurmtune_operator.run import budget
 from slurmtune_operator.run.edits import inputs_of
@@ -40,8 +40,9 @@ class Submission:
     code: str
 
 
-def gpus_of(spec: RunSpec, stage: Stage) -> int:
-    return {"prepare": 0, "train": spec.resources.gpus, "evaluate": min(spec.resources.gpus, 1)}[stage]
+def gpus_of(spec: RunSpec, work: Work, stage: Stage) -> int:
+    gpus = spec.resources.gpus
+    return {"prepare": 0, "train": gpus, "evaluate": work.scoring_gpus if gpus else 0}[stage]
 
 
 def variables_of(run: FineTuneRun, site: Site) -> list[EnvVar]:
@@ -59,9 +60,12 @@ def plan_submission(
 ) -> Submission:
     """`values` are those of `variables_of`. The record's id is still to be filled in."""
     spec, profile, work = run.spec, site.profile, status.work
-    gpus = gpus_of(spec, stage)
+    gpus = gpus_of(spec, work, stage)
     training_nodes = _nodes(spec, profile)  # for every stage, so that an impossible shape is refused at once
-    resources, scheduling = _placement(spec, profile, stage)
+    # With only a merge or a push left, evaluate belongs where jobs without GPUs go.
+    resources, scheduling = _placement(
+        spec, profile, "prepare" if stage == "evaluate" and not work.scoring_gpus else stage
+    )
     scheduling.exclude += [
         n for n, strikes in work.setbacks.node_strikes.items() if strikes >= _STRIKES_TO_AVOID_A_NODE
     ]
@@ -94,8 +98,8 @@ def plan_submission(
     )
     code = code_digest() if stage == "prepare" or not work.code else work.code
     cpus = resources.cpus_per_gpu or _DEFAULT_CPUS
-    order = _order(run, status, site, record, cpus, budget_seconds)
-    order.recovers = recovers.name if recovers else None
+    shares = max(gpus, 1) if stage == "evaluate" else 1  # its one task has all its GPUs
+    order = _order(run, status, site, record, cpus * shares, budget_seconds, recovers)
     request = JobRequest(
         name=record.name,
         script=script(with_source=stage == "prepare"),
@@ -104,7 +108,8 @@ def plan_submission(
         account=site.tenant.account,
         gpus=gpus,
         nodes=training_nodes if stage == "train" else 1,
-        cpus_per_task=cpus,
+        tasks=order.ranks,
+        cpus_per_task=cpus * shares,
         memory_per_cpu_mib=math.ceil(size_bytes(resources.memory_per_gpu or _DEFAULT_MEMORY) / 2**20 / cpus),
         # A limit that the user never asked for must not get the job refused. It is set at release, if needed.
         time_limit_minutes=minutes if asked_minutes else None,
@@ -152,22 +157,36 @@ def _nodes(spec: RunSpec, profile: ProfileSpec) -> int:
     return nodes
 
 
-def _order(run: FineTuneRun, status: RunStatus, site: Site, job: JobRecord, cpus: int, budget_seconds: float) -> Order:
-    gpus = site.profile.gpus
+def _order(
+    run: FineTuneRun,
+    status: RunStatus,
+    site: Site,
+    job: JobRecord,
+    cpus: int,
+    budget_seconds: float,
+    recovers: JobRecord | None,
+) -> Order:
+    parent, quota = status.work.parent, site.profile.storage.quota
     return Order(
         job=job.name,
         stage=job.stage,
         recipe=Recipe.model_validate(run.spec.choices(Recipe)),
         evaluation=run.spec.evaluation,
+        output=run.spec.output,
         checkpoint=run.spec.checkpoint,
+        tracking=run.spec.tracking,
         fingerprint=status.fingerprint if status.work.pinned else None,
+        parent=f"{parent.directory}/{parent.fingerprint}" if parent else None,
+        recovers=recovers.name if recovers else None,
         directory=site.directory,
         scratch=site.scratch,
         cache=site.cache,
-        ranks=max(job.gpus, 1),
+        node_local=site.node_local,
+        quota_bytes=size_bytes(quota) if quota else None,
+        hardware=Hardware.of(run.spec, site.profile.gpus),
+        gpus=job.gpus,
+        ranks=max(job.gpus, 1) if job.stage == "train" else 1,
         cpus_per_rank=cpus,
-        cuda=job.gpus > 0 and not gpus.emulated,
-        gpu_memory_bytes=size_bytes(gpus.memory) if gpus.memory and run.spec.resources.gpus else None,
         stop_grace_seconds=seconds(site.profile.stop_grace),
         hang_timeout_seconds=seconds(site.profile.hang_timeout),
         budget_seconds=budget_seconds if budget_seconds < math.inf else None,

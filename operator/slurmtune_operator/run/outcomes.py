@@ -15,7 +15,7 @@ _FIRST_BACK_OFF_SECONDS, _LONGEST_BACK_OFF_SECONDS = 10, 600
 
 def take_progress(status: RunStatus, report: Report) -> None:
     """What a job says on its way. Its results count only once it has ended."""
-    status.absorb(Report(progress=report.progress), "")
+    status.absorb(Report(progress=report.progress, plan=report.plan), "")
     if report.checkpoint_step is not None:  # it falls if checkpoints were damaged or purged
         if report.checkpoint_step > status.work.checkpoint_step:
             _forgive_interruptions(status)

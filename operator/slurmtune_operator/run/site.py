@@ -50,6 +50,10 @@ class Site:
         return self._path(storage.cache) if storage.cache else self._path(storage.root, f".cache-{self.tenant.user}")
 
     @property
+    def node_local(self) -> str | None:
+        return self.profile.storage.node_local and self._path(self.profile.storage.node_local)
+
+    @property
     def python(self) -> str:
         return self._path(self.profile.runtime.python)
 

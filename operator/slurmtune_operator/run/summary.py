@@ -24,6 +24,7 @@ class Situation:
 
     outage: Note | None = None
     obstacle: Note | None = None
+    stale: Note | None = None
     out_of_budget: bool = False
     gpu_type: str | None = None
 
@@ -39,6 +40,8 @@ def summarise(run: FineTuneRun, status: RunStatus, situation: Situation, now: da
             f"{situation.outage.message} Job {job.id} is left alone.",
         )
         status.message += way_out if run.metadata.deletion_timestamp else ""
+    if situation.stale and status.state == "Succeeded":
+        status.reason, status.message = situation.stale.reason, f"{status.message} {situation.stale.message}"
     status.conditions = _conditions(status, situation, now)
     status.observed_generation = run.metadata.generation
     status.display = display(status)
@@ -79,7 +82,7 @@ def _between_jobs(run: FineTuneRun, status: RunStatus, situation: Situation, now
         under_way = situation.outage and work.attempts and work.next != "done"
         return _WAITING[work.next] if under_way else "Pending", blocker.reason, blocker.message
     if work.next == "done":
-        return "Succeeded", None, status.verdict()
+        return status.verdict(run.spec.evaluation)
     if setbacks.fatal:
         return "Failed", setbacks.fatal.reason, setbacks.fatal.message
     if run.spec.suspend and not unexplained_job(status):
@@ -94,7 +97,7 @@ def _between_jobs(run: FineTuneRun, status: RunStatus, situation: Situation, now
 
 
 def _conditions(status: RunStatus, situation: Situation, now: datetime) -> list[Condition]:
-    """Reconciling, Stalled and Suspended are absent unless true, as Flux and Helm expect."""
+    """Reconciling, Stalled, Suspended and Stale are absent unless true, as Flux and Helm expect."""
     reason, message = status.reason or str(status.state), status.message or ""
     raised = {
         "Reconciling": status.state not in ("Succeeded", "Failed", "Suspended"),
@@ -103,6 +106,8 @@ def _conditions(status: RunStatus, situation: Situation, now: datetime) -> list[
     }
     facts = [("Ready", status.state == "Succeeded", reason, message)]
     facts += [(kind, True, reason, message) for kind, holds in raised.items() if holds]
+    if situation.stale:
+        facts.append(("Stale", True, situation.stale.reason, situation.stale.message))
     if situation.outage:
         facts.append(("SlurmReachable", False, situation.outage.reason, situation.outage.message))
     elif status.jobs:
@@ -121,6 +126,6 @@ def events(before: RunStatus, after: RunStatus) -> list[Event]:
         elif was.open and not job.open and job.outcome and job.outcome not in _HARMLESS_OUTCOMES:
             found.append(Event("Warning", job.outcome, f"The {job.stage} job {job.id} ended: {job.outcome}."))
     if (before.state, before.reason) != (after.state, after.reason):
-        kind = "Warning" if after.state in ("Failed", "Pending") else "Normal"
+        kind = "Warning" if after.state in ("Failed", "Pending") and after.reason != "WaitingForRun" else "Normal"
         found.append(Event(kind, after.reason or str(after.state), after.message or ""))
     return found

@@ -21,6 +21,7 @@ class JobRequest:
     account: str | None
     gpus: int
     nodes: int
+    tasks: int
     cpus_per_task: int
     memory_per_cpu_mib: int
     time_limit_minutes: int | None

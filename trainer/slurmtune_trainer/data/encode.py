@@ -3,14 +3,16 @@
 An answer is the difference between two renderings, so this needs no marks in the template.
 """
 
-from dataclasses import dataclass, field
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 
 from jinja2 import TemplateError
 
-from slurmtune_trainer.data.conversation import Conversation, Json, UnusableRowError, calls_of
+from slurmtune_trainer.data.conversation import Conversation, Document, Example, Json, Pair, UnusableRowError, calls_of
 from slurmtune_trainer.data.store import Question, Row, Sequence
 from slurmtune_trainer.data.template import Template
+from slurmtune_trainer.data.turns import asked_turn, check_calls, trained_turns
 from slurmtune_trainer.errors import first_line
 
 
@@ -26,10 +28,31 @@ class Encoder:
         self._end_of_turn = template.end_of_turn()
         self.stop_token: str = self._end_of_turn or str(template.tokenizer.eos_token)
 
-    def encode(self, conversation: Conversation) -> Row:
-        turns = _trained_turns(conversation)
-        # The first turn that calls a tool says most about the model; failing that, the last one.
-        asked = next((turn for turn in turns if calls_of(conversation.messages[turn])), turns[-1])
+    def encode(self, example: Example) -> Row:
+        if isinstance(example, Document):
+            return Row([trained_throughout(self.as_text(example))])
+        if isinstance(example, Conversation):
+            check_calls(example)
+            return self._conversation(example)
+        if example.chosen == example.rejected:
+            raise UnusableRowError("its chosen and its rejected answer are the same")
+        rejected = self._conversation(example.continued(example.rejected))  # it may well call a tool not on offer
+        return replace(self.encode(example.continued(example.chosen)), rejected=rejected.sequences)
+
+    def as_text(self, example: Example) -> list[int]:
+        """All of it as one run of tokens, with the token that ends it."""
+        if not isinstance(example, Document):
+            conversation = example.continued(example.chosen) if isinstance(example, Pair) else example
+            return self._conversation(conversation).sequences[-1].tokens
+        if not example.text.strip():
+            raise UnusableRowError("its text is empty")
+        tokenizer = self._template.tokenizer
+        tokens: list[int] = tokenizer(example.text, verbose=False)["input_ids"]
+        end = tokenizer.eos_token_id
+        return tokens if tokens[-1] == end else [*tokens, end]
+
+    def _conversation(self, conversation: Conversation) -> Row:
+        turns, asked = trained_turns(conversation), asked_turn(conversation)
         texts = [_Text()]
         for turn in turns:
             text, start = self._through(conversation, turn)
@@ -40,7 +63,8 @@ class Encoder:
             texts[-1].answers.append((start, len(text)))
             if turn == asked:
                 calls = calls_of(conversation.messages[turn])
-                question = Question(text[:start], text[start:], calls, conversation.tools)
+                said = [message["content"] for message in conversation.messages[:turn] if message["role"] == "user"]
+                question = Question(text[:start], text[start:], calls, conversation.tools, said[-1] if said else "")
         return Row([self._tokenise(text) for text in texts], question)
 
     def _through(self, conversation: Conversation, turn: int) -> tuple[str, int]:
@@ -61,11 +85,16 @@ class Encoder:
         encoded = self._template.tokenizer(
             text.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
-        trained = [
-            any(first < end and start < last for first, last in text.answers)
-            for start, end in encoded["offset_mapping"]
-        ]
-        return Sequence(encoded["input_ids"], [False, *trained[1:]])
+        starts, ends = zip(*encoded["offset_mapping"], strict=True)
+        trained = [False] * len(starts)
+        for first, last in text.answers:
+            begin, stop = max(1, bisect_right(ends, first)), bisect_left(starts, last)
+            trained[begin:stop] = [True] * (stop - begin)
+        return Sequence(encoded["input_ids"], trained)
+
+
+def trained_throughout(tokens: list[int]) -> Sequence:
+    return Sequence(tokens, [False] + [True] * (len(tokens) - 1))
 
 
 def _parting(prompt: str, text: str, last_said: Json) -> int:
@@ -74,20 +103,3 @@ def _parting(prompt: str, text: str, last_said: Json) -> int:
     if last_said["content"].strip() in prompt and last_said["content"].strip() not in shared:
         raise UnusableRowError("the model's chat template renders its prompt otherwise once it has an answer")
     return max(shared.rfind(mark) for mark in " \n>]") + 1  # never inside a tag
-
-
-def _trained_turns(conversation: Conversation) -> list[int]:
-    offered = {tool["function"]["name"] for tool in conversation.tools}
-    if any(call["name"] not in offered for message in conversation.messages for call in calls_of(message)):
-        raise UnusableRowError("it calls a tool that it does not offer")
-    turns = [turn for turn, message in enumerate(conversation.messages) if turn and _is_trained(message)]
-    if not any(message["content"].strip() for message in conversation.messages if message["role"] != "assistant"):
-        raise UnusableRowError("its prompt is empty")
-    if not turns:
-        raise UnusableRowError("it has no assistant answer after a prompt")
-    return turns
-
-
-def _is_trained(message: Json) -> bool:
-    has_answer = bool(message["content"].strip() or calls_of(message))
-    return message["role"] == "assistant" and message.get("weight") != 0 and has_answer

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from slurmtune_trainer.data.conversation import Conversation
+from slurmtune_trainer.data.conversation import Document, Example, Pair
 
 
 class PromptKeys(NamedTuple):
@@ -15,9 +15,11 @@ class PromptKeys(NamedTuple):
     all_questions: bytes
 
 
-def prompt_keys(conversation: Conversation) -> PromptKeys:
-    questions = [turn["content"] for turn in conversation.messages if turn["role"] == "user"]
-    questions = questions or [conversation.messages[0]["content"]]
+def prompt_keys(example: Example) -> PromptKeys:
+    if isinstance(example, Document):
+        return PromptKeys(_key(example.text), _key(example.text))
+    messages = example.prompt + example.chosen if isinstance(example, Pair) else example.messages
+    questions = [turn["content"] for turn in messages if turn["role"] == "user"] or [messages[0]["content"]]
     return PromptKeys(_key(questions[0]), _key(" ".join(questions)))
 
 

@@ -15,8 +15,9 @@ from slurmtune_trainer.data.conversation import Example, MalformedRowError
 from slurmtune_trainer.data.formats import to_example
 from slurmtune_trainer.data.locations import DataFile, hub_files, local_files
 from slurmtune_trainer.data.readers import PlacedRow, read_rows
-from slurmtune_trainer.data.urls import http_files, public_name, s3_files
+from slurmtune_trainer.data.urls import http_files, s3_files
 from slurmtune_trainer.errors import InputError
+from slurmtune_trainer.redact import public_name
 
 
 def examples_of(dataset: Dataset, *, prefer_pairs: bool = False) -> Iterator[tuple[str, Example]]:

@@ -2,47 +2,53 @@
 
 import hashlib
 import json
+import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO
 
 from slurmtune_api.recipe import Dataset
-from slurmtune_trainer.data.conversation import Conversation, MalformedRowError
-from slurmtune_trainer.data.formats import to_conversation
-from slurmtune_trainer.data.sources import rows_of
+from slurmtune_trainer.data.conversation import Document, Example, Pair
+from slurmtune_trainer.data.sources import examples_of
 from slurmtune_trainer.errors import InputError
 
 
 @dataclass(frozen=True)
 class Spool:
-    file: IO[str]
+    file: IO[bytes]
     digest: str
     has_tools: bool
+    counts: list[int]
+    """Rows of each source."""
 
-    def __iter__(self) -> Iterator[tuple[str, Conversation]]:
+    def __iter__(self) -> Iterator[tuple[int, str, Example]]:
+        """Each row's source, place and content."""
         self.file.seek(0)
-        for line in self.file:
-            place, messages, tools = json.loads(line)
-            yield place, Conversation(messages, tools)
+        for source, count in enumerate(self.counts):
+            for _ in range(count):
+                place, example = pickle.load(self.file)
+                yield source, place, example
 
 
-def spool_conversations(datasets: Sequence[Dataset], file: IO[str]) -> Spool:
-    content, has_tools = hashlib.sha256(), False
-    for dataset in datasets:
-        before = file.tell()
-        for place, row in rows_of(dataset):
-            try:
-                conversation = to_conversation(row, dataset.format)
-                # What is learned, not how it was saved: line ends, other columns and the file's kind do not count.
-                learned = json.dumps([conversation.messages, conversation.tools], ensure_ascii=False, allow_nan=False)
-                content.update(learned.encode())
-            except MalformedRowError as error:
-                raise InputError("InvalidData", f"{error}. Fix or remove this row.", location=place) from error
-            except (ValueError, TypeError) as error:
-                advice = "the row holds half a character, or a value that JSON lacks, such as NaN. Fix or remove it."
-                raise InputError("InvalidData", advice, location=place) from error
-            file.write(json.dumps([place, conversation.messages, conversation.tools]) + "\n")
-            has_tools |= bool(conversation.tools) or any(turn["role"] == "tool" for turn in conversation.messages)
-        if file.tell() == before:
-            raise InputError("InvalidData", f"{dataset.source} has no rows in {dataset.split}. Check file and split.")
-    return Spool(file, content.hexdigest(), has_tools)
+def spool_examples(
+    datasets: Sequence[Dataset], file: IO[bytes], *, prefer_pairs: bool = False, need_pairs: bool = False
+) -> Spool:
+    content, has_tools, counts = hashlib.sha256(), False, [0] * len(datasets)
+    for source, dataset in enumerate(datasets):
+        for place, example in examples_of(dataset, prefer_pairs=prefer_pairs):
+            if need_pairs and not isinstance(example, Pair):
+                advice = "the task dpo needs a chosen and a rejected answer in each row. Name them with columns."
+                raise InputError("InvalidData", advice, location=place)
+            # What is learned, not how it was saved: line ends, other columns and the file's kind do not count.
+            content.update(json.dumps(list(vars(example).values()), ensure_ascii=False).encode())
+            pickle.dump((place, example), file)
+            has_tools = has_tools or uses_tools(example)
+            counts[source] += 1
+    return Spool(file, content.hexdigest(), has_tools, counts)
+
+
+def uses_tools(example: Example) -> bool:
+    if isinstance(example, Document):
+        return False
+    messages = example.prompt + example.chosen + example.rejected if isinstance(example, Pair) else example.messages
+    return bool(example.tools) or any(turn["role"] == "tool" for turn in messages)

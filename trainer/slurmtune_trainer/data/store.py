@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -15,12 +15,14 @@ from slurmtune_api.results import DataSummary
 from slurmtune_trainer.data.conversation import Json
 
 CallSyntax = Literal["native", "hermes", "json"]
+ROWS_FILE, ORDER_FILE, CONTENTS_FILE = "rows.arrow", "train_rows.npy", "contents.json"
 
 _SCHEMA = pyarrow.schema(
     {
         "tokens": pyarrow.list_(pyarrow.list_(pyarrow.int32())),
         "trained": pyarrow.list_(pyarrow.list_(pyarrow.bool_())),
-        "question": pyarrow.string(),
+        "rejected_from": pyarrow.int32(),
+        "question": pyarrow.large_string(),
     }
 )
 
@@ -39,21 +41,32 @@ class Question:
     reference: str
     calls: list[Json]
     tools: list[Json]
+    asked: str = ""
 
 
 @dataclass(frozen=True)
 class Row:
     sequences: list[Sequence]
-    question: Question
+    question: Question | None = None
+    """None for plain text."""
+    rejected: list[Sequence] = field(default_factory=list)
 
 
-class Contents(Model):
+class Sizes(Model):
+    """What the plan needs to know of the data."""
+
+    summary: DataSummary
+    longest: int
+    longest_answer: int
+
+
+class Contents(Sizes):
     """contents.json"""
 
     format: Literal[1] = 1
-    summary: DataSummary
+    digest: str
+    """Names what these tokens teach."""
     holdout: list[int]
-    longest: int
     largest_token: int
     skipped: dict[str, int]
     """Rows by the cause for which they were skipped."""
@@ -61,35 +74,33 @@ class Contents(Model):
     """The place of the first row with each cause."""
     call_syntax: CallSyntax
     stop_token: str
+    stop_token_id: int
 
 
 def write_rows(folder: Path, rows: Iterable[Row]) -> None:
     remaining = iter(rows)
-    with pyarrow.ipc.new_file(str(folder / "rows.arrow"), _SCHEMA) as writer:
+    with pyarrow.ipc.new_file(str(folder / ROWS_FILE), _SCHEMA) as writer:
         while batch := list(islice(remaining, 512)):
             columns = [
-                [[sequence.tokens for sequence in row.sequences] for row in batch],
-                [[sequence.trained for sequence in row.sequences] for row in batch],
-                [json.dumps(asdict(row.question)) for row in batch],
+                [[sequence.tokens for sequence in row.sequences + row.rejected] for row in batch],
+                [[sequence.trained for sequence in row.sequences + row.rejected] for row in batch],
+                [len(row.sequences) for row in batch],
+                [row.question and json.dumps(vars(row.question)) for row in batch],
             ]
             writer.write_batch(pyarrow.record_batch(columns, schema=_SCHEMA))
 
 
 class Tokens:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, rows_file: Path | None = None) -> None:
         self.folder = folder
         self.tokenizer_folder = folder / "tokenizer"
-        self.contents = Contents.model_validate_json((folder / "contents.json").read_bytes())
+        self.contents = Contents.model_validate_json((folder / CONTENTS_FILE).read_bytes())
         self.summary = self.contents.summary
-        self._table = pyarrow.ipc.open_file(pyarrow.memory_map(str(folder / "rows.arrow"))).read_all()
-        self.train_rows = numpy.delete(numpy.arange(len(self._table)), self.contents.holdout)
+        self.train_rows = numpy.load(folder / ORDER_FILE)
+        """The rows of one epoch. With shares, a row may be there several times, or not at all."""
+        self._table = pyarrow.ipc.open_file(pyarrow.memory_map(str(rows_file or folder / ROWS_FILE))).read_all()
 
-    def sequences(self, rows: Iterable[int]) -> list[Sequence]:
-        return [
-            Sequence(tokens, trained)
-            for row in rows
-            for tokens, trained in zip(self._table[0][row].as_py(), self._table[1][row].as_py(), strict=True)
-        ]
-
-    def question(self, row: int) -> Question:
-        return Question(**json.loads(self._table["question"][row].as_py()))
+    def row(self, index: int) -> Row:
+        tokens, trained, rejected_from, question = (column[index].as_py() for column in self._table.columns)
+        sequences = list(map(Sequence, tokens, trained))
+        return Row(sequences[:rejected_from], question and Question(**json.loads(question)), sequences[rejected_from:])

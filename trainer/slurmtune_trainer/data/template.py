@@ -1,18 +1,21 @@
 """The chat template that a run trains with. It is saved with the adapter, so serving renders the same text."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from jinja2 import TemplateError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from trl.chat_template_utils import add_response_schema, get_training_chat_template, supports_tool_calling
 
-from slurmtune_api.recipe import Recipe
+from slurmtune_api.recipe import BaseModelSpec, Recipe
 from slurmtune_trainer.data.conversation import Json
 from slurmtune_trainer.data.store import CallSyntax
 from slurmtune_trainer.errors import InputError, first_line
+from slurmtune_trainer.origin import Origin
 
 _PLAIN = (
     "{{ bos_token or '' }}{% for message in messages %}"
@@ -20,6 +23,7 @@ _PLAIN = (
     "{{ eos_token ~ '\\n' if message['role'] == 'assistant' else '\\n\\n' }}"
     "{% endfor %}{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
 )
+_SYNTAX = re.compile(r"\{%- set call_syntax = '(\w+)' -%\}")
 _PROBE = "probe7f3a"
 _QUESTION = {"role": "user", "content": "?"}
 
@@ -55,8 +59,13 @@ class Template:
         return min(special, key=after.index, default=None)
 
 
-def training_template(model: Path, recipe: Recipe, has_tools: bool) -> Template:
-    tokenizer = _tokenizer(model, recipe.model.source)
+def training_template(origin: Origin, recipe: Recipe, has_tools: bool) -> Template:
+    tokenizer = _tokenizer(origin.tokenizer, recipe.model)
+    if origin.template:
+        tokenizer.chat_template, tokenizer.response_template = _borrowed(origin.template, recipe.model), None
+    if inherited := _SYNTAX.match(str(tokenizer.chat_template)):  # from an earlier run
+        syntax: CallSyntax = "json" if inherited[1] == "json" else "hermes"
+        return Template(tokenizer, recipe.model.chat_template_kwargs, syntax)
     if isinstance(named := tokenizer.chat_template, dict):
         tokenizer.chat_template = named.get("tool_use") if has_tools and "tool_use" in named else named["default"]
     tokenizer.chat_template = tokenizer.chat_template or _PLAIN
@@ -83,14 +92,27 @@ def training_template(model: Path, recipe: Recipe, has_tools: bool) -> Template:
     return own
 
 
-def _tokenizer(model: Path, source: str) -> PreTrainedTokenizerBase:
+def _borrowed(path: Path, model: BaseModelSpec) -> Any:
     try:
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        template = path.read_text("utf-8-sig") if path.is_file() else _tokenizer(path, model).chat_template
+    except UnicodeDecodeError as error:
+        raise InputError("InvalidModel", f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    if not template or "messages" not in str(template):
+        raise InputError("InvalidModel", f"model.chatTemplate: {model.chat_template} holds no chat template.")
+    return template
+
+
+def _tokenizer(folder: Path, model: BaseModelSpec) -> PreTrainedTokenizerBase:
+    source = model.tokenizer or model.source
+    try:
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=model.trust_remote_code
+        )
     except (ValueError, OSError) as error:
         raise InputError("InvalidModel", f"The tokenizer of {source} does not load: {first_line(error)}") from error
     # With no tokenizer files, Transformers may build an empty tokenizer and say nothing.
     if not (tokenizer.is_fast and tokenizer.eos_token and tokenizer.encode(_PROBE, add_special_tokens=False)):
-        raise InputError("InvalidModel", f"{source} needs a tokenizer.json, and an end-of-sequence token in it.")
+        raise InputError("InvalidModel", f"{source} needs a tokenizer.json with an end token. Or set model.tokenizer.")
     return tokenizer
 
 

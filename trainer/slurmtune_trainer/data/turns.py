@@ -9,10 +9,13 @@ def asked_turn(conversation: Conversation) -> int:
     return next((turn for turn in turns if calls_of(conversation.messages[turn])), turns[-1])
 
 
-def trained_turns(conversation: Conversation) -> list[int]:
+def check_calls(conversation: Conversation) -> None:
     offered = {tool["function"]["name"] for tool in conversation.tools}
     if any(call["name"] not in offered for message in conversation.messages for call in calls_of(message)):
         raise UnusableRowError("it calls a tool that it does not offer")
+
+
+def trained_turns(conversation: Conversation) -> list[int]:
     turns = [turn for turn, message in enumerate(conversation.messages) if turn and _is_trained(message)]
     if not any(message["content"].strip() for message in conversation.messages if message["role"] != "assistant"):
         raise UnusableRowError("its prompt is empty")

@@ -15,21 +15,11 @@ from slurmtune_api.exits import Exit
 from slurmtune_trainer.data.locations import DataFile, check_no_splits, is_glob
 from slurmtune_trainer.data.splits import files_of_split, may_hold_rows
 from slurmtune_trainer.errors import InputError, StageError, explain
+from slurmtune_trainer.redact import public_name
 
 _TIMEOUT_SECONDS = 60
 _HTTP_ERRORS = (OSError, HTTPException, ValueError)
 _S3_ERRORS = (Exception,)  # botocore's share no narrower base
-
-
-def public_name(source: str) -> str:
-    if source.startswith("/") or "://" not in source:
-        return source
-    scheme, _, rest = source.partition("://")
-    address = rest.partition("?")[0].partition("#")[0]
-    host, slash, path = address.partition("/")
-    if ":" in host and "@" not in host and not host.rpartition(":")[2].rstrip("]").isdigit():
-        return f"{scheme}://..."  # a password with an unescaped / ? or #
-    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
 
 
 def http_files(url: str, split: str) -> list[DataFile]:

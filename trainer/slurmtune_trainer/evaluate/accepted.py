@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from networkx import Graph, bipartite  # type: ignore[import-untyped]
+from networkx import Graph, bipartite
 
 from slurmtune_trainer.data.conversation import Json
 from slurmtune_trainer.evaluate.calls import is_exact

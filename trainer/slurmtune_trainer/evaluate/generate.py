@@ -1,7 +1,7 @@
 """Greedy answers to prompts, in batches of like length."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft import PeftModel
@@ -11,6 +11,13 @@ from slurmtune_trainer.evaluate.batching import in_batches
 from slurmtune_trainer.models import LanguageModel, autocast
 
 _TOKEN_BUDGET = {"cuda": 65536, "cpu": 8192}
+
+
+class Written(NamedTuple):
+    prompt: list[int]
+    answer: list[int]
+    """With the token that ended it, unless it was capped."""
+    capped: bool
 
 
 class _Heartbeat(StoppingCriteria):
@@ -29,8 +36,7 @@ def generate(
     stop_token: str,
     max_new_tokens: int,
     beat: Callable[[], None],
-) -> list[str]:
-    """Each answer as the model wrote it, with the token that ended it."""
+) -> list[Written]:
     base: Any = model.get_base_model() if isinstance(model, PeftModel) else model  # PEFT's layers are inside it
     stops = _stop_ids(tokenizer, stop_token, base.generation_config.eos_token_id)
     # Replaced, not overridden: a model's own sampling and repetition penalty would bend the comparison.
@@ -39,7 +45,7 @@ def generate(
     )
     encoded = [tokenizer.encode(prompt, add_special_tokens=False) for prompt in prompts]
     lengths = [len(tokens) + max_new_tokens for tokens in encoded]
-    answers = [""] * len(prompts)
+    answers: dict[int, Written] = {}
 
     def write(batch: list[int]) -> list[list[int]]:
         return _continue(base, [encoded[index] for index in batch], stops[0], beat)
@@ -47,8 +53,8 @@ def generate(
     for batch, written in in_batches(lengths, _TOKEN_BUDGET[model.device.type], write):
         for index, tokens in zip(batch, written, strict=True):
             end = next((position + 1 for position, token in enumerate(tokens) if token in stops), len(tokens))
-            answers[index] = str(tokenizer.decode(tokens[:end]))
-    return answers
+            answers[index] = Written(encoded[index], tokens[:end], tokens[end - 1] not in stops)
+    return [answers[index] for index in range(len(prompts))]
 
 
 def _stop_ids(tokenizer: PreTrainedTokenizerBase, stop_token: str, own: int | list[int] | None) -> list[int]:

@@ -1,88 +1,112 @@
-"""The third stage: load the adapter from disk, and score the base and the tuned model on the same rows."""
+"""The third stage: score the base model and the result, both loaded from disk. Then merge and push."""
 
+import gc
 import logging
-import math
+from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
-from peft import PeftModel
-from torch.nn.functional import cross_entropy
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
+from slurmtune_api.base import digest
 from slurmtune_api.exits import Exit
-from slurmtune_api.results import Metrics
-from slurmtune_trainer.data.store import Sequence, Tokens
+from slurmtune_trainer.adapters import load_adapter
+from slurmtune_trainer.data.store import Tokens
 from slurmtune_trainer.errors import StageError
-from slurmtune_trainer.evaluate.batching import in_batches
-from slurmtune_trainer.evaluate.calls import call_metrics
-from slurmtune_trainer.evaluate.generate import generate
-from slurmtune_trainer.evaluate.readers import choose_reader
+from slurmtune_trainer.evaluate.scoring import Examiner
+from slurmtune_trainer.files import write_text
 from slurmtune_trainer.job import Job
-from slurmtune_trainer.models import LanguageModel, choose_device, load_base
-from slurmtune_trainer.train.learner import default_token_budget
-from slurmtune_trainer.train.loss import answer_logits
-from slurmtune_trainer.workspace import Answer, Scored, Side
+from slurmtune_trainer.models import LanguageModel, choose_device, load_base, precision
+from slurmtune_trainer.publish.conclusion import conclude, write_cards
+from slurmtune_trainer.publish.push import push
+from slurmtune_trainer.records import Exam, Prepared, Scored, load
+from slurmtune_trainer.weights import complete, write_merged
 
 log = logging.getLogger(__name__)
-_SIDES: tuple[Side, ...] = ("base", "tuned")
 
 
 def evaluate(job: Job) -> None:
     workspace = job.workspace
-    prepared = workspace.pinned()
-    if not workspace.adapter.exists():
-        raise StageError(Exit.FILES_MISSING, f"{workspace.adapter} has gone since training.")
-    job.busy("loading the model")
-    tokens = Tokens(Path(prepared.tokens_path))
-    tokenizer = AutoTokenizer.from_pretrained(workspace.adapter)
-    base = load_base(prepared.model_path, choose_device(job))
-
-    # The base goes first, before the adapter is loaded: some kinds, such as PiSSA, rewrite its weights.
-    for side in _SIDES:
-        if not workspace.scores_file(side).exists():  # an earlier attempt may have got this far
-            job.busy(f"scoring the {side} model")
-            model = base if side == "base" else PeftModel.from_pretrained(base, workspace.adapter)
-            with torch.inference_mode():
-                scored = _score(job, model.eval(), tokenizer, tokens)
-            log.info("%s: %s", side, scored.metrics.wire())
-            workspace.store(workspace.scores_file(side), scored)
-    job.report(workspace.survey(prepared))
+    prepared, exam = workspace.pinned(), load(Exam, workspace.exam_file)
+    if not (exam and workspace.is_trained(prepared) and (workspace.scores() or Path(exam.tokens_path).exists())):
+        raise StageError(Exit.FILES_MISSING, "The result, or the rows to score it on, have gone since prepare.")
+    if exam.rows and not workspace.scores():
+        _score(job, prepared, exam)
+        _track(job, prepared)
+    if workspace.must_merge(prepared):
+        _merge(job, prepared)
+    if (target := job.order.output.hub) and workspace.must_push():
+        job.busy(f"pushing to {target.repo}")
+        write_cards(job, prepared)
+        is_whole = job.order.output.merge or prepared.recipe.tuning == "full"
+        push(workspace.model if is_whole else workspace.adapter, target, f"slurmtune {prepared.fingerprint}", job.beat)
+        workspace.write(workspace.pushed_file, target.repo)
+    conclude(job, prepared)
 
 
-def _score(job: Job, model: LanguageModel, tokenizer: PreTrainedTokenizerBase, tokens: Tokens) -> Scored:
-    contents, evaluation = tokens.contents, job.order.evaluation
-    loss, accuracy = _loss_and_accuracy(job, model, tokens.sequences(contents.holdout))
+class _Candidate(NamedTuple):
+    model: Path
+    adapter: Path | None
 
-    questions = [tokens.question(row) for row in contents.holdout[: evaluation.prompts]]
-    longest = max((len(tokenizer.encode(question.reference)) for question in questions), default=1)
-    limit = evaluation.max_new_tokens or math.ceil(1.25 * longest)
-    prompts = [question.prompt for question in questions]
-    written = generate(model, tokenizer, prompts, contents.stop_token, limit, job.beat)
 
-    read = choose_reader(contents.call_syntax, tokenizer, contents.stop_token, questions)
-    answers = [answer.removesuffix(contents.stop_token) for answer in written]
-    return Scored(
-        metrics=Metrics(loss=loss, accuracy=accuracy, **(call_metrics(questions, answers, read) if read else {})),
-        answers=[
-            Answer(prompt=question.prompt, reference=question.reference.removesuffix(contents.stop_token), answer=text)
-            for question, text in zip(questions, answers, strict=True)
-        ],
+class _Loader:
+    """Keeps the base weights for the next candidate, until an adapter is put on them."""
+
+    def __init__(self, job: Job, prepared: Prepared) -> None:
+        self._recipe, self.device = prepared.recipe, choose_device(job)
+        self._options = {"device_map": "auto"} if job.order.cuda and job.order.gpus > 1 else {}
+        self._bare: dict[Path, PreTrainedModel] = {}
+
+    def load(self, candidate: _Candidate) -> LanguageModel:
+        if not (base := self._bare.pop(candidate.model, None)):
+            self._bare.clear()
+            gc.collect()
+            base = load_base(candidate.model, self._recipe, self.device, **self._options)
+        if candidate.adapter:
+            return load_adapter(base, candidate.adapter)
+        self._bare[candidate.model] = base
+        return base
+
+
+def _score(job: Job, prepared: Prepared, exam: Exam) -> None:
+    workspace, recipe, start = job.workspace, prepared.recipe, prepared.start
+    continues = start.adapter if recipe.task != "evaluate" else None
+    before = _Candidate(Path(start.model), Path(continues) if continues else None)
+    is_full = recipe.tuning == "full" and recipe.task != "evaluate"
+    after = _Candidate(workspace.model if is_full else before.model, workspace.tuned_adapter(prepared))
+    examiner, loader = (
+        Examiner(Path(exam.tokens_path), job.order.evaluation, recipe.model, job.beat),
+        _Loader(job, prepared),
     )
 
+    # Runs that start from the same weights share their base scores, and so does this run's next attempt.
+    how = [recipe.tuning == "qlora", bool(continues), str(precision(loader.device)), version("transformers")]
+    shared = workspace.cache / "scores" / f"{digest([start.digest, exam.key, how])}.json"
+    if base := load(Scored, shared):
+        log.info("The base model's scores are in the cache")
+    else:
+        job.busy("scoring the base model")
+        base = examiner.score(loader.load(before), None)
+        write_text(shared, base.model_dump_json())
+    job.busy("scoring the tuned model")
+    tuned = base if after == before else examiner.score(loader.load(after), base)
+    log.info("Base: %s\nTuned: %s", base.metrics.wire(), tuned.metrics.wire())
+    workspace.store(workspace.scores_file(exam, "base"), base)
+    workspace.store(workspace.scores_file(exam, "tuned"), tuned)
 
-def _loss_and_accuracy(job: Job, model: LanguageModel, sequences: list[Sequence]) -> tuple[float, float]:
-    def measure(batch: list[int]) -> tuple[float, int, int]:
-        logits, targets = answer_logits(model, [sequences[index] for index in batch])
-        job.beat()
-        return (
-            cross_entropy(logits, targets, reduction="sum").item(),
-            int((logits.argmax(-1) == targets).sum()),
-            len(targets),
-        )
 
-    lengths = [len(sequence.tokens) for sequence in sequences]
-    sums = [found for _, found in in_batches(lengths, default_token_budget(model.device), measure)]
-    loss, right, count = map(sum, zip(*sums, strict=True))
-    if not math.isfinite(loss):
-        raise StageError(Exit.LOSS_NOT_FINITE, f"The loss on held-out rows is {loss}. Lower training.learningRate.")
-    return round(loss / count, 5), round(right / count, 5)
+def _track(job: Job, prepared: Prepared) -> None:
+    if both := job.workspace.scored():
+        with job.trackers(prepared) as trackers:
+            for side, scored in zip(("base", "tuned"), both, strict=True):
+                values = {f"scores/{side}/{metric}": scored.metrics.value(metric) or 0 for metric in scored.samples}
+                trackers.log(prepared.total_steps, values)
+
+
+def _merge(job: Job, prepared: Prepared) -> None:
+    job.busy("merging the adapter")
+    base, adapter = Path(prepared.start.model), job.workspace.tuned_adapter(prepared)
+    assert adapter
+    with job.workspace.publishing(job.workspace.model) as draft:
+        write_merged(base, adapter, prepared.recipe, draft, job.beat, in_16_bits=True)
+        complete(draft, base, Tokens(Path(prepared.tokens_path)))

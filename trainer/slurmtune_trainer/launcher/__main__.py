@@ -52,7 +52,7 @@ def _run_stage(order: Message) -> Exit:
     def write_ledger(code: Exit | None = None) -> None:
         # Slurm's clock for a job stops when it sends TERM, though the tasks run on to save.
         seconds = (supervisor.terminated_at or time.time()) - clock.start - supervisor.suspended_seconds
-        ledger.write_entry(Path(order["directory"]), order["job"], seconds, code, witness.report)
+        ledger.write_entry(order, clock.start, seconds, code, witness.report)
 
     def post_report() -> None:
         nonlocal posted

@@ -7,7 +7,7 @@ import sys
 import time
 from dataclasses import dataclass
 
-from slurmtune_api.exits import REPORT_BYTES, REPORT_VERSION
+from slurmtune_api.comment import REPORT_BYTES, REPORT_VERSION, packed
 from slurmtune_trainer.launcher.channel import Message, shortened
 
 
@@ -53,7 +53,7 @@ def reserve_port() -> socket.socket:
 
 
 def post_comment(report: Message) -> bool:
-    comment = shortened({"v": REPORT_VERSION, **report}, REPORT_BYTES)
+    comment = shortened({"v": REPORT_VERSION, **report}, REPORT_BYTES, packed)
     command = ["scontrol", "update", f"JobId={os.environ['SLURM_JOB_ID']}", f"Comment={comment}"]
     try:
         return subprocess.run(command, capture_output=True, timeout=20).returncode == 0

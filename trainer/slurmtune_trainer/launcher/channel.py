@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from typing import Any
 
 Message = dict[str, Any]
@@ -11,7 +12,10 @@ _LINE_BYTES = 1000
 
 
 def send(message: Message) -> None:
-    os.write(1, f"{_MARK}{shortened(message, _LINE_BYTES - len(_MARK))}\n".encode())
+    """A report goes field by field, to fit the lines. `next` vouches for the rest, so it goes last."""
+    fields = sorted(message.get("report", {}).items(), key=lambda field: field[0] == "next")
+    for part in [message | {"report": dict([field])} for field in fields] or [message]:
+        os.write(1, f"{_MARK}{shortened(part, _LINE_BYTES - len(_MARK))}\n".encode())
 
 
 def receive(line: str) -> tuple[str, Message | None]:
@@ -24,10 +28,10 @@ def receive(line: str) -> tuple[str, Message | None]:
     return (text, message) if isinstance(message, dict) else (line, None)
 
 
-def shortened(value: Message, limit: int) -> str:
+def shortened(value: Message, limit: int, pack: Callable[[str], str] = str) -> str:
     """JSON of at most `limit` bytes. The longest text loses its middle, since cause and remedy are at its ends."""
     value = json.loads(json.dumps(value))
-    while len(encoded := json.dumps(value, separators=(",", ":"))) > limit:
+    while len(encoded := pack(json.dumps(value, separators=(",", ":")))) > limit:
         holder, key = max(_texts(value), key=lambda place: len(json.dumps(place[0][place[1]])))
         keep = len(holder[key]) * 9 // 20 - 2
         if keep <= 0:

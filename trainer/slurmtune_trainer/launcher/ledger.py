@@ -8,11 +8,21 @@ from slurmtune_trainer.files import write_text
 from slurmtune_trainer.launcher.channel import Message
 
 
-def write_entry(directory: Path, job: str, seconds: float, exit_code: int | None, report: Message) -> None:
-    entry = {"format": 1, "seconds": round(seconds, 1), "exitCode": exit_code, "report": report}
+def write_entry(order: Message, started: float, seconds: float, exit_code: int | None, report: Message) -> None:
+    entry = {
+        "format": 1,
+        "stage": order["stage"],
+        "fingerprint": report.get("fingerprint") or order.get("fingerprint"),
+        "gpus": order["gpus"],
+        "pricePerHour": order["hardware"].get("pricePerHour"),
+        "started": started,
+        "seconds": round(seconds, 1),
+        "exitCode": exit_code,
+        "report": report,
+    }
     # A full disk must not hide the job's own account of that.
     with suppress(OSError):
-        write_text(_path(directory, job), json.dumps(entry))
+        write_text(_path(Path(order["directory"]), order["job"]), json.dumps(entry))
 
 
 def recovered_report(directory: Path, job: str) -> Message:

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Literal, get_args
-from urllib.parse import urlsplit
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
+from slurmtune_api.recipe import Recipe
 from slurmtune_api.results import LOWER_IS_BETTER, Metric, Metrics, Scores
 from slurmtune_trainer.publish.story import Story
+from slurmtune_trainer.redact import public_name
 
 METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "all weights"}
 TASKS = {
@@ -112,12 +113,9 @@ def settings(story: Story) -> dict[str, str]:
     return found | {"Longest row": f"{recipe.data.max_length:,} tokens"}
 
 
-def without_secrets(source: str) -> str:
-    """A URL's user, password and query often grant access to it."""
-    if source.startswith("/") or "://" not in source:
-        return source
-    url = urlsplit(source)
-    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+def public_recipe(recipe: Recipe) -> Recipe:
+    datasets = [dataset.model_copy(update={"source": public_name(dataset.source)}) for dataset in recipe.datasets]
+    return recipe.model_copy(update={"datasets": datasets})
 
 
 def templates(*, autoescape: bool) -> Environment:
@@ -131,5 +129,5 @@ def templates(*, autoescape: bool) -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"thousands": "{:,}".format, "without_secrets": without_secrets}
+    environment.filters |= {"thousands": "{:,}".format, "public_name": public_name}
     return environment

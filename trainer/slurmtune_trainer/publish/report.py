@@ -95,9 +95,7 @@ def _examples(answers: list[tuple[Answer, Answer]]) -> list[Examples]:
 
 
 def _recipe_text(recipe: Recipe) -> str:
-    choices = recipe.choices(of=Recipe)
-    for dataset in choices["datasets"]:
-        dataset["source"] = facts.without_secrets(dataset["source"])
+    choices = facts.public_recipe(recipe).choices(of=Recipe)
     yaml, text = YAML(), io.StringIO()
     yaml.width = 4096
     yaml.dump(choices, text)

@@ -30,21 +30,26 @@ def rows_of_step(training: Training, rows: int, step: int) -> list[int]:
     return [int(_epoch_order(training.seed, position // rows, rows)[position % rows]) for position in positions]
 
 
+def rows_in_use(training: Training, rows: int) -> NDArray[numpy.int_]:
+    """Those that any step trains on."""
+    return _epoch_order(training.seed, 0, rows)[: rows_to_train(training, rows)]
+
+
 @lru_cache(maxsize=2)
 def _epoch_order(seed: int, epoch: int, rows: int) -> NDArray[numpy.int_]:
     # RandomState's stream is frozen for good; Generator's may change with NumPy.
     return numpy.random.RandomState([seed, epoch]).permutation(rows)
 
 
-def share_of_rank(lengths: Sequence[int], rank: int, ranks: int) -> list[int]:
-    """Indexes of this rank's sequences, longest first. Each goes to the rank with the fewest tokens so far."""
-    loads, share = [0] * ranks, []
+def shares(lengths: Sequence[int], ranks: int) -> list[list[int]]:
+    """Each rank's indexes, longest first. Each goes to the rank with the fewest tokens so far."""
+    loads = [0] * ranks
+    dealt: list[list[int]] = [[] for _ in range(ranks)]
     for index in longest_first(lengths):
         lightest = loads.index(min(loads))
         loads[lightest] += lengths[index]
-        if lightest == rank:
-            share.append(index)
-    return share
+        dealt[lightest].append(index)
+    return dealt
 
 
 def longest_first(lengths: Sequence[int]) -> list[int]:

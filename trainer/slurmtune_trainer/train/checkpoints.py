@@ -1,80 +1,96 @@
-"""Checkpoints: whole or absent, and checked before they are trusted."""
+"""Checkpoints: written by all ranks, readable by any number, whole or absent, and checked before they are trusted."""
 
 import hashlib
-import io
-import json
 import logging
+import warnings
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import torch
+from pydantic import ValidationError
+from torch.distributed import checkpoint
 
+from slurmtune_api.base import Model
 from slurmtune_api.exits import Exit
 from slurmtune_api.units import format_size
 from slurmtune_trainer.errors import StageError, is_disk_full
 from slurmtune_trainer.files import PARTIAL, remove
+from slurmtune_trainer.records import Trained, load
+from slurmtune_trainer.train.ranks import Ranks
 from slurmtune_trainer.workspace import Workspace
 
 log = logging.getLogger(__name__)
+warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+_MANIFEST = "manifest.json"
+
+
+class Manifest(Model):
+    format: Literal[1] = 1
+    history: Trained
+    sha256: dict[str, str]
 
 
 class Checkpoints:
-    def __init__(self, workspace: Workspace, keep: int) -> None:
-        self._workspace = workspace
-        self._folder = workspace.checkpoints
-        self._keep = keep
+    """Every rank calls every method."""
 
-    def save(self, step: int, state: dict[str, Any]) -> None:
-        # Through memory: torch's own writer hides why a write failed, and the digest needs the bytes anyway.
-        buffer = io.BytesIO()
-        torch.save(state, buffer)
-        content = buffer.getbuffer()
-        manifest = {"format": 1, "step": step, "sha256": hashlib.sha256(content).hexdigest()}
+    def __init__(self, workspace: Workspace, ranks: Ranks, keep: int, size_bytes: float) -> None:
+        self._workspace, self._ranks, self._keep, self._size_bytes = workspace, ranks, keep, size_bytes
+        self._folder = workspace.scratch
+
+    def save(self, state: dict[str, Any], history: Trained) -> None:
+        step, ranks = len(history.losses), self._ranks
+        draft = self._workspace.draft_of(self._path(step))
         try:
-            with self._workspace.publishing(self._path(step)) as draft:
-                draft.mkdir()
-                (draft / "state.pt").write_bytes(content)
-                (draft / "manifest.json").write_text(json.dumps(manifest))
-        except OSError as error:
+            with self._workspace.publishing(self._path(step)) if ranks.is_first else nullcontext():
+                _write(state, draft)
+                own = [*draft.glob(f"__{ranks.rank}_*"), *([draft / ".metadata"] if ranks.is_first else [])]
+                digests = ranks.gathered({path.name: _sha256(path) for path in own})
+                if ranks.is_first:
+                    manifest = Manifest(history=history, sha256={k: v for part in digests for k, v in part.items()})
+                    (draft / _MANIFEST).write_bytes(manifest.model_dump_json().encode())
+        except Exception as error:
             if not is_disk_full(error):
                 raise
             raise StageError(
                 Exit.DISK_FULL,
-                f"A checkpoint needs {format_size(len(content))} in {self._folder}, which is full. Earlier "
+                f"A checkpoint needs {format_size(self._size_bytes)} in {self._folder}, which is full. Earlier "
                 "checkpoints are intact. Free some space.",
             ) from error
-        for old in self._steps()[: -self._keep]:
-            remove(self._path(old))
+        if ranks.is_first:
+            for old in self._steps()[: -self._keep]:
+                remove(self._path(old))
         log.info("Saved step %d", step)
 
     def newest_whole(self) -> int:
         """The step to resume from, or 0. What is partial or damaged is removed, to make room for its successor."""
-        self._workspace.ownership.check()
-        for partial in self._folder.glob(f"{PARTIAL}*"):
-            log.warning("Removing %s, which was never finished", partial)
-            remove(partial)
-        for step in reversed(self._steps()):
-            if self._is_whole(step):
+        ranks = self._ranks
+        if ranks.is_first:
+            self._workspace.ownership.check()
+            for partial in self._folder.glob(f"{PARTIAL}*"):
+                log.warning("Removing %s, which was never finished", partial)
+                remove(partial)
+        for step in reversed(ranks.gathered(self._steps())[0]):
+            if not ranks.total(not self._own_part_is_whole(step)):
                 log.info("Resuming from step %d", step)
                 return step
-            log.warning("Removing the checkpoint of step %d, which is damaged", step)
-            remove(self._path(step))
+            if ranks.is_first:
+                log.warning("Removing the checkpoint of step %d, which is damaged", step)
+                remove(self._path(step))
         log.info("No complete checkpoint: starting from step 0")
         return 0
 
-    def load(self, step: int) -> dict[str, Any]:
-        state: dict[str, Any] = torch.load(self._path(step) / "state.pt", map_location="cpu", weights_only=True)
-        return state
+    def load_into(self, state: dict[str, Any], step: int) -> Trained:
+        checkpoint.load(state, checkpoint_id=self._path(step))  # type: ignore[attr-defined]
+        return Manifest.model_validate_json((self._path(step) / _MANIFEST).read_bytes()).history
 
-    def clear(self) -> None:
-        remove(self._folder)
-
-    def _is_whole(self, step: int) -> bool:
+    def _own_part_is_whole(self, step: int) -> bool:
+        folder = self._path(step)
         try:
-            expected = json.loads((self._path(step) / "manifest.json").read_bytes())["sha256"]
-            with (self._path(step) / "state.pt").open("rb") as file:
-                return bool(hashlib.file_digest(file, "sha256").hexdigest() == expected)
-        except (FileNotFoundError, ValueError):
+            if not (manifest := load(Manifest, folder / _MANIFEST)):
+                return False
+            own = sorted(manifest.sha256)[self._ranks.rank :: self._ranks.count]
+            return all(_sha256(folder / name) == manifest.sha256[name] for name in own)
+        except (FileNotFoundError, ValidationError):
             return False
 
     def _steps(self) -> list[int]:
@@ -83,3 +99,16 @@ class Checkpoints:
 
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step:08d}"
+
+
+def _write(state: dict[str, Any], folder: Path) -> None:
+    try:
+        checkpoint.save(state, checkpoint_id=folder)  # type: ignore[attr-defined]
+    except checkpoint.CheckpointException as failed:  # type: ignore[attr-defined]
+        # It is no Exception, and only wraps that of the rank that failed.
+        raise next(iter(failed.failures.values()))[0] from None
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

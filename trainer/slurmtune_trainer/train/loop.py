@@ -1,88 +1,149 @@
 """The second stage: resume, step, save, and stop when told to."""
 
 import logging
-import shutil
+import math
+from dataclasses import dataclass
 from pathlib import Path
-
-from peft import PeftModel
 
 from slurmtune_api.exits import Exit
 from slurmtune_api.report import Report
+from slurmtune_api.results import Progress
 from slurmtune_trainer.data.store import Tokens
 from slurmtune_trainer.errors import StageError
+from slurmtune_trainer.files import remove
 from slurmtune_trainer.job import Job
-from slurmtune_trainer.models import add_adapter, choose_device, load_base
-from slurmtune_trainer.train.batches import rows_of_step
+from slurmtune_trainer.models import choose_device
+from slurmtune_trainer.planning.memory import state_bytes
+from slurmtune_trainer.planning.plan import plan_of
+from slurmtune_trainer.publish.conclusion import conclude
+from slurmtune_trainer.records import Prepared
+from slurmtune_trainer.tracking import Trackers
+from slurmtune_trainer.train import fitting
+from slurmtune_trainer.train.batches import rows_in_use, rows_of_step
 from slurmtune_trainer.train.checkpoints import Checkpoints
 from slurmtune_trainer.train.learner import Learner
+from slurmtune_trainer.train.objectives import NextToken, Objective, Preference
 from slurmtune_trainer.train.pace import Pace
+from slurmtune_trainer.train.passes import Passes
 from slurmtune_trainer.train.ranks import Ranks
-from slurmtune_trainer.workspace import Prepared, Trained
+from slurmtune_trainer.train.reference import reference_margins
+from slurmtune_trainer.train.result import publish_result
+from slurmtune_trainer.train.staging import staged_tokens
 
 log = logging.getLogger(__name__)
+# The hold-out is measured about ten times, on so few rows that this stays near 3% of the work.
+_WATCHES, _MOST_WATCHED_ROWS, _TRAINED_PER_WATCHED_ROW = 10, 128, 10
 
 
 def train(job: Job) -> None:
     prepared = job.workspace.pinned()
-    recipe, tokens = prepared.recipe, Tokens(Path(prepared.tokens_path))
-    device = choose_device(job)
-    ranks = Ranks(job, device)
-    checkpoints = Checkpoints(job.workspace, job.order.checkpoint.keep)
-
+    ranks = Ranks(job, choose_device(job))
     # A job that was preempted in its last seconds may have finished all the same.
-    if not ranks.total(ranks.is_first and job.workspace.adapter.exists()):
-        job.busy("loading the model")
-        model = add_adapter(load_base(prepared.model_path, device), recipe.lora, recipe.training.seed)
-        learner = Learner(model, recipe.training, prepared.total_steps, ranks, job.beat)
-        if step := ranks.total(checkpoints.newest_whole() if ranks.is_first else 0):
-            learner.restore(checkpoints.load(step))
-        with job.deferring_signals():
-            _take_steps(job, prepared, tokens, learner, ranks, checkpoints)
-            if ranks.is_first:
-                job.workspace.store(job.workspace.training_file, Trained(losses=learner.losses))
-                _publish_adapter(job, prepared, tokens, model)
+    if not ranks.total(ranks.is_first and job.workspace.is_trained(prepared)):
+        _train(job, prepared, ranks)
     if ranks.is_first:
-        checkpoints.clear()
-        job.report(job.workspace.survey(prepared))
+        remove(job.workspace.scratch)
+        conclude(job, prepared)
 
 
-def _take_steps(
-    job: Job, prepared: Prepared, tokens: Tokens, learner: Learner, ranks: Ranks, checkpoints: Checkpoints
-) -> None:
-    total_steps = prepared.total_steps
-    pace = Pace(job.order.checkpoint.every, job.deadline, learner.state_bytes)
-    job.report(Report(progress=pace.progress(learner.losses, total_steps), checkpoint_step=learner.step))
-    while learner.step < total_steps:
-        rows = rows_of_step(prepared.recipe.training, len(tokens.train_rows), learner.step)
-        sequences = tokens.sequences(tokens.train_rows[rows])
-        learner.learn(sequences)
-        pace.stepped(sum(len(sequence.tokens) for sequence in sequences))
-        progress = pace.progress(learner.losses, total_steps)
-        job.report(Report(progress=progress))
-        log.info("Step %d/%d, loss %.4f", learner.step, total_steps, learner.losses[-1])
-        if learner.step == total_steps:
-            break
+def _train(job: Job, prepared: Prepared, ranks: Ranks) -> None:
+    tokens = staged_tokens(job, ranks, Path(prepared.tokens_path))
+    hardware = fitting.hardware_of(job, ranks)
+    layout = fitting.layout_of(job, prepared, hardware, ranks)
+    log.info("Training with %s", layout)
+    job.report(Report(plan=plan_of(prepared, job.order.model_copy(update={"hardware": hardware}), layout)))
+    job.busy("loading the model")
+    model = fitting.trainable_model(prepared, layout, ranks, tokens.contents.stop_token_id)
+    # One row already fills a CPU, so there a larger batch would only add padding.
+    passes = Passes(model, layout if job.order.cuda else layout._replace(token_budget=0), ranks, job.beat)
 
-        # Any rank may get a signal alone, and all have to stop at the same step.
-        out_of_time = ranks.is_first and pace.out_of_time(learner.step)
-        stop = ranks.total(job.stop_requested or out_of_time)
-        if ranks.is_first and (stop or pace.save_is_due(learner.step)):
-            job.busy("saving a checkpoint", progress)
-            checkpoints.save(learner.step, learner.state())
-            pace.saved()
-            job.report(Report(progress=progress, checkpoint_step=learner.step))
-        if stop:
-            ranks.total(0)  # a rank that left early might take the job down in mid-save
-            raise StageError(Exit.BUDGET_SPENT if out_of_time else Exit.STOPPED, f"Stopped at step {learner.step}.")
+    with job.deferring_signals(), fitting.leaner_next_time(job, prepared, hardware, passes):
+        objective = _objective(job, prepared, tokens, passes)
+        learner = Learner(passes, objective, prepared.recipe, prepared.total_steps)
+        checkpoints = Checkpoints(job.workspace, ranks, job.order.checkpoint.keep, state_bytes(prepared))
+        if step := checkpoints.newest_whole():
+            state = learner.state()
+            learner.restored(state, checkpoints.load_into(state, step))
+        pace = Pace(job.order.checkpoint.every, job.deadline, state_bytes(prepared) / ranks.count)
+        with job.trackers(prepared, first_step=step + 1) as trackers:
+            _Loop(job, prepared, tokens, objective, learner, ranks, checkpoints, pace, trackers).run()
+        if ranks.is_first:
+            job.workspace.store(job.workspace.training_file, learner.history)
+        publish_result(job, prepared, tokens, model, ranks)
 
 
-def _publish_adapter(job: Job, prepared: Prepared, tokens: Tokens, model: PeftModel) -> None:
-    # Named as the user named it, so that the adapter also opens away from this cluster's cache.
-    config = model.peft_config["default"]
-    config.base_model_name_or_path, config.revision = prepared.recipe.model.source, prepared.model_commit
-    with job.workspace.publishing(job.workspace.adapter) as draft:
-        # Told not to guess, PEFT would ask the Hub whether the vocabulary changed.
-        model.save_pretrained(str(draft), save_embedding_layers=False)
-        shutil.copytree(tokens.tokenizer_folder, draft, dirs_exist_ok=True)
-        # safetensors writes for the owner alone, whatever the umask.
-        shutil.copymode(draft / "adapter_config.json", draft / "adapter_model.safetensors")
+def _objective(job: Job, prepared: Prepared, tokens: Tokens, passes: Passes) -> Objective:
+    recipe = prepared.recipe
+    if recipe.task != "dpo":
+        return NextToken(tokens)
+    trained = tokens.train_rows[rows_in_use(recipe.training, len(tokens.train_rows))]
+    rows = sorted({*trained.tolist(), *_watched_rows(tokens)})
+    return Preference(tokens, recipe.dpo.beta, reference_margins(job, passes, tokens, rows, recipe.training.batch_size))
+
+
+def _watched_rows(tokens: Tokens) -> list[int]:
+    return tokens.contents.holdout[:_MOST_WATCHED_ROWS]
+
+
+@dataclass
+class _Loop:
+    job: Job
+    prepared: Prepared
+    tokens: Tokens
+    objective: Objective
+    learner: Learner
+    ranks: Ranks
+    checkpoints: Checkpoints
+    pace: Pace
+    trackers: Trackers
+
+    def run(self) -> None:
+        job, learner, ranks, pace = self.job, self.learner, self.ranks, self.pace
+        job.report(Report(progress=self._progress(), checkpoint_step=learner.step))
+        while True:
+            self._take_step()
+            if learner.step == self.prepared.total_steps:
+                return
+            # Any rank may get a signal alone, and all have to stop at the same step. Only the first one's clock counts.
+            out_of_time = ranks.is_first and pace.out_of_time(learner.step)
+            stop = job.stop_requested or out_of_time
+            stop, save = ranks.anyone(stop, ranks.is_first and pace.save_is_due(learner.step))
+            if stop or save:
+                self._save()
+            if stop:
+                ranks.total(0)  # a rank that left early might take the job down in mid-save
+                raise StageError(Exit.BUDGET_SPENT if out_of_time else Exit.STOPPED, f"Stopped at step {learner.step}.")
+
+    def _take_step(self) -> None:
+        learner, tokens = self.learner, self.tokens
+        rows = rows_of_step(self.prepared.recipe.training, len(tokens.train_rows), learner.step)
+        pieces = self.objective.pieces(tokens.train_rows[rows].tolist())
+        learner.learn(pieces)
+        self.pace.stepped(sum(len(sequence.tokens) for piece in pieces for sequence in piece.sequences))
+        values = {
+            "train/loss": learner.history.losses[-1],
+            "train/learning_rate": learner.learning_rate,
+            "train/gradient_norm": learner.gradient_norm,
+        }
+        if self._is_time_to_watch():
+            learner.watch(self.objective.pieces(_watched_rows(tokens)))
+            values["holdout/loss"] = learner.history.holdout_losses[learner.step]
+            self.pace.paused()
+        progress = self._progress()
+        self.trackers.log(learner.step, values | {"train/tokens_per_second": progress.tokens_per_second or 0})
+        self.job.report(Report(progress=progress))
+        log.info("Step %d/%d, loss %.4f", learner.step, progress.total_steps, learner.history.losses[-1])
+
+    def _is_time_to_watch(self) -> bool:
+        step, total, watched = self.learner.step, self.prepared.total_steps, len(_watched_rows(self.tokens))
+        affordable = watched * _TRAINED_PER_WATCHED_ROW / self.prepared.recipe.training.batch_size
+        return watched > 0 and (step == total or step % math.ceil(max(total / _WATCHES, affordable)) == 0)
+
+    def _save(self) -> None:
+        self.job.busy("saving a checkpoint", self._progress())
+        self.checkpoints.save(self.learner.state(), self.learner.history)
+        self.pace.saved()
+        self.job.report(Report(progress=self._progress(), checkpoint_step=self.learner.step))
+
+    def _progress(self) -> Progress:
+        return self.pace.progress(self.learner.history, self.prepared.total_steps)

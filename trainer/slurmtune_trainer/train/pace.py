@@ -5,13 +5,14 @@ from collections import deque
 
 from slurmtune_api.results import Progress
 from slurmtune_api.units import format_duration, seconds
+from slurmtune_trainer.records import Trained
 
 _SLOW_DISK_BYTES_PER_SECOND = 50e6
 _MARGIN_SECONDS = 1.0
 
 
 class Pace:
-    def __init__(self, every: int | str, deadline: float, checkpoint_bytes: int) -> None:
+    def __init__(self, every: int | str, deadline: float, checkpoint_bytes: float) -> None:
         self._every = every
         self._deadline = deadline
         self._save_seconds = checkpoint_bytes / _SLOW_DISK_BYTES_PER_SECOND  # until a save has been timed
@@ -24,6 +25,10 @@ class Pace:
     def saved(self) -> None:
         self._save_seconds = self._lap()
         self._saved_at = self._mark
+
+    def paused(self) -> None:
+        """The time since the last step went into something else."""
+        self._lap()
 
     def _lap(self) -> float:
         before, self._mark = self._mark, time.monotonic()
@@ -40,8 +45,9 @@ class Pace:
         needed = max(duration for duration, _ in self._recent) + saves * self._save_seconds
         return time.time() + 1.25 * needed + _MARGIN_SECONDS > self._deadline
 
-    def progress(self, losses: list[float], total_steps: int) -> Progress:
-        progress = Progress(step=len(losses), total_steps=total_steps, loss=round(losses[-1], 4) if losses else None)
+    def progress(self, history: Trained, total_steps: int) -> Progress:
+        progress = Progress(step=len(history.losses), total_steps=total_steps)
+        progress.loss, progress.holdout_loss = history.latest()
         if elapsed := sum(duration for duration, _ in self._recent):
             progress.tokens_per_second = round(sum(tokens for _, tokens in self._recent) / elapsed)
             progress.eta = format_duration((total_steps - progress.step) * elapsed / len(self._recent))

@@ -3,6 +3,7 @@
 import os
 import socket
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 from torch import distributed
@@ -12,12 +13,13 @@ from slurmtune_trainer.errors import StageError, first_line
 from slurmtune_trainer.job import Job
 
 _MEETING_SECONDS = 300
+Value = TypeVar("Value")
 
 
 class Ranks:
     def __init__(self, job: Job, device: torch.device) -> None:
         self._job = job
-        self._device = device
+        self.device = device
         self.rank, self.count = job.seat.rank, job.seat.ranks
         self.is_first = self.rank == 0
         if self.count > 1:
@@ -44,8 +46,9 @@ class Ranks:
                 "Check that the nodes can resolve and reach each other by name.",
                 reason="RendezvousFailed",
             ) from error
+        os.environ["LOCAL_RANK"] = str(self._job.seat.local_rank)  # where Transformers puts a sharded model
         distributed.init_process_group(
-            "nccl" if self._device.type == "cuda" else "gloo",
+            "nccl" if self.device.type == "cuda" else "gloo",
             store=store,
             rank=self.rank,
             world_size=self.count,
@@ -63,8 +66,23 @@ class Ranks:
                 torch.cuda.synchronize()  # NCCL returns before it is done
             self._job.beat()
 
+    def gathered(self, value: Value) -> list[Value]:
+        """Each rank's value, in the order of the ranks."""
+        values = [value] * self.count
+        if self.count > 1:
+            self._job.beat(waiting=True)
+            distributed.all_gather_object(values, value)
+            self._job.beat()
+        return values
+
+    def anyone(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any rank raised it."""
+        tensor = torch.tensor(flags, dtype=torch.int32, device=self.device)
+        self.sum_in_place(tensor)
+        return [count > 0 for count in tensor.tolist()]
+
     def total(self, value: int) -> int:
         """Also a barrier."""
-        tensor = torch.tensor(int(value), device=self._device)
+        tensor = torch.tensor(int(value), device=self.device)
         self.sum_in_place(tensor)
         return int(tensor)

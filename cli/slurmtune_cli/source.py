@@ -1,0 +1,64 @@
+"""A source as it is typed on the command line, or in a file given to it."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import get_args
+
+from pydantic import ValidationError
+
+from slurmtune_api.recipe import DataFormat, Dataset
+from slurmtune_trainer.errors import InputError
+
+
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", help="a file, folder, quoted glob, URL or Hub id")
+    parser.add_argument(
+        "--column",
+        action="append",
+        default=[],
+        type=_column,
+        metavar="KEY=NAME",
+        help="the source's name for a column, such as prompt=Q; may be repeated",
+    )
+    parser.add_argument("--format", choices=get_args(DataFormat), help="the shape of the rows (default: detected)")
+    parser.add_argument("--split", default="train", help="the split and slice, such as 'train[:64]'")
+    parser.add_argument("--config", help="which configuration of a Hub data set to read")
+    parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
+
+
+def _column(text: str) -> tuple[str, str]:
+    key, _, name = text.partition("=")
+    if not (key and name):
+        raise argparse.ArgumentTypeError("write KEY=NAME, such as prompt=Q")
+    return key, name
+
+
+def dataset_of(arguments: argparse.Namespace) -> Dataset:
+    fields = {name: getattr(arguments, name) for name in ("format", "split", "config", "revision")}
+    columns = dict(arguments.column)
+    if len(columns) < len(arguments.column):
+        raise InputError("InvalidDataset", "--column gives the same key twice. Keep one.")
+    try:
+        return Dataset(source=anchored(arguments.source, Path.cwd()), columns=columns, **fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        words = [*map(str, first["loc"][:1]), first["msg"].removeprefix("Value error, ")]
+        raise InputError("InvalidDataset", ": ".join(words)) from None
+
+
+def anchored(source: str, folder: Path) -> str:
+    """A relative path becomes absolute. Anything else is a URL or a Hub id."""
+    from slurmtune_trainer.data.locations import is_glob
+    from slurmtune_trainer.data.readers import ENDINGS, kind_of
+
+    if "://" in source or not source:
+        return source
+    path = folder / Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises for an unknown user)
+    looks_local = (
+        source.startswith((".", "~"))
+        or source.endswith("/")
+        or is_glob(source)
+        or kind_of(source) in (*ENDINGS, ".jinja")
+    )
+    return os.path.normpath(path) if looks_local or os.path.lexists(path) else source

@@ -1,0 +1,104 @@
+"""FSDP over real ranks. One rank without it is the judge."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch.distributed.checkpoint import FileSystemReader
+
+from slurmtune_trainer import models
+from slurmtune_trainer.train import fitting, objectives
+from support.stages import Stages
+from support.tiny import assert_same_weights, logits_of, make_model, weights_of
+
+pytestmark = pytest.mark.xdist_group("ranks")
+ODD_BATCHES = {"maxSteps": 6, "batchSize": 3}
+EXPERTS = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+
+
+def twins(tmp_path, model, rows, **recipe):
+    alone, sharded = (Stages(tmp_path / name, model, rows, training=ODD_BATCHES, **recipe) for name in ("one", "many"))
+    alone.train()
+    sharded.run("prepare")
+    return alone, sharded
+
+
+def holds_only_its_part(rank):
+    """Checks the model as it comes from the loader, before anything else could shard it."""
+    real = fitting.load_base
+
+    def load_base(*arguments, **options):
+        model = real(*arguments, **options)
+        assert sum(weight.to_local().numel() for weight in model.parameters()) <= 0.55 * model.num_parameters()
+        return model
+
+    fitting.load_base = load_base
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_every_shard_comes_back_on_another_gpu_count_and_strategy(tmp_path, model, alpaca, method):
+    alone, sharded = twins(tmp_path, model, alpaca, method=method)
+    assert sharded.train_on_ranks(2, 2, "fsdp", holds_only_its_part) == ["Stopped at step 2."] * 2
+    (saved,) = sharded.workspace.scratch.glob("step-*")
+    tensors = FileSystemReader(saved).read_metadata().state_dict_metadata
+    assert {len(tensor.chunks) for name, tensor in tensors.items() if "step" not in name} == {1 + (method == "full")}
+    assert sharded.train_on_ranks(2, 3, "ddp") == ["Stopped at step 3."] * 2
+    assert sharded.train_on_ranks(3, None, "fsdp") == ["done"] * 3
+    assert sharded.losses == pytest.approx(alone.losses, abs=1e-4)
+    assert_same_weights(sharded.result, alone.result, exactly=False)
+    assert (logits_of(sharded.result) - logits_of(model)).abs().max() > 0.01
+
+
+def test_a_sharded_run_resumes_bit_for_bit(tmp_path, model, pairs):
+    recipe = {"task": "dpo", "method": "full", "training": ODD_BATCHES | {"learningRate": 1e-4}}
+    alone, unbroken, broken = (Stages(tmp_path / name, model, pairs, **recipe) for name in "abc")
+    alone.train()
+    for stages in (unbroken, broken):
+        stages.run("prepare")
+    assert broken.train_on_ranks(2, 3, "fsdp") == ["Stopped at step 3."] * 2
+    assert broken.train_on_ranks(2, None, "fsdp") == unbroken.train_on_ranks(2, None, "fsdp") == ["done"] * 2
+    assert_same_weights(broken.result, unbroken.result, exactly=True)
+    assert broken.losses == pytest.approx(alone.losses, abs=1e-4)
+
+
+def test_fused_experts_tied_embeddings_and_an_untrained_end_token_are_sharded_too(tmp_path, alpaca):
+    base = make_model(tmp_path / "base", tie_word_embeddings=True, **EXPERTS)
+    weights = {name: weight.clone() for name, weight in weights_of(base).items()}
+    weights["model.embed_tokens.weight"][json.loads((base / "config.json").read_text())["eos_token_id"]] = 0
+    save_file(weights, base / "model.safetensors")
+    alone, sharded = twins(tmp_path, base, alpaca)
+    assert sharded.train_on_ranks(2, None, "fsdp", holds_only_its_part) == ["done"] * 2
+    assert any("trainable_tokens" in name for name in weights_of(sharded.result))
+    assert sharded.losses == pytest.approx(alone.losses, abs=1e-3)
+
+
+def in_bf16(rank):
+    models.precision = fitting.precision = lambda _: torch.bfloat16
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_mixed_precision_follows_fp32(tmp_path, model, alpaca, method):
+    alone, sharded = twins(tmp_path, model, alpaca, method=method)
+    assert sharded.train_on_ranks(2, None, "fsdp", in_bf16) == ["done"] * 2
+    assert sharded.losses == pytest.approx(alone.losses, abs=0.1)
+    assert sharded.losses != pytest.approx(alone.losses, abs=1e-4)
+
+
+def short_of_memory(rank):
+    """A CPU cannot be made to raise a GPU's error."""
+    real = objectives.predict
+
+    def predict(model, sequences):
+        if not model.is_activation_checkpointing:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return real(model, sequences)
+
+    objectives.predict = predict
+
+
+def test_a_sharded_job_that_runs_out_of_memory_leaves_the_next_a_leaner_layout(tmp_path, model, alpaca):
+    alone, sharded = twins(tmp_path, model, alpaca, method="full")
+    assert "The next attempt" in sharded.train_on_ranks(2, None, "fsdp", short_of_memory)[0]
+    assert sharded.train_on_ranks(2, None, "fsdp", short_of_memory) == ["done"] * 2
+    assert_same_weights(sharded.result, alone.result, exactly=False)

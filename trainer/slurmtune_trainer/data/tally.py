@@ -1,0 +1,96 @@
+"""Counts the rows that are kept and skipped on their way to disk, and refuses data of which too little is usable."""
+
+import logging
+from array import array
+from collections import Counter
+
+import numpy
+
+from slurmtune_api.recipe import Data, Recipe
+from slurmtune_api.results import DataSummary
+from slurmtune_trainer.data.holdout import PromptKeys, choose_holdout, holdout_size
+from slurmtune_trainer.data.mix import Rows, mixed
+from slurmtune_trainer.data.store import Contents, Row
+from slurmtune_trainer.errors import InputError
+
+log = logging.getLogger(__name__)
+_LOGGED_ROWS = 100
+
+
+class Tally:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._too_long = f"it is longer than data.maxLength, {recipe.data.max_length} tokens"
+        self._longest_seen = self.longest = self.longest_answer = self.largest_token = 0
+        self._keys: list[PromptKeys] = []
+        self._sources, self._tokens, self._trained = array("i"), array("i"), array("i")
+        self._skipped: Counter[str] = Counter()
+        self._first_skipped: dict[str, str] = {}
+
+    def keeps(self, source: int, place: str, row: Row, keys: PromptKeys) -> bool:
+        sequences = row.sequences + row.rejected
+        longest = max(len(sequence.tokens) for sequence in sequences)
+        self._longest_seen = max(self._longest_seen, longest)
+        if longest > self._recipe.data.max_length:
+            self.skip(place, self._too_long)
+            return False
+        self.longest = max(self.longest, longest)
+        self.longest_answer = max(self.longest_answer, *(sum(sequence.trained) for sequence in sequences))
+        self.largest_token = max(self.largest_token, *(max(sequence.tokens) for sequence in sequences))
+        learned = sequences if self._recipe.task == "dpo" else row.sequences
+        self._keys.append(keys)
+        self._sources.append(source)
+        self._tokens.append(sum(len(sequence.tokens) for sequence in learned))
+        self._trained.append(sum(sum(sequence.trained) for sequence in learned))
+        return True
+
+    def skip(self, place: str, cause: str) -> None:
+        self._skipped[cause] += 1
+        self._first_skipped.setdefault(cause, place)
+        if self._skipped.total() <= _LOGGED_ROWS:
+            log.info("Skipping %s: %s", place, cause)
+
+    def causes(self) -> tuple[dict[str, int], dict[str, str]]:
+        """How many rows each cause cost, and the place of the first."""
+        counts = {self._explained(cause): count for cause, count in self._skipped.most_common()}
+        return counts, {self._explained(cause): place for cause, place in self._first_skipped.items()}
+
+    def _explained(self, cause: str) -> str:
+        return f"{cause} (the longest row needs {self._longest_seen})" if cause == self._too_long else cause
+
+    def divide(self, scoring_only: bool) -> tuple[Rows, list[int], DataSummary]:
+        """The rows of an epoch, and those held out."""
+        count, datasets = len(self._keys), self._recipe.datasets
+        size = count if scoring_only else holdout_size(self._recipe.data.holdout_rows, count)
+        holdout = choose_holdout(self._keys, size)
+        train = numpy.delete(numpy.arange(count), holdout)
+        if len(train):
+            sources = numpy.array(self._sources)[train]
+            train = mixed(datasets, [train[sources == source] for source in range(len(datasets))])
+        counted = holdout if scoring_only else train
+        summary = DataSummary(
+            rows=count + self._skipped.total(),
+            train_rows=len(train),
+            holdout_rows=len(holdout),
+            skipped_rows=self._skipped.total(),
+            tokens=int(numpy.array(self._tokens)[counted].sum()),
+            supervised_tokens=int(numpy.array(self._trained)[counted].sum()),
+        )
+        return train, holdout, summary
+
+
+def check_enough(contents: Contents, data: Data, scoring_only: bool) -> None:
+    summary = contents.summary
+    nothing_usable = summary.skipped_rows == summary.rows
+    if nothing_usable or summary.skipped_rows > data.max_skipped * summary.rows:
+        cause = max(contents.skipped, key=contents.skipped.__getitem__)
+        raise InputError(
+            "NoTrainableTokens" if nothing_usable else "TooManySkippedRows",
+            f"{cause}. {summary.skipped_rows} of {summary.rows} rows cannot be used, {contents.skipped[cause]} for "
+            f"this cause. Fix that{'' if nothing_usable else ', or raise data.maxSkipped to go on without them'}.",
+            location=contents.first_skipped[cause],
+        )
+    if not (summary.train_rows or scoring_only):
+        raise InputError(
+            "NoTrainableTokens", f"data.holdoutRows keeps all {summary.holdout_rows} rows out of training. Lower it."
+        )

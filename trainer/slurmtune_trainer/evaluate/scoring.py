@@ -1,0 +1,149 @@
+"""Every metric of one model on one exam."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from transformers import AutoTokenizer
+
+from slurmtune_api.aftermath import Evaluation
+from slurmtune_api.exits import Exit
+from slurmtune_api.recipe import BaseModelSpec
+from slurmtune_api.results import Metric, Metrics
+from slurmtune_trainer.data.store import Question, Sequence, Tokens
+from slurmtune_trainer.data.template import Template
+from slurmtune_trainer.errors import StageError
+from slurmtune_trainer.evaluate import chat
+from slurmtune_trainer.evaluate.batching import in_batches
+from slurmtune_trainer.evaluate.calls import call_metrics, judge
+from slurmtune_trainer.evaluate.estimates import Estimate, per_token, proportion
+from slurmtune_trainer.evaluate.exam import is_plain_chat, questions_of
+from slurmtune_trainer.evaluate.generate import Written, generate
+from slurmtune_trainer.evaluate.readers import choose_reader
+from slurmtune_trainer.models import LanguageModel
+from slurmtune_trainer.planning.memory import FULL_MICRO_BATCH
+from slurmtune_trainer.records import Answer, Scored
+from slurmtune_trainer.train.loss import predict
+
+
+@dataclass
+class _Sums:
+    """Over the answer tokens of one row."""
+
+    loss: float = 0
+    hits: float = 0
+    tokens: int = 0
+
+
+class _Answered(NamedTuple):
+    answers: list[Answer]
+    metrics: dict[Metric, Estimate]
+
+
+class Examiner:
+    def __init__(self, folder: Path, evaluation: Evaluation, spec: BaseModelSpec, beat: Callable[[], None]) -> None:
+        tokens = Tokens(folder)
+        self._contents, self._evaluation, self._beat = tokens.contents, evaluation, beat
+        self._rows = [tokens.row(index) for index in tokens.contents.holdout]
+        self._questions = questions_of(self._rows, evaluation)
+        self._tokenizer = AutoTokenizer.from_pretrained(
+            tokens.tokenizer_folder, trust_remote_code=spec.trust_remote_code
+        )
+        self._template = Template(self._tokenizer, spec.chat_template_kwargs)
+
+    @torch.inference_mode()
+    def score(self, model: LanguageModel, base: Scored | None) -> Scored:
+        """`base` is None for the base model itself."""
+        rows = self._rows
+        sums = self._sums(model.eval(), [row.sequences for row in rows])
+        hits = per_token([row.hits for row in sums], [row.tokens for row in sums], most=1)
+        found: dict[Metric, Estimate] = {"loss": _mean_loss(sums), "accuracy": hits}
+
+        if pairs := [(row, chosen) for row, chosen in zip(rows, sums, strict=True) if row.rejected]:
+            rejected = self._sums(model, [row.rejected for row, _ in pairs])
+            found["preferenceAccuracy"] = proportion(
+                [
+                    good.loss / good.tokens < bad.loss / bad.tokens
+                    for (_, good), bad in zip(pairs, rejected, strict=True)
+                ]
+            )
+
+        own_chat = []
+        if plain := [chosen for row, chosen in zip(rows, sums, strict=True) if is_plain_chat(row)]:
+            found["chatLoss"] = _mean_loss(plain)
+        elif self._questions:
+            own_chat = base.own_chat if base else self._chat(model)
+            sequences = [
+                [Sequence(asked + said, [False] * len(asked) + [True] * len(said))] for asked, said in own_chat
+            ]
+            found["chatLoss"] = _mean_loss(self._sums(model, sequences))
+
+        answers, calls = self._answer(model)
+        found |= calls
+        summary = {
+            "cappedAnswers": sum(answer.capped for answer in answers),
+            "intervals": {metric: estimate.interval for metric, estimate in found.items() if estimate.interval},
+        }
+        return Scored(
+            metrics=Metrics.model_validate({metric: estimate.value for metric, estimate in found.items()} | summary),
+            samples={metric: estimate.samples for metric, estimate in found.items()},
+            answers=answers,
+            own_chat=own_chat,
+        )
+
+    def _sums(self, model: LanguageModel, rows: list[list[Sequence]]) -> list[_Sums]:
+        owners = [number for number, row in enumerate(rows) for _ in row]
+        sequences = [sequence for row in rows for sequence in row]
+        lengths = [len(sequence.tokens) for sequence in sequences]
+        budget = FULL_MICRO_BATCH if model.device.type == "cuda" else 0
+        sums = [_Sums() for _ in rows]
+        for batch, found in in_batches(lengths, budget, lambda batch: predict(model, [sequences[i] for i in batch])):
+            self._beat()
+            for index, loss, hits in zip(batch, found.losses.tolist(), found.hits.tolist(), strict=True):
+                if not math.isfinite(loss):
+                    raise StageError(
+                        Exit.LOSS_NOT_FINITE, f"A scored row's loss is {loss}. Lower training.learningRate."
+                    )
+                row = sums[owners[index]]
+                row.loss, row.hits, row.tokens = (
+                    row.loss + loss,
+                    row.hits + hits,
+                    row.tokens + sum(sequences[index].trained),
+                )
+        return sums
+
+    def _generate(self, model: LanguageModel, prompts: list[str], limit: int) -> list[Written]:
+        return generate(model, self._tokenizer, prompts, self._contents.stop_token, limit, self._beat)
+
+    def _chat(self, model: LanguageModel) -> list[tuple[list[int], list[int]]]:
+        prompts = [self._template.render([{"role": "user", "content": text}], prompt=True) for text in chat.PROMPTS]
+        return [(written.prompt, written.answer) for written in self._generate(model, prompts, chat.ANSWER_TOKENS)]
+
+    def _answer(self, model: LanguageModel) -> _Answered:
+        questions, stop = self._questions, self._contents.stop_token
+        longest = max((len(self._tokenizer.encode(question.reference)) for question in questions), default=1)
+        limit = self._evaluation.max_new_tokens or math.ceil(1.25 * longest)
+        read = choose_reader(self._contents.call_syntax, self._tokenizer, stop, questions)
+        answers, verdicts = [], []
+        for question, written in zip(
+            questions, self._generate(model, [q.prompt for q in questions], limit), strict=True
+        ):
+            text = str(self._tokenizer.decode(written.answer)).removesuffix(stop)
+            verdicts.append(judge(read(text, question.tools), question.calls, question.tools) if read else {})
+            answers.append(_recorded(question, text, verdicts[-1], written.capped, stop))
+        return _Answered(answers, call_metrics(verdicts))
+
+
+def _mean_loss(rows: list[_Sums]) -> Estimate:
+    return per_token([row.loss for row in rows], [row.tokens for row in rows])
+
+
+def _recorded(question: Question, text: str, verdict: dict[Metric, bool], capped: bool, stop: str) -> Answer:
+    reference = question.reference.removesuffix(stop)
+    right = verdict.get("exactCalls", not verdict.get("falseCalls")) if verdict else text.strip() == reference.strip()
+    return Answer(
+        prompt=question.prompt, asked=question.asked, reference=reference, answer=text, right=right, capped=capped
+    )

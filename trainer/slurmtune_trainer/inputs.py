@@ -1,0 +1,89 @@
+"""Resolves a recipe to files: first all that needs no weights, then the weights that training starts from."""
+
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from slurmtune_api.base import digest
+from slurmtune_api.recipe import Recipe, is_hub_id
+from slurmtune_trainer import fingerprint
+from slurmtune_trainer.checks import check_capacity, check_whole
+from slurmtune_trainer.data.build import tokens_of
+from slurmtune_trainer.data.store import Sizes, Tokens
+from slurmtune_trainer.files import publishing, write_text
+from slurmtune_trainer.origin import Origin, fetch_weights, settings_files, weight_files
+from slurmtune_trainer.planning.study import Shape, Study
+from slurmtune_trainer.records import Start
+from slurmtune_trainer.train.batches import total_steps
+
+Busy = Callable[[str], None]
+
+
+def study_of(
+    recipe: Recipe, origin: Origin, cache: Path, busy: Busy, most_blocks: int | None = None
+) -> tuple[Study, Tokens]:
+    cache.mkdir(parents=True, exist_ok=True)
+    tokens = tokens_of(recipe, origin, cache, busy, most_blocks=most_blocks)
+    busy("checking the model")
+    shape = shape_of(recipe, origin, cache)
+    check_capacity(shape, tokens.contents)
+    return study_from(recipe, shape, Sizes.model_validate(tokens.contents.model_dump())), tokens
+
+
+def study_from(recipe: Recipe, shape: Shape, sizes: Sizes) -> Study:
+    steps = 0 if recipe.task == "evaluate" else total_steps(recipe.training, sizes.summary.train_rows)
+    return Study(recipe=recipe, shape=shape, sizes=sizes, total_steps=steps)
+
+
+def shape_of(recipe: Recipe, origin: Origin, cache: Path) -> Shape:
+    """Cached, because importing torch would be most of the time of a prepare that finds all else in the cache."""
+    question = [
+        fingerprint.content_digest(settings_files(origin.model), cache),
+        origin.adapter and fingerprint.stamp(origin.adapter),
+        [recipe.task == "evaluate", recipe.tuning, recipe.can_shard, recipe.model.trust_remote_code],
+        [recipe.lora.choices(), version("transformers"), version("peft"), list(Shape.model_fields)],
+    ]
+    answer = cache / "checked" / f"{digest(question)}.json"
+    if not answer.exists():
+        from slurmtune_trainer.planning.dry_run import dry_run
+
+        if origin.adapter:
+            check_whole(origin.adapter)
+        write_text(answer, dry_run(origin, recipe).model_dump_json())
+    return Shape.model_validate_json(answer.read_bytes())
+
+
+def has_weights(recipe: Recipe, origin: Origin) -> bool:
+    """Whether the run's start can be named without a download."""
+    return recipe.model.from_scratch or not is_hub_id(recipe.model.source) or bool(weight_files(origin.model))
+
+
+def weights_digest(recipe: Recipe, origin: Origin, cache: Path) -> str:
+    if recipe.model.from_scratch:
+        return digest(["random", recipe.training.seed, fingerprint.settings_digest(origin, cache)])
+    fetch_weights(recipe.model, origin)
+    check_whole(origin.model)
+    shape_of(recipe, origin, cache)  # an adapter from the Hub has only now brought its weights
+    return fingerprint.weights_digest(origin, cache)
+
+
+def start_of(recipe: Recipe, origin: Origin, content: str, cache: Path) -> Start:
+    """Random weights, and an adapter that full tuning continues from, become a plain model here, with no GPU held."""
+    model, adapter = origin.model, origin.adapter
+    if recipe.model.from_scratch or (adapter and recipe.tuning == "full" and recipe.task != "evaluate"):
+        model, adapter = cache / "models" / digest([content, fingerprint.settings_digest(origin, cache)]), None
+        if not model.exists():
+            from slurmtune_trainer.weights import write_merged, write_random
+
+            with publishing(model) as draft:
+                if origin.adapter:
+                    write_merged(origin.model, origin.adapter, recipe, draft, lambda: None, in_16_bits=False)
+                else:
+                    write_random(origin.model, recipe, draft)
+    return Start(
+        model=str(model),
+        adapter=str(adapter) if adapter else None,
+        commit=origin.model.name if is_hub_id(recipe.model.source) else None,
+        digest=content,
+        stamp=fingerprint.stamp(*filter(None, [model, adapter])),
+    )

@@ -1,0 +1,89 @@
+"""Where a run's model, adapter, tokenizer and template are."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurmtune_api.recipe import BaseModelSpec, is_hub_id
+from slurmtune_trainer.errors import InputError
+from slurmtune_trainer.hub import download_model
+
+SETTINGS_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_SETTINGS = [f"*{suffix}" for suffix in SETTINGS_SUFFIXES]
+
+
+@dataclass(frozen=True)
+class Origin:
+    model: Path
+    tokenizer: Path
+    template: Path | None = None
+    adapter: Path | None = None
+
+
+def find(spec: BaseModelSpec, pinned_commit: str | None = None) -> Origin:
+    """All but the weights, so that a mistake in the data shows before a long download."""
+    assert spec.source
+    patterns = [*_SETTINGS, "*.py"] if spec.trust_remote_code else _SETTINGS
+    model = _folder("source", spec.source, patterns, pinned_commit or spec.revision)
+    if not (model / "config.json").exists():
+        is_adapter = (model / "adapter_config.json").exists()
+        advice = "Name it as model.adapter" if is_adapter else "model.source must be a whole Transformers model"
+        raise InputError("InvalidModel", f"{spec.source} has no config.json. {advice}.")
+    adapter = _folder("adapter", spec.adapter, patterns) if spec.adapter else None
+    if adapter and not (adapter / "adapter_config.json").exists():
+        raise InputError("InvalidModel", f"{spec.adapter} has no adapter_config.json. Check model.adapter.")
+    tokenizer = adapter if adapter and has_tokenizer(adapter) else model
+    if spec.tokenizer:
+        tokenizer = _folder("tokenizer", spec.tokenizer, patterns)
+    return Origin(model, tokenizer, _template(spec.chat_template, patterns), adapter)
+
+
+def fetch_weights(spec: BaseModelSpec, origin: Origin) -> None:
+    assert spec.source
+    if origin.adapter:
+        _fetch(str(spec.adapter), origin.adapter, ADAPTER_WEIGHTS)
+        if not (origin.adapter / ADAPTER_WEIGHTS).exists():
+            raise InputError("InvalidModel", f"{spec.adapter} has no {ADAPTER_WEIGHTS}. Check model.adapter.")
+    for pattern in ("*.safetensors", "pytorch_model*.bin"):
+        _fetch(spec.source, origin.model, pattern)
+        if weight_files(origin.model):
+            return
+    raise InputError("InvalidModel", f"{spec.source} has no safetensors or PyTorch weights. Check model.source.")
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
+
+
+def settings_files(folder: Path) -> list[Path]:
+    """The config, the tokenizer, the chat template and any code."""
+    if folder.is_file():
+        return [folder]
+    return sorted(path for path in folder.glob("*") if path.suffix in (*SETTINGS_SUFFIXES, ".py"))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    # Mistral publishes its weights a second time under this name, in a layout that Transformers does not read.
+    safetensors = [path for path in folder.glob("*.safetensors") if not path.name.startswith("consolidated")]
+    return sorted(safetensors or folder.glob("pytorch_model*.bin"))
+
+
+def _folder(field: str, source: str, patterns: list[str], revision: str | None = None) -> Path:
+    if is_hub_id(source):
+        return download_model(source, revision, patterns)
+    if not Path(source).is_dir():
+        raise InputError("ModelNotFound", f"{source} is no folder on this machine. Check model.{field}.")
+    return Path(source)
+
+
+def _template(source: str | None, patterns: list[str]) -> Path | None:
+    if not source:
+        return None
+    return (
+        Path(source) if not is_hub_id(source) and Path(source).is_file() else _folder("chatTemplate", source, patterns)
+    )
+
+
+def _fetch(source: str, folder: Path, pattern: str) -> None:
+    if is_hub_id(source):
+        download_model(source, folder.name, [pattern])  # the Hub's cache names the folder after its commit

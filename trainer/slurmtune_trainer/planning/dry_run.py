@@ -1,0 +1,154 @@
+"""Builds the model and its adapter without weights, to meet in prepare what would otherwise fail on the GPUs."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model_state_dict
+from safetensors import safe_open
+from transformers import PreTrainedModel
+
+from slurmtune_api.recipe import Recipe
+from slurmtune_trainer.adapters import add_adapter, freeze_towers, lora_config
+from slurmtune_trainer.errors import InputError, first_line
+from slurmtune_trainer.models import LanguageModel, from_config, read_config
+from slurmtune_trainer.origin import ADAPTER_WEIGHTS, Origin
+from slurmtune_trainer.planning.study import Shape
+from slurmtune_trainer.weights import stored_dtype
+
+
+def dry_run(origin: Origin, recipe: Recipe) -> Shape:
+    base = _empty_model(origin.model, recipe)
+    sizes = _sizes(base)
+    model: LanguageModel = base
+    if origin.adapter:
+        model = _with_earlier_adapter(base, origin.adapter, str(recipe.model.adapter))
+    elif recipe.tuning != "full" and recipe.task != "evaluate":
+        model = _with_new_adapter(base, recipe)
+    if recipe.tuning == "full":
+        model = freeze_towers(_empty_model(origin.model, recipe))
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    trained = {} if recipe.task == "evaluate" else trained
+    return Shape(
+        **sizes,
+        trainable=sum(weight.numel() for weight in trained.values()),
+        trained_layers=_kinds(model, list(trained)),
+        unshardable=_unshardable(model, recipe),
+    )
+
+
+def _empty_model(folder: Path, recipe: Recipe) -> PreTrainedModel:
+    source = recipe.model.source
+    try:
+        config = read_config(folder, recipe)
+        with torch.device("meta"):
+            model = from_config(config, recipe, stored_dtype(config))
+    except (ValueError, OSError, ImportError) as error:
+        cause = "it brings its own code. Set model.trustRemoteCode" if "trust_remote_code" in str(error) else None
+        raise InputError(
+            "InvalidModel",
+            f"Transformers cannot build {source} as a causal language model: {cause or first_line(error)}",
+        ) from error
+    if getattr(config, "quantization_config", None):
+        raise InputError("InvalidModel", f"{source} is quantised. Use the 16-bit model that it was made from.")
+    return model
+
+
+def _sizes(model: PreTrainedModel) -> dict[str, Any]:
+    config, head = model.config.get_text_config(), model.get_output_embeddings()
+
+    def setting(*names: str) -> Any:
+        found = next(filter(None, (getattr(config, name, None) for name in names)), None)
+        return max(found) if isinstance(found, list) else found
+
+    heads = setting("num_attention_heads") or 1
+    head_width = setting("head_dim") or config.hidden_size // heads
+    decoder = dict(model.get_decoder().named_parameters())
+    experts = sum(weight.numel() for name, weight in decoder.items() if ".experts." in name)
+    chosen = setting("num_experts_per_tok") if experts else None
+    used = chosen / setting("num_experts", "num_local_experts", "n_routed_experts") if chosen else 1
+    in_layers = sum(weight.numel() for weight in decoder.values()) - config.vocab_size * config.hidden_size
+    linear = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear) and layer is not head]
+    width = setting("moe_intermediate_size", "intermediate_size") or 4 * config.hidden_size
+    return {
+        "parameters": model.num_parameters(),
+        "stored_bytes": model.dtype.itemsize,
+        "quantisable": sum(layer.weight.numel() for layer in linear),
+        "active": round(in_layers - experts * (1 - used)) + head.weight.numel(),
+        "largest_layer": in_layers // config.num_hidden_layers,
+        "layers": config.num_hidden_layers,
+        "hidden": config.hidden_size,
+        "queries": heads * head_width,
+        "keys": (setting("num_key_value_heads") or heads) * head_width,
+        "feed_forward": width * (chosen or 1),
+        "vocabulary": config.vocab_size,
+        "positions": None if setting("rope_parameters") else setting("max_position_embeddings"),
+    }
+
+
+def _with_new_adapter(base: PreTrainedModel, recipe: Recipe) -> PeftModel:
+    linear = {name.rpartition(".")[2] for name, layer in base.named_modules() if isinstance(layer, torch.nn.Linear)}
+    names = [name for name, _ in (*base.named_modules(), *base.named_parameters())]
+    # PEFT knows the halves of fused experts by their names from before they were fused.
+    names += [name.replace("gate_up", half) for name in names for half in ("gate", "up") if ".experts." in name]
+    if unknown := [t for t in recipe.lora.targets if not any(name == t or name.endswith(f".{t}") for name in names)]:
+        raise InputError(
+            "InvalidLora",
+            f"lora.targets: {recipe.model.source} has no {', '.join(unknown)}. It has {', '.join(sorted(linear))}.",
+        )
+    try:
+        with torch.device("meta"):
+            model = add_adapter(base, lora_config(base, recipe.lora), seed=0)
+    except (TypeError, ValueError) as error:
+        raise InputError("InvalidLora", f"PEFT refuses lora's settings: {first_line(error)}") from error
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise InputError("InvalidLora", "lora.overrides leaves nothing to train. Remove what freezes the adapter.")
+    return model
+
+
+def _with_earlier_adapter(base: PreTrainedModel, folder: Path, name: str) -> PeftModel:
+    try:
+        config = PeftConfig.from_pretrained(str(folder))
+        if not isinstance(config, LoraConfig):
+            raise ValueError("it is no LoRA adapter")
+        config.inference_mode, config.base_model_name_or_path = False, None
+        with torch.device("meta"):
+            model = add_adapter(base, config, seed=0)
+    except (TypeError, ValueError, KeyError) as error:
+        raise InputError("InvalidModel", f"{name} does not fit model.source: {first_line(error)}") from error
+    # PEFT converts the adapters of unfused experts as it loads them, so their names say nothing here.
+    if (folder / ADAPTER_WEIGHTS).exists() and not config.target_parameters:
+        with safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
+            stored = {key: file.get_slice(key).get_shape() for key in file.keys() if ".lora_" in key}  # noqa: SIM118
+        wanted = get_peft_model_state_dict(model, save_embedding_layers=False)
+        if stored != {key: list(weight.shape) for key, weight in wanted.items() if ".lora_" in key}:
+            raise InputError("InvalidModel", f"{name} was trained on a model of another shape. Check model.source.")
+    return model
+
+
+def _kinds(model: LanguageModel, trained: list[str]) -> list[str]:
+    """Such as q_proj, or experts.down_proj, in the model's order."""
+    if isinstance(model, PreTrainedModel):
+        whole = len(trained) == len(list(model.parameters()))
+        return ["all" if whole else "the language model"] if trained else []
+    kinds = []
+    for name in trained:
+        path = name.partition(".lora_")[0].partition(".modules_to_save")[0].partition(".token_adapter")[0]
+        layer = path.replace(".base_layer", "").rpartition(".")[2]
+        parameter = getattr(model.get_submodule(path), "parameter_name", "weight") if ".lora_" in name else "weight"
+        kinds.append(layer if parameter == "weight" else f"{layer}.{parameter}")
+    return list(dict.fromkeys(kinds))
+
+
+def _unshardable(model: LanguageModel, recipe: Recipe) -> str | None:
+    if not recipe.can_shard:
+        return "qlora" if recipe.tuning == "qlora" else "adamw8bit"
+    if isinstance(model, PeftModel):
+        # These copy or rewrite base weights, of which a rank has only a part.
+        config: Any = model.peft_config["default"]
+        if config.use_dora or config.modules_to_save or config.init_lora_weights not in (True, False, "gaussian"):
+            return "this kind of adapter"
+    base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
+    names = {name for name, _ in base.named_modules()}
+    shards_layers = any(part.replace("*", "0") in names for part in base.fsdp_plan if "*" in part)
+    return None if shards_layers else "this architecture"

@@ -1,0 +1,111 @@
+"""How much of a GPU a step takes, and the fastest way to train that fits. docs/plan.md has the method."""
+
+import math
+from typing import NamedTuple
+
+from slurmtune_api.order import Hardware
+from slurmtune_api.units import GIB
+from slurmtune_trainer.planning.study import Study
+
+FULL_MICRO_BATCH = 8192
+_NF4_BYTES = 0.516
+_CUDA_BYTES = 1.5 * GIB  # the context, NCCL's buffers and cuBLAS's workspace
+_FRAGMENTATION = 1.05
+
+
+class Layout(NamedTuple):
+    sharded: bool
+    token_budget: int
+    """The most padded tokens in a micro-batch of several rows."""
+    recompute: bool
+
+
+def tensor_bytes(study: Study, layout: Layout, ranks: int, width: int = 2) -> float:
+    """The peak of live tensors. `width` is the size of a number in the forward pass: 2 for bf16, 4 for fp32."""
+    return _resting_bytes(study, layout, ranks, width) + _step_bytes(study, layout, ranks, width)
+
+
+def gpu_bytes(study: Study, layout: Layout, ranks: int) -> float:
+    return tensor_bytes(study, layout, ranks) * _FRAGMENTATION + _CUDA_BYTES
+
+
+def layouts(study: Study, hardware: Hardware) -> list[Layout]:
+    """All that the run may use, the fastest first. Frozen weights gain nothing from sharding but room."""
+    can_shard = hardware.gpus > 1 and not study.shape.unshardable
+    shardings = {"auto": [False, True], "ddp": [False], "fsdp": [True]}[hardware.strategy] if can_shard else [False]
+    budgets = [(FULL_MICRO_BATCH, False), (FULL_MICRO_BATCH // 4, False), (FULL_MICRO_BATCH, True), (0, True)]
+    return [Layout(sharded, budget, recompute) for sharded in shardings for budget, recompute in budgets]
+
+
+def choose_layout(study: Study, hardware: Hardware) -> Layout | None:
+    room, ranks = hardware.memory_bytes or math.inf, max(hardware.gpus, 1)
+    return next((layout for layout in layouts(study, hardware) if gpu_bytes(study, layout, ranks) <= room), None)
+
+
+def least_bytes(study: Study, hardware: Hardware) -> float:
+    return gpu_bytes(study, layouts(study, hardware)[-1], max(hardware.gpus, 1))
+
+
+def scoring_bytes(study: Study) -> float:
+    """The model, and the cache and logits of its longest row."""
+    shape, sizes = study.shape, study.sizes
+    cache = 2 * shape.layers * shape.keys * 2 * round(sizes.longest * 1.25)
+    working = sizes.longest * _layer_bytes_per_token(study, 2) + sizes.longest_answer * shape.vocabulary * 10
+    adapter = 0 if study.recipe.tuning == "full" else 4 * shape.trainable
+    return (_frozen_bytes(study, 2) + adapter + cache + working) * _FRAGMENTATION
+
+
+def scoring_gpus(study: Study, hardware: Hardware) -> int:
+    if not (hardware.gpus and hardware.memory_bytes):
+        return min(hardware.gpus, 1)
+    return math.ceil(scoring_bytes(study) / max(hardware.memory_bytes - _CUDA_BYTES, 1))
+
+
+def state_bytes(study: Study) -> float:
+    """Of what is trained: fp32 weights, and AdamW's two moments."""
+    return study.shape.trainable * (4 + (2.03 if study.recipe.training.optimizer == "adamw8bit" else 8))
+
+
+def _frozen_bytes(study: Study, width: int) -> float:
+    quantised = study.shape.quantisable if study.recipe.tuning == "qlora" else 0
+    return quantised * _NF4_BYTES + (study.shape.parameters - quantised) * width
+
+
+def _resting_bytes(study: Study, layout: Layout, ranks: int, width: int) -> float:
+    shape, shards = study.shape, ranks if layout.sharded else 1
+    trained = state_bytes(study) + 4 * shape.trainable
+    if study.recipe.tuning == "full":
+        return (trained + 4 * (shape.parameters - shape.trainable)) / shards
+    return trained + _frozen_bytes(study, width) / shards
+
+
+def _step_bytes(study: Study, layout: Layout, ranks: int, width: int) -> float:
+    shape, sizes, recipe = study.shape, study.sizes, study.recipe
+    together = 2 if recipe.task == "dpo" else 1
+    share = math.ceil(recipe.training.batch_size / ranks) * together * sizes.longest
+    tokens = max(together * sizes.longest, min(layout.token_budget, share))
+    layer = tokens * _layer_bytes_per_token(study, width)
+    activations = shape.layers * tokens * 4 * shape.hidden + 2 * layer if layout.recompute else shape.layers * layer
+    answers = max(together * sizes.longest_answer, tokens * sizes.summary.supervised_tokens / sizes.summary.tokens)
+    logits = answers * shape.vocabulary * 12  # the log-probabilities, and two gradients
+
+    table, is_full = shape.vocabulary * shape.hidden, recipe.tuning == "full"
+    copies = 0.0
+    if layout.sharded:  # the head, a layer and the next, gathered
+        copies += (table + 2 * shape.largest_layer) * width
+    if is_full:  # the largest gradient, before it is added to its sum
+        copies += max(table, shape.largest_layer if layout.sharded else 0) * (4 + width)
+    if width == 2 and not (is_full and layout.sharded):  # autocast's copy of fp32 weights
+        copies += shape.trainable * 2
+    if recipe.tuning == "qlora":  # one layer in 16 bits
+        copies += shape.largest_layer * width
+    return activations + logits + copies
+
+
+def _layer_bytes_per_token(study: Study, width: int) -> int:
+    """What one layer keeps for its backward pass. Norms keep theirs in fp32."""
+    shape = study.shape
+    norms = 4 * ((4 if study.recipe.tuning == "full" else 2) * shape.hidden + shape.queries + shape.keys)
+    # In bf16 each projection keeps a cast of its input. In fp32 they share one.
+    inputs = 5 * shape.hidden + shape.queries if width == 2 else 2 * shape.hidden
+    return norms + width * (inputs + 2 * shape.queries + 2 * shape.keys + 4 * shape.feed_forward)
