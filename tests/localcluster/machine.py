@@ -111,7 +111,8 @@ def _install_host_packages():
 def _install_jobs_python():
     """The trainer's dependencies without slurmtune itself, as on a real cluster: the operator ships that."""
     project = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
-    packages = ["pydantic", *project["optional-dependencies"]["trainer"]]
+    wanted = ["pydantic", *project["optional-dependencies"]["trainer"]]
+    packages = [package for package in wanted if not package.startswith(("wandb", "mlflow"))]  # no job here uses them
     run("/usr/bin/python3", "-m", "venv", JOBS_PYTHON.parents[1])
     run(JOBS_PYTHON, "-m", "pip", "install", "--constraint", PROJECT / "requirements.lock", *packages)
 

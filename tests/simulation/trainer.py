@@ -70,4 +70,5 @@ class ModelTrainer:
             self._disk.scores.add(self._scores_key)
         scored, trained = self._scores_key in self._disk.scores, self.fingerprint in self._disk.adapters
         self.report.fingerprint, self.report.scores = self.fingerprint, _SCORES if scored else None
+        self.report.files = ["adapter"] if trained else []
         self.report.next = "done" if scored else "evaluate" if trained else "train"

@@ -3,12 +3,17 @@
 import base64
 import hashlib
 import json
+import os
 import re
+import tempfile
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import patch
 from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants
 
 COMMIT = "c0ffee" + "0" * 34
 _API = re.compile(r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)/?(.*))?")
@@ -149,3 +154,20 @@ def hub_handler(repositories, gated, accounts=None, writes=None):
 def _entry(item):
     name, content = item
     return {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+
+
+@contextmanager
+def pointing_at(handler, token=None):
+    """This process's Hub clients talk to that stand-in, as if HF_ENDPOINT had named it when they were imported."""
+    with serving(handler) as url, tempfile.TemporaryDirectory() as home:
+        settings = {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_URL_HOSTS": frozenset({"127.0.0.1"}),
+            "HF_HUB_CACHE": home,
+            "HF_TOKEN_PATH": f"{home}/no-token",
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        with patch.multiple(constants, **settings), patch.dict(os.environ, HF_TOKEN=token or ""):
+            yield

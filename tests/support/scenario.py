@@ -16,7 +16,8 @@ SCORES = {"base": {"loss": 2, "accuracy": 0.5}, "tuned": {"loss": 1, "accuracy":
 
 
 class Scenario:
-    def __init__(self, profile=None, **spec):
+    def __init__(self, profile=None, parent=None, **spec):
+        self.parent = parent
         self.run, self.profile = a_run(**spec), a_profile(**profile or {})
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.action = self.request = None
@@ -40,7 +41,7 @@ class Scenario:
 
     def look(self, seen=None, refusal=None):
         """One pass. A job that is decided on is submitted, unless Slurm answers with `refusal`."""
-        decision = decide(self.run, self.profile, seen, self.now)
+        decision = decide(self.run, self.profile, seen, self.now, self.parent and self.parent.run)
         self.action = submit = decision.action
         if isinstance(submit, Submit):
             job = plan_submission(self.run, decision.status, submit.site, submit.stage, submit.recovers, {}, self.now)
@@ -65,7 +66,9 @@ class Scenario:
 
     def finishes(self, next_stage, seconds=0, fingerprint=FINGERPRINT, **options):
         scores = SCORES if next_stage == "done" else None
-        return self.exits(Exit.DONE, seconds, next=next_stage, fingerprint=fingerprint, scores=scores, **options)
+        files = {"train": [], "evaluate": ["adapter"], "done": ["adapter", "report.html"]}[next_stage]
+        results = {"next": next_stage, "fingerprint": fingerprint, "scores": scores, "files": files}
+        return self.exits(Exit.DONE, seconds, **results, **options)
 
     def edit(self, **changes):
         self.run.spec = RunSpec.model_validate(self.run.spec.wire() | changes)

@@ -87,19 +87,21 @@ class Stages:
             work = [
                 (order, Seat(rank, ranks, rank), port.getsockname()[1], stops[rank], before) for rank in range(ranks)
             ]
-            return pool.starmap(_rank, work, chunksize=1)
+            endings = dict(pool.imap_unordered(_rank, work))  # the first crash ends the test, and with it the others
+            return [endings[rank] for rank in range(ranks)]
 
 
 def terminate():
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _rank(order, seat, port, terminate_at, before):
+def _rank(work):
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
+    order, seat, port, terminate_at, before = work
     os.environ.update(MASTER_ADDR="unused-on-one-node", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     if before:
-        before(seat.rank)
+        before()
 
     def after_step(optimizer, *_):
         if int(next(iter(optimizer.state.values()))["step"]) == terminate_at:
@@ -109,5 +111,5 @@ def _rank(order, seat, port, terminate_at, before):
     try:
         run_stage(Job(order, lambda _: None, seat))
     except StageError as error:
-        return str(error)
-    return "done"
+        return seat.rank, str(error)
+    return seat.rank, "done"

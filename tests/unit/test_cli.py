@@ -4,14 +4,16 @@ import re
 import signal
 import subprocess
 import sys
-import threading
-from http.server import ThreadingHTTPServer
 from pathlib import Path
+from unittest.mock import patch
 
+import datasets
 import pytest
+from huggingface_hub import constants
 
-from slurmtune_cli.manifest import ManifestError, read_run
-from support.hub import COMMIT, hub_handler
+from slurmtune_cli.manifest import ManifestError, read_runs
+from support.commands import slurmtune
+from support.hub import COMMIT, hub_handler, pointing_at, serving
 from support.objects import run_manifest
 
 SLURMTUNE = Path(sys.executable).with_name("slurmtune")
@@ -28,7 +30,7 @@ spec:
 
 def read(tmp_path, content):
     (tmp_path / "run.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_run(tmp_path / "run.yaml")
+    return read_runs(tmp_path / "run.yaml")[0]
 
 
 def command(tmp_path, **spec):
@@ -36,10 +38,9 @@ def command(tmp_path, **spec):
     return [SLURMTUNE, "run", tmp_path / "run.yaml", "--root", tmp_path / "root", "-o", "json"]
 
 
-def run(tmp_path, environment=None, **spec):
-    done = subprocess.run(command(tmp_path, **spec), capture_output=True, text=True, env=environment)
-    assert "Traceback" not in done.stderr
-    return done.returncode, json.loads(done.stdout)
+def run(tmp_path, **spec):
+    done = slurmtune(*command(tmp_path, **spec)[1:])
+    return done.code, done.json
 
 
 @pytest.mark.parametrize(
@@ -65,8 +66,9 @@ def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, content):
         (MANIFEST.replace("2e-5", "fast"), "spec.training.learningRate: Input should be a valid number"),
         (MANIFEST.replace("first", "../up"), "metadata.name: must be a Kubernetes name"),
         (MANIFEST.replace("  model", "\tmodel"), "line 5"),
-        (f"{MANIFEST}---\n{MANIFEST}", "it holds 2"),
-        ("", "it holds 0"),
+        (f"{MANIFEST}---\n{MANIFEST}", "no two of one name"),
+        (MANIFEST.replace("source: org/model", "fromRun: first"), "in a circle"),
+        ("", "must hold a document"),
     ],
 )
 def test_a_wrong_manifest_names_the_place(tmp_path, content, words):
@@ -78,18 +80,19 @@ def test_ctrl_c_saves_and_the_same_command_goes_on(tmp_path, model, xlam):
     spec = {
         "model": {"source": str(model)},
         "datasets": [{"source": str(xlam)}],
-        "training": {"maxSteps": 150, "batchSize": 2, "learningRate": 1e-2},
+        "training": {"maxSteps": 60, "batchSize": 2, "learningRate": 1e-2},
+        "evaluation": {"prompts": 2, "maxNewTokens": 4},
     }
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     interruptible = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.default_int_handler)}
     with subprocess.Popen(command(tmp_path, **spec), **streams, **interruptible) as first:
-        next(line for line in first.stderr if "Step 2 of 150" in line)
+        next(line for line in first.stderr if "Step 2 of 60" in line)
         first.send_signal(signal.SIGINT)
         stopped = json.loads(first.communicate()[0])
     assert (first.returncode, stopped["state"]) == (1, "Suspended")
 
     code, status = run(tmp_path, **spec)
-    assert (code, status["state"], status["progress"]["step"]) == (0, "Succeeded", 150)
+    assert (code, status["state"], status["progress"]["step"]) == (0, "Succeeded", 60)
     assert f"Resuming from step {stopped['progress']['step']}" in Path(status["logPath"]).read_text()
     assert status["accuracy"] == status["scores"]["tuned"]["accuracy"] > status["scores"]["base"]["accuracy"]
     assert "validCalls" in status["scores"]["tuned"]
@@ -101,27 +104,46 @@ def test_a_missing_file_is_wrong_input(tmp_path, model):
     assert str(tmp_path / "gone.jsonl") in status["message"]
 
 
+def test_a_file_of_two_runs_trains_the_parent_first_and_a_failed_gate_exits_1(tmp_path, model, alpaca, pairs):
+    quick = {"training": {"maxSteps": 2, "batchSize": 2}, "evaluation": {"prompts": 0}}
+    first = run_manifest("first", model={"source": str(model)}, datasets=[{"source": str(alpaca)}], **quick)
+    second = run_manifest("second", task="dpo", model={"fromRun": "first"}, datasets=[{"source": str(pairs)}], **quick)
+    second["spec"]["evaluation"] = {"prompts": 0, "gate": [{"metric": "loss", "max": 0.01}]}
+    (file := tmp_path / "runs.yaml").write_text(f"{json.dumps(second)}\n---\n{json.dumps(first)}")
+    options = ["--root", tmp_path / "root", "-o", "json"]
+    assert slurmtune("run", file, "--name", "second", *options).json["reason"] == "ParentNotFound"
+    assert list(slurmtune("plan", file, "-o", "json").json) == ["first", "second"]
+
+    done = slurmtune("run", file, *options)
+    outcomes = {name: (status["state"], status.get("reason")) for name, status in done.json.items()}
+    assert (done.code, outcomes) == (1, {"first": ("Succeeded", None), "second": ("Failed", "GateFailed")})
+    assert "Failed the gate" in Path(done.json["second"]["reportPath"]).read_text()
+
+
 @pytest.fixture
-def hub(tmp_path, model, xlam):
-    """The environment in which the Hub's clients talk to a stand-in."""
+def hub(model, xlam):
     files = {path.name: path.read_bytes() for path in model.iterdir()}
     rows = {"train.jsonl": xlam.read_bytes(), "test.jsonl": b'{"instruction": "a", "output": "b"}'}
-    handler = hub_handler({"org/model": files, "org/gated": files, "org/rows": rows}, {"org/gated": "hf_open"})
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        others = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        yield others | {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hf")}
-        server.shutdown()
+    return hub_handler({"org/model": files, "org/gated": files, "org/rows": rows}, {"org/gated": "hf_open"})
 
 
 def test_a_gated_model_and_data_come_from_the_hub(tmp_path, hub):
     sources = {"model": {"source": "org/gated"}, "datasets": [{"source": "org/rows", "split": "train[:10]"}]}
-    code, status = run(
-        tmp_path, hub, **sources, env=[{"name": "HF_TOKEN", "value": "hf_open"}], evaluation={"prompts": 0}
-    )
-    assert (code, status["data"]["rows"]) == (0, 10)
+    settings = {"env": [{"name": "HF_TOKEN", "value": "hf_open"}], "evaluation": {"prompts": 0}}
+    others = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    with serving(hub) as url:
+        environment = others | {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path / "hf")}
+        status = json.loads(subprocess.check_output(command(tmp_path, **sources, **settings), env=environment))
+    assert status["data"]["rows"] == 10
     config = json.loads(Path(status["adapterPath"], "adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("org/gated", COMMIT)
+
+
+def test_a_plan_downloads_no_weights(tmp_path, hub, xlam):
+    with pointing_at(hub):
+        assert slurmtune("plan", command(tmp_path, datasets=[{"source": str(xlam)}])[2]).code == 0
+        fetched = {path.name for path in Path(constants.HF_HUB_CACHE).glob("*/snapshots/*/*")}
+    assert ("config.json" in fetched, "model.safetensors" in fetched) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -136,6 +158,7 @@ def test_a_gated_model_and_data_come_from_the_hub(tmp_path, hub):
     ],
 )
 def test_what_the_hub_refuses_is_explained(tmp_path, hub, model_spec, dataset, reason, words):
-    code, status = run(tmp_path, hub, model=model_spec, datasets=[{"source": "org/rows"} | dataset])
+    with pointing_at(hub), patch.multiple(datasets.config, HF_ENDPOINT=constants.ENDPOINT, HF_DATASETS_CACHE=tmp_path):
+        code, status = run(tmp_path, model=model_spec, datasets=[{"source": "org/rows"} | dataset])
     assert (code, status["reason"]) == (2, reason)
     assert words in status["message"]

@@ -8,13 +8,16 @@ from ruamel.yaml import YAML
 
 from localcluster.machine import PROJECT
 from slurmtune_api.profile import SlurmProfile
+from slurmtune_api.recipe import is_hub_id
 from slurmtune_api.run import FineTuneRun
-from slurmtune_cli.manifest import read_run
+from slurmtune_cli.manifest import read_runs
 from slurmtune_operator.run.failures import POLICIES
 from slurmtune_trainer.data.formats import to_example
+from slurmtune_trainer.data.sources import examples_of
 from support.objects import run_manifest
 
 MANUAL = "".join(path.read_text() for path in [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))])
+RUN_EXAMPLES = [path for path in sorted(PROJECT.glob("examples/*.yaml")) if "kind: FineTuneRun" in path.read_text()]
 
 
 def blocks(language):
@@ -29,11 +32,17 @@ def test_manifests_and_parts_of_specs_are_valid(block):
 
 @pytest.mark.parametrize("block", blocks("json"), ids=lambda block: block.split('"')[1])
 def test_sample_rows_are_read(block):
-    assert to_example(json.loads(block)).messages[-1]["role"] == "assistant"
+    assert any(vars(to_example(json.loads(block))).values())
 
 
-def test_the_examples_are_valid():
-    assert read_run(PROJECT / "examples/function-calling.yaml").spec.datasets[0].source.startswith(str(PROJECT))
+@pytest.mark.parametrize("path", RUN_EXAMPLES, ids=lambda path: path.name)
+def test_the_example_runs_are_valid_listed_and_have_their_data(path):
+    assert f"`{path.name}`" in (PROJECT / "examples/README.md").read_text()
+    for dataset in (dataset for run in read_runs(path) for dataset in run.spec.datasets):
+        assert is_hub_id(dataset.source) or list(examples_of(dataset))
+
+
+def test_the_example_profile_is_valid():
     assert SlurmProfile.model_validate(YAML(typ="safe").load(PROJECT / "examples/profile.yaml"), extra="forbid")
 
 

@@ -4,14 +4,13 @@ from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
 
 from slurmtune_api.aftermath import HubTarget
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.errors import InputError, StageError
 from slurmtune_trainer.publish import push as pushing
 from slurmtune_trainer.publish.push import check_token, push
-from support.hub import Account, hub_handler, serving
+from support.hub import Account, hub_handler, pointing_at
 
 ACCOUNTS = {
     "hf_write": Account("ada", orgs={"lab": "write", "club": "read"}),
@@ -23,21 +22,15 @@ OLD_FILES = {"LICENSE": b"MIT", "model.safetensors": b"old"}
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def hub():
     with ExitStack() as servers:
 
         def serve(handler):
-            # What the client makes of HF_ENDPOINT when it is imported.
-            monkeypatch.setattr(constants, "ENDPOINT", servers.enter_context(serving(handler)))
-            monkeypatch.setattr(constants, "HF_URL_HOSTS", frozenset({"127.0.0.1"}))
+            servers.enter_context(pointing_at(handler, token="hf_write"))
 
         state = SimpleNamespace(repositories={"ada/old": dict(OLD_FILES), "bob/old": {}}, writes=[], serve=serve)
         state.handler = hub_handler(state.repositories, {}, ACCOUNTS, state.writes)
         serve(state.handler)
-        monkeypatch.setenv("HF_TOKEN", "hf_write")
-        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         yield state
 
 

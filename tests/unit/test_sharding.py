@@ -3,12 +3,10 @@
 import json
 
 import pytest
-import torch
 from safetensors.torch import save_file
 from torch.distributed.checkpoint import FileSystemReader
 
-from slurmtune_trainer import models
-from slurmtune_trainer.train import fitting, objectives
+from support.ranks import holds_only_its_part, in_bf16, short_of_memory
 from support.stages import Stages
 from support.tiny import assert_same_weights, logits_of, make_model, weights_of
 
@@ -22,18 +20,6 @@ def twins(tmp_path, model, rows, **recipe):
     alone.train()
     sharded.run("prepare")
     return alone, sharded
-
-
-def holds_only_its_part(rank):
-    """Checks the model as it comes from the loader, before anything else could shard it."""
-    real = fitting.load_base
-
-    def load_base(*arguments, **options):
-        model = real(*arguments, **options)
-        assert sum(weight.to_local().numel() for weight in model.parameters()) <= 0.55 * model.num_parameters()
-        return model
-
-    fitting.load_base = load_base
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -73,28 +59,12 @@ def test_fused_experts_tied_embeddings_and_an_untrained_end_token_are_sharded_to
     assert sharded.losses == pytest.approx(alone.losses, abs=1e-3)
 
 
-def in_bf16(rank):
-    models.precision = fitting.precision = lambda _: torch.bfloat16
-
-
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_mixed_precision_follows_fp32(tmp_path, model, alpaca, method):
     alone, sharded = twins(tmp_path, model, alpaca, method=method)
     assert sharded.train_on_ranks(2, None, "fsdp", in_bf16) == ["done"] * 2
     assert sharded.losses == pytest.approx(alone.losses, abs=0.1)
     assert sharded.losses != pytest.approx(alone.losses, abs=1e-4)
-
-
-def short_of_memory(rank):
-    """A CPU cannot be made to raise a GPU's error."""
-    real = objectives.predict
-
-    def predict(model, sequences):
-        if not model.is_activation_checkpointing:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return real(model, sequences)
-
-    objectives.predict = predict
 
 
 def test_a_sharded_job_that_runs_out_of_memory_leaves_the_next_a_leaner_layout(tmp_path, model, alpaca):

@@ -23,7 +23,7 @@ def install(switches, rank):
             time.sleep(0.5)
 
     def write_bytes(path, content):
-        if path.name == "state.pt" and (switches / "slow-save").exists():
+        if path.name == "manifest.json" and (switches / "slow-save").exists():
             real_write_bytes(path, content[:100])
             (switches / "saving").touch()
             while (switches / "slow-save").exists():

@@ -15,11 +15,7 @@ class Estimate(NamedTuple):
 
 def proportion(verdicts: Sequence[bool]) -> Estimate:
     """Wilson's interval, which stays honest at 0% and 100% and for few samples."""
-    count = len(verdicts)
-    share, pull = sum(verdicts) / count, _Z**2 / count
-    centre = (share + pull / 2) / (1 + pull)
-    margin = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
-    return _rounded(share, centre - margin, centre + margin, count)
+    return _wilson(sum(verdicts) / len(verdicts), len(verdicts))
 
 
 def per_token(sums: Sequence[float], tokens: Sequence[int], most: float = math.inf) -> Estimate:
@@ -30,6 +26,20 @@ def per_token(sums: Sequence[float], tokens: Sequence[int], most: float = math.i
     squares = sum((total - mean * count) ** 2 for total, count in zip(sums, tokens, strict=True))
     margin = _student(rows - 1) * math.sqrt(squares * rows / (rows - 1)) / sum(tokens)
     return _rounded(mean, mean - margin, min(most, mean + margin), rows)
+
+
+def share_of_tokens(hits: Sequence[float], tokens: Sequence[int]) -> Estimate:
+    """Rows that all agree, as at 0% or 100%, show no spread. The interval is never narrower than that of the tokens."""
+    by_rows, by_tokens = per_token(hits, tokens, most=1), _wilson(sum(hits) / sum(tokens), sum(tokens))
+    ends = [*by_rows.interval, *(by_tokens.interval or [])] if by_rows.interval else None
+    return by_rows._replace(interval=ends and [min(ends), max(ends)])
+
+
+def _wilson(share: float, count: int) -> Estimate:
+    pull = _Z**2 / count
+    centre = (share + pull / 2) / (1 + pull)
+    margin = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return _rounded(share, centre - margin, centre + margin, count)
 
 
 def _student(freedom: int) -> float:

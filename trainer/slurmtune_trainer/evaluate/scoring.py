@@ -19,7 +19,7 @@ from slurmtune_trainer.errors import StageError
 from slurmtune_trainer.evaluate import chat
 from slurmtune_trainer.evaluate.batching import in_batches
 from slurmtune_trainer.evaluate.calls import call_metrics, judge
-from slurmtune_trainer.evaluate.estimates import Estimate, per_token, proportion
+from slurmtune_trainer.evaluate.estimates import Estimate, per_token, proportion, share_of_tokens
 from slurmtune_trainer.evaluate.exam import is_plain_chat, questions_of
 from slurmtune_trainer.evaluate.generate import Written, generate
 from slurmtune_trainer.evaluate.readers import choose_reader
@@ -59,7 +59,7 @@ class Examiner:
         """`base` is None for the base model itself."""
         rows = self._rows
         sums = self._sums(model.eval(), [row.sequences for row in rows])
-        hits = per_token([row.hits for row in sums], [row.tokens for row in sums], most=1)
+        hits = share_of_tokens([row.hits for row in sums], [row.tokens for row in sums])
         found: dict[Metric, Estimate] = {"loss": _mean_loss(sums), "accuracy": hits}
 
         if pairs := [(row, chosen) for row, chosen in zip(rows, sums, strict=True) if row.rejected]:

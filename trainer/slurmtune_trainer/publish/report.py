@@ -1,10 +1,9 @@
 """report.html: one page that tells how a run went, runs no script and loads nothing."""
 
-import io
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from ruamel.yaml import YAML
+import yaml
 
 from slurmtune_api.aftermath import GateRule
 from slurmtune_api.exits import Exit
@@ -96,10 +95,7 @@ def _examples(answers: list[tuple[Answer, Answer]]) -> list[Examples]:
 
 def _recipe_text(recipe: Recipe) -> str:
     choices = facts.public_recipe(recipe).choices(of=Recipe)
-    yaml, text = YAML(), io.StringIO()
-    yaml.width = 4096
-    yaml.dump(choices, text)
-    return text.getvalue()
+    return str(yaml.safe_dump(choices, sort_keys=False, allow_unicode=True, width=4096))
 
 
 def _clip(text: str, longest: int = LONGEST_TEXT) -> str:

@@ -13,6 +13,7 @@ from slurmtune_api.exits import Exit
 from slurmtune_api.order import Hardware
 from slurmtune_trainer.adapters import add_adapter, freeze_towers, if_untrained, load_adapter, lora_config
 from slurmtune_trainer.errors import StageError
+from slurmtune_trainer.files import write_text
 from slurmtune_trainer.job import Job
 from slurmtune_trainer.models import LanguageModel, load_base, precision
 from slurmtune_trainer.planning.memory import Layout, choose_layout, layouts
@@ -73,7 +74,7 @@ def leaner_next_time(job: Job, prepared: Prepared, hardware: Hardware, passes: P
         leaner = passes.leaner() if passes.layout.sharded else leanest if leanest.sharded else None
         if not leaner:
             raise
-        job.workspace.write(_lesson_file(job), json.dumps(leaner._asdict()))
+        write_text(_lesson_file(job), json.dumps(leaner._asdict()))  # several ranks may, at once
         raise StageError(Exit.GPU_MEMORY_TIGHT, f"Out of GPU memory. The next attempt uses {leaner}.") from error
 
 

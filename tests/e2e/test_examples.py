@@ -1,0 +1,82 @@
+"""The examples on the local cluster, scaled down to a tiny model, generated rows and a few steps."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+from localcluster.machine import JOB_USER, PROJECT
+from slurmtune_trainer.records import Trained, load
+from support.bench import condition
+from support.hub import Account, hub_handler, serving
+from support.tiny import logits_of
+
+pytestmark = pytest.mark.xdist_group("busy")
+FEW_STEPS = {"maxSteps": 12, "batchSize": 4, "learningRate": 5e-3}
+
+
+def apply(bench, file, name, rows, **changes):
+    (spec,) = [
+        run["spec"] for run in YAML(typ="safe").load_all(PROJECT / "examples" / file) if run["metadata"]["name"] == name
+    ]
+    spec = {"data": {}, "resources": {"gpus": 1}} | spec | {"training": FEW_STEPS}
+    spec["model"] |= {"source": str(bench.storage / "model")} if "source" in spec["model"] else {}
+    spec["datasets"] = [{"source": str(shutil.copyfile(rows, bench.storage / f"{name}.jsonl"))}]
+    spec["evaluation"] = spec.get("evaluation", {}) | {"prompts": 2, "maxNewTokens": 4}
+    return bench.apply(name, **spec | changes)
+
+
+def assert_it_learned(status):
+    losses = load(Trained, Path(status["reportPath"]).with_name("training.json")).losses
+    assert sum(losses[-3:]) < sum(losses[:3])
+
+
+def test_each_kind_of_run_succeeds(bench, model, alpaca, texts, pairs):
+    pushed, ssd = {}, bench.storage / "ssd"
+    storage = bench.cluster.profile()["spec"]["storage"] | {"nodeLocal": str(ssd / "{user}"), "quota": "1Gi"}
+    with serving(hub_handler(pushed, {}, {"hf_of_ada": Account("ada")})) as hub:
+        bench.secret("huggingface", token="hf_of_ada")
+        token = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "huggingface", "key": "token"}}}
+        dpo = apply(bench, "sft-then-dpo.yaml", "dpo", pairs)
+        assert "sft does not exist" in dpo.reaches("Pending", "WaitingForRun")["message"]
+        sft = apply(bench, "sft-then-dpo.yaml", "sft", alpaca, data={"holdoutRows": 0})
+        qlora = apply(bench, "qlora.yaml", "qlora", alpaca)
+        full = apply(bench, "full.yaml", "full", alpaca, resources={"gpus": 1})
+        pretrain = apply(
+            bench,
+            "pretrain.yaml",
+            "pretrain",
+            texts,
+            profile=bench.profile("local-disks", storage=storage),
+            data={"maxLength": 16},
+            resources={"gpus": 2, "nodes": 2, "strategy": "fsdp"},
+            checkpoint={"every": 5},
+            output={"hub": {"repo": "ada/pretrained"}},
+            env=[token, {"name": "HF_ENDPOINT", "value": hub}],
+        )
+        rescore = apply(bench, "evaluate.yaml", "evaluate", alpaca, model={"source": full.succeeds()["modelPath"]})
+        for run in (sft, qlora, full, pretrain, dpo):
+            assert_it_learned(run.succeeds())
+
+    for run in (qlora, full, pretrain):
+        assert (logits_of(run.last["modelPath"]) - logits_of(model)).abs().max() > 0.01
+        assert [job["stage"] for job in run.last["jobs"]] == ["prepare", "train", "evaluate"]
+    assert ("adapterPath" in qlora.last, "adapterPath" in full.last) == (True, False)
+    assert (pretrain.last["plan"]["strategy"], pretrain.last["jobs"][1]["nodes"]) == ("fsdp", "node[1-2]")
+    assert ("Staged the tokens" in pretrain.logs(), list((ssd / JOB_USER).iterdir())) == (True, [])
+    assert "model.safetensors" in pushed["ada/pretrained"]
+    assert list(Path(pretrain.last["reportPath"]).with_name("tensorboard").iterdir())
+    assert all(job["stage"] in Path(full.last["reportPath"]).read_text() for job in full.last["jobs"])
+
+    scores = dpo.last["scores"]
+    assert scores["tuned"]["preferenceAccuracy"] >= scores["base"]["preferenceAccuracy"]
+    assert (rescore.succeeds()["scores"]["rows"], rescore.outcomes("train")) == (40, [])
+
+    hours = full.accounted_hours()
+    full.edit(evaluation={"gate": [{"metric": "loss", "max": 0.01}]})
+    assert full.reaches("Failed", "GateFailed")["modelPath"]
+    assert full.accounted_hours() == hours
+
+    sft.edit(training={"seed": 1}, budget={"gpuHours": 1e-6})
+    assert len(dpo.until(lambda status: condition(status, "Stale"))["jobs"]) == 3
