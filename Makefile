@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 CLUSTER := PYTHONPATH=tests $(BIN)/python -m localcluster
 
-.PHONY: demo up down test lint format crds lock simulate test-slurm-releases
+.PHONY: demo up down test lint format crds lock simulate bench test-slurm-releases
 
 demo: .venv/.operator  ## Train a small model on a local Kubernetes and Slurm, or without them if they cannot start
 	@if $(CLUSTER) check; then $(CLUSTER) demo; \
@@ -25,6 +25,9 @@ test-slurm-releases: .venv/.all  ## The end-to-end tests on each Slurm release
 
 simulate: .venv/.all  ## 10,000 seeded histories of crashes, edits and outages
 	PYTHONPATH=tests $(BIN)/python -m simulation 10000
+
+bench: .venv/.all  ## The figures for prepare and for the plan's memory, in about 20 minutes
+	for program in benchmarks/*.py; do PYTHONPATH=tests $(BIN)/python $$program || exit; done
 
 lint: .venv/.all
 	$(BIN)/ruff check

@@ -1514,6 +1514,9 @@ spec:
                   scoringGpus:
                     description: 'How many GPUs evaluate needs: none if it has only to merge or push. Default: 1.'
                     type: integer
+                  failedGate:
+                    description: The gate's verdict before the last edit, for history.
+                    type: string
                   attempts:
                     additionalProperties:
                       type: integer

@@ -579,7 +579,7 @@ spec:
                 - message: must be a duration such as 90s, 15m or 1h30m
                   rule: self.matches(r'^([1-9][0-9]{0,4}[dhms]([0-9]{1,4}[hms]){0,3})$')
               hangTimeout:
-                description: 'A GPU job that shows no progress for this long is ended and resumed. Loading the model must fit in it. Default: 20m.'
+                description: 'A GPU job that shows no progress for this long is ended and resumed. Loading and saving get a tenth of a second for each megabyte on top. Default: 20m.'
                 maxLength: 24
                 type: string
                 x-kubernetes-validations:

@@ -60,6 +60,7 @@ class LocalRun:
         try:
             self._open_log()
             Ownership(self._directory, self._name).take()
+            (self._directory / _SUCCEEDED).unlink(missing_ok=True)
             for self._stage in ("prepare", "train", "evaluate"):
                 if self._next == self._stage:
                     self._run_stage()
@@ -160,4 +161,5 @@ def _hardware() -> Hardware:
     if not torch.cuda.is_available():
         return Hardware(gpus=0)
     found = torch.cuda.get_device_properties(0)
-    return Hardware(gpus=1, per_node=1, type=found.name, memory_bytes=found.total_memory)
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return Hardware(gpus=1, per_node=1, type=found.name, memory_bytes=found.total_memory, has_bf16=has_bf16)

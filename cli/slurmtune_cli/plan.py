@@ -25,7 +25,6 @@ def execute(arguments: argparse.Namespace) -> int:
     everyone = read_runs(arguments.file)
     runs = chosen(everyone, arguments.name)
     from slurmtune_cli.local import Warnings, environment_of
-    from slurmtune_trainer.planning.preview import preview
 
     logger = logging.getLogger("slurmtune_trainer")
     logger.handlers, logger.propagate = [Warnings(logging.WARNING)], False
@@ -34,6 +33,8 @@ def execute(arguments: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as folder:
         for run in runs:
             with environment_of(run):
+                from slurmtune_trainer.planning.preview import preview  # the Hub's client reads env as it is imported
+
                 found = preview(_order(run, everyone, arguments, folder), max(arguments.show, 0))
             results[run.metadata.name] = {"data": found.data.wire(), "plan": found.plan.wire()}
             if found.rows and arguments.output == "json":
@@ -69,14 +70,10 @@ def _without_parent(run: FineTuneRun, by_name: dict[str, FineTuneRun]) -> Recipe
     """The parent may not have run yet. Its result has the shape of its own model and adapter, which is enough."""
     recipe, name = Recipe.model_validate(run.spec.choices(Recipe)), run.spec.model.from_run
     if name in by_name:
+        from slurmtune_trainer.lineage import inheriting
+
         parent = _without_parent(by_name[str(name)], by_name)
-        inherited: dict[str, object] = {"model": parent.model.model_copy(update={"from_scratch": False})}
-        if parent.tuning != "full":
-            inherited |= {
-                "lora": parent.lora,
-                "method": parent.tuning if recipe.tuning == "lora" and not recipe.method else recipe.tuning,
-            }
-        return recipe.model_copy(update=inherited)
+        return inheriting(recipe, parent, parent.model.choices() | {"fromScratch": False, "fromRun": None})
     if not recipe.model.source:
         raise ManifestError(f"to plan {run.metadata.name}, put the run {name} in the same file, or set model.source")
     return recipe

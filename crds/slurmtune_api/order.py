@@ -1,5 +1,7 @@
 """What the operator tells a job. It travels as JSON in an environment variable, so no user text meets a shell."""
 
+import re
+
 from slurmtune_api.aftermath import Evaluation, Output
 from slurmtune_api.base import Model
 from slurmtune_api.placement import Checkpoint, Strategy, Tracker
@@ -20,6 +22,7 @@ class Hardware(Model):
     memory_bytes: int | None = None
     price_per_hour: float | None = None
     emulated: bool = False
+    has_bf16: bool = True
 
     @classmethod
     def of(cls, spec: RunSpec, gpus: Gpus) -> "Hardware":
@@ -31,6 +34,7 @@ class Hardware(Model):
             memory_bytes=size_bytes(gpus.memory) if gpus.memory and spec.resources.gpus else None,
             price_per_hour=gpus.price_per_hour,
             emulated=gpus.emulated,
+            has_bf16=not re.search(r"[PV]100|T4\b", (gpus.type or "").upper()),
         )
 
 

@@ -125,7 +125,8 @@ class ProfileSpec(Model):
     stop_grace: Duration = "5m"
     """How long before its time limit a job is told to save, and how long a job that is stopped has to do so."""
     hang_timeout: Duration = "20m"
-    """A GPU job that shows no progress for this long is ended and resumed. Loading the model must fit in it."""
+    """A GPU job that shows no progress for this long is ended and resumed. Loading and saving get a tenth of a
+    second for each megabyte on top."""
 
     def tenant(self, namespace: str) -> Tenant | None:
         return next((tenant for tenant in self.tenants if tenant.namespace == namespace), None)

@@ -132,6 +132,8 @@ class Work(Model):
     """What model.fromRun stood for when this run began."""
     scoring_gpus: int = 1
     """How many GPUs evaluate needs: none if it has only to merge or push."""
+    failed_gate: str | None = None
+    """The gate's verdict before the last edit, for history."""
     attempts: dict[str, int] = {}
     """Jobs submitted for each stage of the current recipe."""
     checkpoint_step: int = 0

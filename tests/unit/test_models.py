@@ -85,3 +85,9 @@ def test_a_models_own_code_runs_only_if_trusted(tmp_path, alpaca, monkeypatch):
     stages = Stages(tmp_path, {"source": str(base), "trustRemoteCode": True}, alpaca, ORDER, **SHORT)
     assert stages.finish().scores
     assert (stages.workspace.model / "own.py").read_text() == CODE
+
+
+def test_answers_end_where_a_models_positions_do(tmp_path, alpaca):
+    base = make_model(tmp_path / "base", model_type="gpt2", max_position_embeddings=100)
+    order = {"evaluation": {"prompts": 2, "maxNewTokens": 500}}
+    assert Stages(tmp_path, base, alpaca, order, **SHORT).finish().scores.base.capped_answers == 2

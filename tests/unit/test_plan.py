@@ -78,6 +78,12 @@ def test_what_cannot_fit_is_refused_with_remedies_that_are_true(plan, memory, ve
     assert [plan(memory=memory, resources={"gpus": gpus}).code for gpus in (enough - 1, enough)] == [2, 0]
 
 
+def test_a_model_whose_layers_differ_is_planned(plan, large, tmp_path):
+    folder = shutil.copytree(large, tmp_path / "gemma4")
+    (folder / "config.json").write_text('{"model_type": "gemma4_text"}')
+    assert "q_proj" in plan(model={"source": str(folder)}).json["plan"]["trainedLayers"]
+
+
 def test_show_marks_what_is_trained(plan):
     rows = plan("--show", "2").json["rows"]
     assert len(rows) == 2

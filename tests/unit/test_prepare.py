@@ -107,7 +107,7 @@ def test_weights_under_other_names_are_not_replaced_by_random_ones(tmp_path, mod
     file = shutil.copytree(model, tmp_path / "model") / "model.safetensors"
     save_file({f"_orig_mod.{name}": weight.clone() for name, weight in load_file(file).items()}, file)
     with pytest.raises(InputError, match=r"lacks \d+ weights"):
-        Stages(tmp_path, file.parent, alpaca).train()
+        Stages(tmp_path, file.parent, alpaca).run("prepare")
 
 
 def test_skipped_rows_are_counted_and_named(tmp_path, model, caplog):
@@ -130,6 +130,7 @@ MISTAKES = {
     "a frozen adapter": ({"lora": {"overrides": {"inference_mode": True}}}, "InvalidLora", "nothing to train"),
     "quantised": ({"config": {"quantization_config": {"quant_method": "awq"}}}, "InvalidModel", "is quantised"),
     "too few embeddings": ({"config": {"vocab_size": 100}}, "InvalidModel", "only 100 embeddings"),
+    "another shape": ({"config": {"intermediate_size": 48}}, "InvalidModel", "lacks 6 weights of its config"),
     "too few positions": ({"config": GPT2}, "InvalidData", "Set data.maxLength to 16"),
     "a missing shard": ({"index": {"weight_map": {"a": "two.safetensors"}}}, "InvalidModel", "two.safetensors"),
     "a small GPU": ({"order": {"hardware": {"memoryBytes": 1000}}}, "ModelTooLarge", "qlora would not fit either"),

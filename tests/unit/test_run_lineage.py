@@ -81,3 +81,9 @@ def test_an_edit_to_the_output_trains_nothing_again():
     scenario.exits(Exit.DONE, next="evaluate", fingerprint=FINGERPRINT, scores=SCORES, scoring_gpus=0)
     scenario.exits(Exit.DONE, next="done", fingerprint=FINGERPRINT, scores=SCORES, files=["adapter", "model"])
     assert (scenario.status.model_path.endswith("/model"), scenario.status.history) == (True, [])
+
+
+def test_a_failed_gate_stays_failed_in_history_once_the_data_is_mended():
+    scenario = succeeded(evaluation={"gate": [{"metric": "accuracy", "min": 0.9}]})
+    scenario.annotate("rerun", "1").look().finishes("train", fingerprint="b" * 16)
+    assert [(outcome.state, outcome.reason) for outcome in scenario.status.history] == [("Failed", "GateFailed")]

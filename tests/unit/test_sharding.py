@@ -1,14 +1,12 @@
 """FSDP over real ranks. One rank without it is the judge."""
 
-import json
-
 import pytest
 from safetensors.torch import save_file
 from torch.distributed.checkpoint import FileSystemReader
 
 from support.ranks import holds_only_its_part, in_bf16, short_of_memory
 from support.stages import Stages
-from support.tiny import assert_same_weights, logits_of, make_model, weights_of
+from support.tiny import SPECIAL_TOKENS, assert_same_weights, logits_of, make_model, weights_of
 
 pytestmark = pytest.mark.xdist_group("ranks")
 ODD_BATCHES = {"maxSteps": 6, "batchSize": 3}
@@ -48,10 +46,12 @@ def test_a_sharded_run_resumes_bit_for_bit(tmp_path, model, pairs):
     assert broken.losses == pytest.approx(alone.losses, abs=1e-4)
 
 
-def test_fused_experts_tied_embeddings_and_an_untrained_end_token_are_sharded_too(tmp_path, alpaca):
-    base = make_model(tmp_path / "base", tie_word_embeddings=True, **EXPERTS)
+@pytest.mark.parametrize("kind", [EXPERTS, {"model_type": "gemma3"}], ids=["fused experts", "a vision tower"])
+def test_tied_embeddings_with_an_untrained_end_token_are_sharded_too(tmp_path, alpaca, kind):
+    base = make_model(tmp_path / "base", tie_word_embeddings=True, **kind)
     weights = {name: weight.clone() for name, weight in weights_of(base).items()}
-    weights["model.embed_tokens.weight"][json.loads((base / "config.json").read_text())["eos_token_id"]] = 0
+    (table,) = [weight for name, weight in weights.items() if "embed_tokens" in name]
+    table[SPECIAL_TOKENS.index("<|im_end|>")] = 0
     save_file(weights, base / "model.safetensors")
     alone, sharded = twins(tmp_path, base, alpaca)
     assert sharded.train_on_ranks(2, None, "fsdp", holds_only_its_part) == ["done"] * 2

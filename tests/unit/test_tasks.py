@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -145,3 +146,43 @@ def test_a_start_that_does_not_fit_is_refused(tmp_path, alpaca, parent):
         child_of(parent, tmp_path, alpaca, {"source": str(other)}).run("prepare")
     with pytest.raises(InputError, match="same storage"):
         child_of(parent, tmp_path, alpaca).run("prepare", parent="/elsewhere")
+
+
+@pytest.mark.parametrize(("shares", "second"), [((None, 0.75), 30), ((0.3, 0.1), 10), ((None, None), 20)])
+def test_pretraining_reads_each_source_up_to_its_share(tmp_path, model, texts, shares, second):
+    other = write_jsonl(
+        tmp_path / "other.jsonl", [{"text": f"Lima {number}"} for number in range(900)] + [{"text": " ", "id": 1}]
+    )
+    datasets = [{"source": str(path), "share": share} for path, share in zip((texts, other), shares, strict=True)]
+    stages = Stages(
+        tmp_path,
+        model,
+        texts,
+        datasets=datasets,
+        training={"maxSteps": 10},
+        task="pretrain",
+        data={"maxLength": 16, "holdoutRows": 0},
+    )
+    stages.run("prepare")
+    tokens, tokenizer = tokens_of(stages), AutoTokenizer.from_pretrained(model)
+    blocks = [tokenizer.decode(tokens.row(row).sequences[0].tokens) for row in tokens.train_rows]
+    assert len(set(tokens.train_rows)) == len(blocks) == pytest.approx(40, abs=1)
+    assert sum(bool(re.search(r"Lima \d+<", block)) for block in blocks) == pytest.approx(second, abs=1)
+
+
+def test_skipped_documents_count_against_documents_not_blocks(tmp_path, model):
+    rows = write_jsonl(
+        tmp_path / "rows.jsonl", [{"text": "Lima" * bool(number % 50), "id": 1} for number in range(200)]
+    )
+    data = Stages(tmp_path, model, rows, task="pretrain", data={"maxLength": 128}).run("prepare").data
+    assert data.skipped_rows == 4 > 0.05 * data.rows
+
+
+def test_a_child_refuses_a_base_that_has_changed_under_its_parent(tmp_path, alpaca):
+    first = Stages(tmp_path / "first", make_model(tmp_path / "base"), alpaca, training={"maxSteps": 1})
+    first.train()
+    (tmp_path / "base/model.safetensors").touch()
+    assert child_of(first, tmp_path, alpaca).run("prepare").next == "train"
+    make_model(tmp_path / "base", seed=1)
+    with pytest.raises(InputError, match="has changed since parent was trained"):
+        child_of(first, tmp_path, alpaca).run("prepare")

@@ -1,4 +1,5 @@
 import logging
+import threading
 import time
 
 import pytest
@@ -79,6 +80,23 @@ def test_ranks_that_do_not_meet_give_up(stages, monkeypatch):
         monkeypatch.setenv("MASTER_PORT", str(port.getsockname()[1]))
         Ranks(Job(order, print, Seat(rank=0, ranks=2, nodes=1)), torch.device("cpu"))
     assert raised.value.reason == "RendezvousFailed"
+
+
+def test_a_large_checkpoint_is_written_tensor_by_tensor(stages, unbroken, monkeypatch):
+    monkeypatch.setattr("slurmtune_trainer.train.checkpoints._MOST_BYTES_IN_ONE_FILE", 0)
+    stop_at(stages, 3)
+    assert len(list(stages.workspace.scratch.glob("*/*.distcp"))) > 100
+    assert_same_weights(stages.train(), unbroken, exactly=True)
+
+
+def test_a_long_read_or_write_is_no_hang_unless_it_outlasts_a_slow_disk(stages, monkeypatch):
+    monkeypatch.setattr("slurmtune_trainer.job._BEAT_SECONDS", 0.01)
+    heard = threading.Event()
+    job = Job(stages.order("train"), lambda _: heard.set())
+    with job.moving(0):
+        assert not heard.wait(0.1)
+    with job.moving(10**12):
+        assert heard.wait(60)
 
 
 def test_checkpoints_come_by_steps_and_only_the_newest_are_kept(stages):

@@ -113,7 +113,13 @@ def test_nothing_is_pushed_until_the_gate_passes_and_nothing_is_scored_or_pushed
         assert stages.run("prepare", evaluation=mild).scoring_gpus == 0
         assert stages.finish(evaluation=mild).scores == failed.scores
         assert stages.run("prepare", evaluation=mild).next == "done"
-    assert [write[:2] for write in writes] == [("create", "ada/tuned"), ("commit", "ada/tuned")]
+        assert [write[:2] for write in writes] == [("create", "ada/tuned"), ("commit", "ada/tuned")]
+
+        Stages(tmp_path, model, alpaca, {"output": {"hub": {"repo": "ada/tuned"}}}, lora={"rank": 2}).finish(
+            evaluation=mild
+        )
+        stages.finish(evaluation=mild)  # the edit is reverted, so the repository has to be too
+    assert writes[-1][2].endswith(stages.fingerprint) and len(writes) > 3
     assert {"README.md", "model.safetensors", "tokenizer.json", "chat_template.jinja"} <= repositories[
         "ada/tuned"
     ].keys()

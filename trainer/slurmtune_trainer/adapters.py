@@ -81,11 +81,12 @@ def _token_tables(base: PreTrainedModel) -> list[torch.nn.Module]:
 
 def _gather_token_tables(base: PreTrainedModel, config: Any) -> None:
     """PEFT reads the tables of trainable tokens without calling them, so FSDP would not know to gather them."""
-    sharded = [table for table in _token_tables(base) if isinstance(table, FSDPModule)]
+    owners = (table if isinstance(table, FSDPModule) else base for table in _token_tables(base))
+    sharded = [owner for owner in owners if isinstance(owner, FSDPModule)]
 
     def gather(*_: object) -> None:
-        for table in sharded:
-            table.unshard()
+        for owner in sharded:
+            owner.unshard()
 
     if sharded and config.trainable_token_indices:
         gather()

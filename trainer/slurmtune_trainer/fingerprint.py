@@ -25,7 +25,7 @@ def content_digest(files: Iterable[Path], cache: Path) -> str:
 
 def settings_digest(origin: Origin, cache: Path) -> str:
     """Of the model's config, and of the tokenizer and template wherever they come from."""
-    own = content_digest(settings_files(origin.model), cache)
+    own = content_digest(settings_files(origin.model, origin.runs_code), cache)
     if (origin.tokenizer, origin.template) == (origin.model, None):
         return own
     template = [_sha256(path, cache) for path in settings_files(origin.template)] if origin.template else None

@@ -27,7 +27,7 @@ def study_of(
     busy("checking the model")
     shape = shape_of(recipe, origin, cache)
     check_capacity(shape, tokens.contents)
-    return study_from(recipe, shape, Sizes.model_validate(tokens.contents.model_dump())), tokens
+    return study_from(recipe, shape, tokens.sizes), tokens
 
 
 def study_from(recipe: Recipe, shape: Shape, sizes: Sizes) -> Study:
@@ -38,7 +38,7 @@ def study_from(recipe: Recipe, shape: Shape, sizes: Sizes) -> Study:
 def shape_of(recipe: Recipe, origin: Origin, cache: Path) -> Shape:
     """Cached, because importing torch would be most of the time of a prepare that finds all else in the cache."""
     question = [
-        fingerprint.content_digest(settings_files(origin.model), cache),
+        fingerprint.content_digest(settings_files(origin.model, origin.runs_code), cache),
         origin.adapter and fingerprint.stamp(origin.adapter),
         [recipe.task == "evaluate", recipe.tuning, recipe.can_shard, recipe.model.trust_remote_code],
         [recipe.lora.choices(), version("transformers"), version("peft"), list(Shape.model_fields)],
@@ -64,7 +64,14 @@ def weights_digest(recipe: Recipe, origin: Origin, cache: Path) -> str:
     fetch_weights(recipe.model, origin)
     check_whole(origin.model)
     shape_of(recipe, origin, cache)  # an adapter from the Hub has only now brought its weights
-    return fingerprint.weights_digest(origin, cache)
+    found = fingerprint.weights_digest(origin, cache)
+    config = fingerprint.content_digest([origin.model / "config.json"], cache)
+    if not (passed := cache / "checked" / digest([found, config, version("transformers")])).exists():
+        from slurmtune_trainer.models import load_weights
+
+        load_weights(origin.model, recipe, device_map="meta")  # compares the names and shapes, and reads no more
+        write_text(passed, "")
+    return found
 
 
 def start_of(recipe: Recipe, origin: Origin, content: str, cache: Path) -> Start:
@@ -77,7 +84,7 @@ def start_of(recipe: Recipe, origin: Origin, content: str, cache: Path) -> Start
 
             with publishing(model) as draft:
                 if origin.adapter:
-                    write_merged(origin.model, origin.adapter, recipe, draft, lambda: None, in_16_bits=False)
+                    write_merged(origin.model, origin.adapter, recipe, draft, in_16_bits=False)
                 else:
                     write_random(origin.model, recipe, draft)
     return Start(

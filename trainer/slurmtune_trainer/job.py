@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from slurmtune_trainer.publish.facts import public_recipe
 from slurmtune_trainer.records import Prepared
 from slurmtune_trainer.tracking import Trackers
 from slurmtune_trainer.workspace import Workspace
+
+_SLOWEST_BYTES_PER_SECOND, _BEAT_SECONDS = 10e6, 10
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,21 @@ class Job:
         if waiting or self._waiting or time.monotonic() - self._last_beat > 1:
             self._last_beat, self._waiting = time.monotonic(), waiting
             self._tell({"waiting": waiting})
+
+    @contextmanager
+    def moving(self, size_bytes: float) -> Iterator[None]:
+        """A library reads or writes this much in silence. It counts as progress for as long as a slow disk needs."""
+        done, deadline = threading.Event(), time.monotonic() + size_bytes / _SLOWEST_BYTES_PER_SECOND
+
+        def keep_beating() -> None:
+            while not done.wait(_BEAT_SECONDS) and time.monotonic() < deadline:
+                self.beat()
+
+        threading.Thread(target=keep_beating, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
 
     def trackers(self, prepared: Prepared, first_step: int | None = None) -> Trackers:
         """Only the first rank's send anything."""

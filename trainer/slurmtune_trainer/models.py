@@ -57,6 +57,23 @@ def read_config(folder: str | Path, recipe: Recipe) -> PreTrainedConfig:
     return config
 
 
+def setting(config: PreTrainedConfig, *names: str) -> Any:
+    """The first of these that the language model has. Where its layers differ, the largest."""
+    text = config.get_text_config()
+    layers = list(text.per_layer_config) if text.is_heterogeneous else [text]
+    for name in names:
+        if found := [value for layer in layers if (value := getattr(layer, name, None))]:
+            values = [item for value in found for item in (value if isinstance(value, list) else [value])]
+            return values[0] if isinstance(values[0], dict) else max(values)
+    return None
+
+
+def positions_of(config: PreTrainedConfig) -> int | None:
+    """Only for a model that looks its positions up in a table, and so crashes past its end."""
+    positions: int | None = None if setting(config, "rope_parameters") else setting(config, "max_position_embeddings")
+    return positions
+
+
 def _auto_class(config: PreTrainedConfig) -> Any:
     """A model with a vision tower is loaded whole. Its text-only class would lose the tower at the next save."""
     return AutoModelForImageTextToText if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else AutoModelForCausalLM
@@ -71,16 +88,22 @@ def from_config(config: PreTrainedConfig, recipe: Recipe, dtype: torch.dtype | N
 def load_weights(folder: str | Path, recipe: Recipe, **options: Any) -> PreTrainedModel:
     try:
         loaded: Any = _auto_class(read_config(folder, recipe)).from_pretrained(
-            folder, trust_remote_code=recipe.model.trust_remote_code, output_loading_info=True, **options
+            folder,
+            trust_remote_code=recipe.model.trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
         )
     except torch.OutOfMemoryError as error:
         message = (
             "The model's weights alone do not fit. Set gpus.memory in the profile, and the plan will say what does."
         )
         raise StageError(Exit.GPU_OUT_OF_MEMORY, message) from error
-    if missing := sorted(loaded[1]["missing_keys"]):  # Transformers would fill them with random numbers
+    # Transformers would fill them with random numbers.
+    if missing := sorted([*loaded[1]["missing_keys"], *(name for name, *_ in loaded[1]["mismatched_keys"])]):
         raise InputError(
-            "InvalidModel", f"{folder} lacks {len(missing)} weights, such as {missing[0]}. Save the model again."
+            "InvalidModel",
+            f"{folder} lacks {len(missing)} weights of its config, such as {missing[0]}. Save the model again.",
         )
     model: PreTrainedModel = loaded[0]
     return model

@@ -18,6 +18,7 @@ class Origin:
     tokenizer: Path
     template: Path | None = None
     adapter: Path | None = None
+    runs_code: bool = False
 
 
 def find(spec: BaseModelSpec, pinned_commit: str | None = None) -> Origin:
@@ -35,7 +36,7 @@ def find(spec: BaseModelSpec, pinned_commit: str | None = None) -> Origin:
     tokenizer = adapter if adapter and has_tokenizer(adapter) else model
     if spec.tokenizer:
         tokenizer = _folder("tokenizer", spec.tokenizer, patterns)
-    return Origin(model, tokenizer, _template(spec.chat_template, patterns), adapter)
+    return Origin(model, tokenizer, _template(spec.chat_template, patterns), adapter, spec.trust_remote_code)
 
 
 def fetch_weights(spec: BaseModelSpec, origin: Origin) -> None:
@@ -55,11 +56,11 @@ def has_tokenizer(folder: Path) -> bool:
     return any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
 
 
-def settings_files(folder: Path) -> list[Path]:
-    """The config, the tokenizer, the chat template and any code."""
+def settings_files(folder: Path, with_code: bool = False) -> list[Path]:
+    """The config, the tokenizer and the template. Code that is not run may come and go with others' downloads."""
     if folder.is_file():
         return [folder]
-    return sorted(path for path in folder.glob("*") if path.suffix in (*SETTINGS_SUFFIXES, ".py"))
+    return sorted(path for path in folder.glob("*") if path.suffix in SETTINGS_SUFFIXES + (".py",) * with_code)
 
 
 def weight_files(folder: Path) -> list[Path]:

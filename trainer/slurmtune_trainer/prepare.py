@@ -12,7 +12,7 @@ from slurmtune_trainer.evaluate.exam import check_gate, set_exam
 from slurmtune_trainer.files import size_of
 from slurmtune_trainer.job import Job
 from slurmtune_trainer.lineage import continued
-from slurmtune_trainer.planning.limits import check_free_space, check_memory, check_quota
+from slurmtune_trainer.planning.limits import check_free_space, check_quota, check_scoring_fits, check_training_fits
 from slurmtune_trainer.planning.plan import storage_of
 from slurmtune_trainer.planning.study import Study
 from slurmtune_trainer.publish.conclusion import conclude
@@ -46,7 +46,7 @@ def prepare(job: Job) -> None:
 
 def _resolve(job: Job, pinned: Prepared | None) -> Prepared:
     order, workspace, cache = job.order, job.workspace, job.workspace.cache
-    recipe = continued(order.recipe, order.parent)
+    recipe = continued(order.recipe, order.parent, cache)
     job.busy("finding the model")
     files = origin.find(recipe.model, pinned.start.commit if pinned else None)
     study, tokens = inputs.study_of(recipe, files, cache, job.busy)
@@ -77,12 +77,13 @@ def _check_ahead(job: Job, study: Study, exam: Exam, *, trains: bool) -> None:
     """What would otherwise fail on the GPUs, or after them."""
     order = job.order
     if trains or study.recipe.task == "evaluate":
-        check_memory(study, order.hardware)
+        check_training_fits(study, order.hardware)
         check_quota(study, order)
+    check_scoring_fits(exam.sized(study), order.hardware)
     recipe = study.recipe
     if (recipe.tuning == "qlora" or recipe.training.optimizer == "adamw8bit") and not find_spec("bitsandbytes"):
         raise InputError("PackageMissing", "qlora and adamw8bit need bitsandbytes. Install it in the jobs' Python.")
-    check_gate(order.evaluation, exam)
+    check_gate(order.evaluation, exam, recipe.model)
     check_trackers(order.tracking)
     if order.output.hub:
         check_token(order.output.hub)

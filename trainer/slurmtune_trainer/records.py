@@ -5,6 +5,7 @@ from typing import Literal, TypeVar
 
 from slurmtune_api.base import Model
 from slurmtune_api.results import Metric, Metrics, Stage
+from slurmtune_trainer.data.store import Sizes
 from slurmtune_trainer.fingerprint import stamp
 from slurmtune_trainer.planning.study import Study
 
@@ -44,7 +45,15 @@ class Exam(Model):
     key: str
     """Names the scores: the content of the rows, and how they are asked."""
     tokens_path: str
-    rows: int
+    sizes: Sizes
+
+    @property
+    def rows(self) -> int:
+        return self.sizes.summary.holdout_rows
+
+    def sized(self, study: Study) -> Study:
+        """The study with these rows in place of those of training."""
+        return study.model_copy(update={"sizes": self.sizes})
 
 
 class Trained(Model):

@@ -1,12 +1,15 @@
 """Writing whole models: trained, merged or random. Their weights pass through files, so no host must hold them."""
 
+import re
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.initialization import no_init_weights
 
 from slurmtune_api.recipe import Recipe
@@ -33,22 +36,28 @@ def save_whole(weights: Mapping[str, torch.Tensor], dtype: torch.dtype, like: Pa
     """`like` is the model whose config they fit."""
     with torch.device("meta"):
         empty = from_config(read_config(like, recipe), recipe, dtype)
-    own = {name: weight for name, weight in weights.items() if name not in empty.all_tied_weights_keys}
-    empty.save_pretrained(to, state_dict=own, max_shard_size=_SHARD_SIZE)
+    layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    for name in weights.keys() - empty.all_tied_weights_keys.keys():
+        layers[re.sub(r"(\.\d+)\..*", r"\1", name)][name] = weights[name]
+    # Into the published layout layer by layer: all at once, the copies of fused experts would fill the host.
+    to.mkdir(exist_ok=True)
+    published = {}
+    for _, layer in sorted(layers.items()):
+        unchanged = set(map(id, layer.values()))
+        for name, weight in revert_weight_conversion(empty, layer).items():
+            published[name] = weight if id(weight) in unchanged else on_disk(weight, to)
+    empty.save_pretrained(to, state_dict=published, max_shard_size=_SHARD_SIZE, save_original_format=False)
     for pattern in ("*processor*.json", "*.py", "generation_config.json"):
         for path in like.glob(pattern):
             shutil.copyfile(path, to / path.name)
 
 
-def write_merged(
-    model: Path, adapter: Path, recipe: Recipe, to: Path, beat: Callable[[], None], *, in_16_bits: bool
-) -> None:
+def write_merged(model: Path, adapter: Path, recipe: Recipe, to: Path, *, in_16_bits: bool) -> None:
     """Into the weights as they were published, also for an adapter that was trained on their 4-bit form."""
     to.mkdir()
-    base = _kept_on_disk(load_weights(model, recipe, dtype="auto"), to, beat)
+    base = _kept_on_disk(load_weights(model, recipe, dtype="auto"), to)
     dtype = torch.bfloat16 if in_16_bits and base.dtype.itemsize > 2 else base.dtype
     merged = load_adapter(base, adapter).merge_and_unload()
-    beat()
     weights = {
         name: on_disk(weight.to(dtype), to) if weight.dtype == base.dtype != dtype else weight
         for name, weight in merged.state_dict().items()
@@ -60,7 +69,7 @@ def write_random(like: Path, recipe: Recipe, to: Path) -> None:
     to.mkdir()
     config = read_config(like, recipe)
     with no_init_weights():
-        model = _kept_on_disk(from_config(config, recipe, stored_dtype(config)), to, lambda: None)
+        model = _kept_on_disk(from_config(config, recipe, stored_dtype(config)), to)
     torch.manual_seed(recipe.training.seed)
     model.init_weights()
     save_whole(model.state_dict(), model.dtype, like, recipe, to)
@@ -79,8 +88,7 @@ def complete(folder: Path, base: Path, tokens: Tokens) -> None:
         shutil.copymode(folder / "generation_config.json", path)
 
 
-def _kept_on_disk(model: PreTrainedModel, folder: Path, beat: Callable[[], None]) -> PreTrainedModel:
+def _kept_on_disk(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
     for weight in model.parameters():
         weight.data = on_disk(weight.data, folder)
-        beat()
     return model

@@ -63,7 +63,9 @@ class Workspace:
 
     @property
     def pushed_file(self) -> Path:
-        return self.results / "pushed" / digest(self._order.output.choices())
+        """Names what this run last pushed to its repository, under whichever fingerprint."""
+        assert self._order.output.hub
+        return Path(self._order.directory, "pushed", digest(self._order.output.hub.repo))
 
     def scores_file(self, exam: Exam, side: Side) -> Path:
         return self.results / "scores" / exam.key / f"{side}.json"
@@ -117,9 +119,14 @@ class Workspace:
     def must_merge(self, prepared: Prepared) -> bool:
         return self._order.output.merge and bool(self.tuned_adapter(prepared)) and not self.model.exists()
 
-    def must_push(self) -> bool:
+    def to_push(self, prepared: Prepared) -> Path | None:
+        """The folder that belongs on the Hub and is not there."""
         order = self._order
-        return bool(order.output.hub) and not self.pushed_file.exists() and not order.evaluation.breaches(self.scores())
+        if not order.output.hub or order.evaluation.breaches(self.scores()):
+            return None
+        folder = self.model if order.output.merge or prepared.recipe.tuning == "full" else self.adapter
+        is_there = self.pushed_file.exists() and self.pushed_file.read_text(encoding="utf-8") == str(folder)
+        return None if is_there else folder
 
     def survey(self, prepared: Prepared) -> Report:
         """What is done, and which stage comes next."""
@@ -138,9 +145,11 @@ class Workspace:
             progress.loss, progress.holdout_loss = trained.latest()
         exam, report.scores = load(Exam, self.exam_file), self.scores()
         must_score = not exam or bool(exam.rows and not report.scores)
-        report.next = "evaluate" if must_score or self.must_merge(prepared) or self.must_push() else "done"
+        report.next = "evaluate" if must_score or self.must_merge(prepared) or self.to_push(prepared) else "done"
         # Merging and pushing need no GPU.
-        report.scoring_gpus = scoring_gpus(prepared, self._order.hardware) if must_score else 0
+        report.scoring_gpus = (
+            scoring_gpus(exam.sized(prepared) if exam else prepared, self._order.hardware) * must_score
+        )
         files: dict[ResultFile, Path] = {"adapter": self.adapter, "model": self.model, "report.html": self.report_file}
         report.files = [name for name, path in files.items() if path.exists()]
         return report

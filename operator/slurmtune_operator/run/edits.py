@@ -24,6 +24,7 @@ def apply_edits(status: RunStatus, wanted: Inputs) -> None:
     done = status.work.inputs
     if wanted == done:
         return
+    status.work.failed_gate = status.message if status.reason == "GateFailed" else None
     if wanted.recipe != done.recipe:
         _archive(status)
         status.work = Work()
@@ -50,7 +51,9 @@ def adopt_fingerprint(status: RunStatus, fingerprint: str) -> None:
 
 def _archive(status: RunStatus) -> None:
     outcome = Outcome.model_validate(status.model_dump(include=set(Outcome.model_fields)))
-    if outcome.state not in ("Succeeded", "Failed"):
+    if status.work.failed_gate and outcome.scores:
+        outcome.state, outcome.reason, outcome.message = "Failed", "GateFailed", status.work.failed_gate
+    elif outcome.state not in ("Succeeded", "Failed"):
         outcome.state = "Succeeded" if outcome.scores else "Suspended"
         outcome.reason, outcome.message = "Superseded", "The recipe or its inputs changed. Its files are kept."
     if outcome.fingerprint or outcome.state == "Failed":

@@ -1,14 +1,12 @@
 """Pretraining data: documents end to end, cut into blocks, and no more of a source than the steps will use."""
 
-import hashlib
 import math
-from array import array
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, islice, repeat, zip_longest
 
 from slurmtune_api.recipe import Dataset, Recipe
 from slurmtune_trainer.data.conversation import Example, UnusableRowError
-from slurmtune_trainer.data.holdout import PromptKeys, holdout_size
+from slurmtune_trainer.data.holdout import holdout_size
 from slurmtune_trainer.data.sources import examples_of
 from slurmtune_trainer.data.tally import Tally
 
@@ -24,11 +22,20 @@ def blocks_needed(recipe: Recipe) -> int | None:
 
 
 def blocks_of(
-    dataset: Dataset, length: int, most: int | None, as_text: Callable[[Example], list[int]], tally: Tally
-) -> Iterator[tuple[list[int], PromptKeys]]:
-    for block in islice(_packed(dataset, length, as_text, tally), most and math.ceil(most * (dataset.share or 1))):
-        key = hashlib.sha256(array("i", block)).digest()[:8]
-        yield block, PromptKeys(key, key)
+    recipe: Recipe, most: int | None, as_text: Callable[[Example], list[int]], tally: Tally
+) -> Iterator[tuple[int, list[int]]]:
+    """Each with the number of its source. Sources without a share take turns, since their sizes are not known."""
+    streams = [
+        zip(repeat(source), _packed(dataset, recipe.data.max_length, as_text, tally))
+        for source, dataset in enumerate(recipe.datasets)
+    ]
+    shares = [dataset.share or 0 for dataset in recipe.datasets]
+    in_turns = zip_longest(*(stream for stream, share in zip(streams, shares, strict=True) if not share))
+    parts = [(filter(None, chain.from_iterable(in_turns)), 1 - sum(shares))] if not all(shares) else []
+    scale = sum(shares) if all(shares) else 1
+    for stream, share in [*parts, *zip(streams, shares, strict=True)]:
+        if share:
+            yield from islice(stream, most and math.ceil(most * share / scale))
 
 
 def _packed(
@@ -36,6 +43,7 @@ def _packed(
 ) -> Iterator[list[int]]:
     waiting: list[int] = []
     for place, example in examples_of(dataset):
+        tally.read += 1
         try:
             waiting += as_text(example)
         except UnusableRowError as cause:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy
 import pyarrow
@@ -13,6 +13,9 @@ import pyarrow
 from slurmtune_api.base import Model
 from slurmtune_api.results import DataSummary
 from slurmtune_trainer.data.conversation import Json
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 CallSyntax = Literal["native", "hermes", "json"]
 ROWS_FILE, ORDER_FILE, CONTENTS_FILE = "rows.arrow", "train_rows.npy", "contents.json"
@@ -66,6 +69,8 @@ class Contents(Sizes):
     format: Literal[1] = 1
     digest: str
     """Names what these tokens teach."""
+    read: int
+    """Rows of the sources, which for pretrain are not those of the summary."""
     holdout: list[int]
     largest_token: int
     skipped: dict[str, int]
@@ -96,9 +101,18 @@ class Tokens:
         self.tokenizer_folder = folder / "tokenizer"
         self.contents = Contents.model_validate_json((folder / CONTENTS_FILE).read_bytes())
         self.summary = self.contents.summary
+        self.sizes = Sizes.model_validate(self.contents.model_dump(include=set(Sizes.model_fields)))
         self.train_rows = numpy.load(folder / ORDER_FILE)
         """The rows of one epoch. With shares, a row may be there several times, or not at all."""
         self._table = pyarrow.ipc.open_file(pyarrow.memory_map(str(rows_file or folder / ROWS_FILE))).read_all()
+
+    def tokenizer(self, trust_remote_code: bool) -> "PreTrainedTokenizerBase":
+        from transformers import AutoTokenizer  # takes seconds, and most readers of tokens need none
+
+        found: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            self.tokenizer_folder, trust_remote_code=trust_remote_code
+        )
+        return found
 
     def row(self, index: int) -> Row:
         tokens, trained, rejected_from, question = (column[index].as_py() for column in self._table.columns)

@@ -21,7 +21,7 @@ class Tally:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._too_long = f"it is longer than data.maxLength, {recipe.data.max_length} tokens"
-        self._longest_seen = self.longest = self.longest_answer = self.largest_token = 0
+        self.read = self._longest_seen = self.longest = self.longest_answer = self.largest_token = 0
         self._keys: list[PromptKeys] = []
         self._sources, self._tokens, self._trained = array("i"), array("i"), array("i")
         self._skipped: Counter[str] = Counter()
@@ -81,12 +81,12 @@ class Tally:
 
 def check_enough(contents: Contents, data: Data, scoring_only: bool) -> None:
     summary = contents.summary
-    nothing_usable = summary.skipped_rows == summary.rows
-    if nothing_usable or summary.skipped_rows > data.max_skipped * summary.rows:
+    nothing_usable = summary.skipped_rows == contents.read
+    if nothing_usable or summary.skipped_rows > data.max_skipped * contents.read:
         cause = max(contents.skipped, key=contents.skipped.__getitem__)
         raise InputError(
             "NoTrainableTokens" if nothing_usable else "TooManySkippedRows",
-            f"{cause}. {summary.skipped_rows} of {summary.rows} rows cannot be used, {contents.skipped[cause]} for "
+            f"{cause}. {summary.skipped_rows} of {contents.read} rows cannot be used, {contents.skipped[cause]} for "
             f"this cause. Fix that{'' if nothing_usable else ', or raise data.maxSkipped to go on without them'}.",
             location=contents.first_skipped[cause],
         )

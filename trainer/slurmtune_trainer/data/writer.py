@@ -1,6 +1,7 @@
 """Tokenises rows into a new folder of the cache."""
 
 import hashlib
+from array import array
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.data.blocks import blocks_of
 from slurmtune_trainer.data.conversation import Document, Example, UnusableRowError
 from slurmtune_trainer.data.encode import Encoder, trained_throughout
-from slurmtune_trainer.data.holdout import prompt_keys
+from slurmtune_trainer.data.holdout import PromptKeys, prompt_keys
 from slurmtune_trainer.data.spool import Spool
 from slurmtune_trainer.data.store import CONTENTS_FILE, ORDER_FILE, Contents, Row, write_rows
 from slurmtune_trainer.data.tally import Tally, check_enough
@@ -28,6 +29,7 @@ class Writer:
     def write_examples(self, spool: Spool) -> None:
         def rows() -> Iterator[Row]:
             for source, place, example in spool:
+                self._tally.read += 1
                 try:
                     row = self._encode(example)
                 except UnusableRowError as cause:
@@ -47,14 +49,14 @@ class Writer:
 
     def write_blocks(self, most: int | None) -> str:
         """Returns their digest."""
-        content, length = hashlib.sha256(), self._recipe.data.max_length
+        content = hashlib.sha256()
 
         def rows() -> Iterator[Row]:
-            for source, dataset in enumerate(self._recipe.datasets):
-                for block, keys in blocks_of(dataset, length, most, self._encoder.as_text, self._tally):
-                    content.update(bytes([source]) + keys.opening)
-                    if self._tally.keeps(source, "", row := Row([trained_throughout(block)]), keys):
-                        yield row
+            for source, block in blocks_of(self._recipe, most, self._encoder.as_text, self._tally):
+                key = hashlib.sha256(array("i", block)).digest()[:8]
+                content.update(bytes([source]) + key)
+                if self._tally.keeps(source, "", row := Row([trained_throughout(block)]), PromptKeys(key, key)):
+                    yield row
 
         write_rows(self._folder, rows())
         return content.hexdigest()
@@ -67,6 +69,7 @@ class Writer:
         contents = Contents(
             digest=digest,
             summary=summary,
+            read=tally.read,
             holdout=holdout,
             longest=tally.longest,
             longest_answer=tally.longest_answer,

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from slurmtune_api.aftermath import Evaluation
 from slurmtune_api.base import digest
+from slurmtune_api.recipe import BaseModelSpec
 from slurmtune_api.results import Metric
 from slurmtune_trainer.checks import check_capacity
 from slurmtune_trainer.data.build import tokens_of
@@ -33,7 +34,7 @@ def set_exam(evaluation: Evaluation, study: Study, tokens: Tokens, cache: Path, 
         tokens = tokens_of(recipe, origin, cache, busy, scoring_only=True)
         check_capacity(study.shape, tokens.contents)
     key = digest([tokens.contents.digest, evaluation.prompts, evaluation.max_new_tokens])
-    return Exam(key=key, tokens_path=str(tokens.folder), rows=tokens.summary.holdout_rows)
+    return Exam(key=key, tokens_path=str(tokens.folder), sizes=tokens.sizes)
 
 
 def questions_of(rows: list[Row], evaluation: Evaluation) -> list[Question]:
@@ -44,7 +45,7 @@ def is_plain_chat(row: Row) -> bool:
     return bool(row.question and not row.question.tools)
 
 
-def check_gate(evaluation: Evaluation, exam: Exam) -> None:
+def check_gate(evaluation: Evaluation, exam: Exam, model: BaseModelSpec) -> None:
     """A rule on a metric that these rows cannot give would fail the run only after all its GPU hours."""
     if not evaluation.gate:
         return
@@ -66,3 +67,10 @@ def check_gate(evaluation: Evaluation, exam: Exam) -> None:
                 f"The gate's {rule.metric} needs {_NEEDS[rule.metric]}, and the {len(rows)} rows to score, with "
                 f"{len(questions)} prompts, have none. Remove the rule, or add such rows to evaluation.datasets.",
             )
+    if any(rule.metric.endswith("Calls") for rule in evaluation.gate):
+        from slurmtune_trainer.evaluate.readers import choose_reader
+
+        contents, tokenizer = tokens.contents, tokens.tokenizer(model.trust_remote_code)
+        if not choose_reader(contents.call_syntax, tokenizer, contents.stop_token, questions):
+            advice = "No parser fits this model's calls, so the gate cannot judge them. Set data.toolFormat to json."
+            raise InputError("InvalidGate", advice)

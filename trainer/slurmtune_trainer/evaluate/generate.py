@@ -8,7 +8,7 @@ from peft import PeftModel
 from transformers import GenerationConfig, PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList
 
 from slurmtune_trainer.evaluate.batching import in_batches
-from slurmtune_trainer.models import LanguageModel, autocast
+from slurmtune_trainer.models import LanguageModel, autocast, positions_of
 
 _TOKEN_BUDGET = {"cuda": 65536, "cpu": 8192}
 
@@ -40,15 +40,13 @@ def generate(
     base: Any = model.get_base_model() if isinstance(model, PeftModel) else model  # PEFT's layers are inside it
     stops = _stop_ids(tokenizer, stop_token, base.generation_config.eos_token_id)
     # Replaced, not overridden: a model's own sampling and repetition penalty would bend the comparison.
-    base.generation_config = GenerationConfig(
-        do_sample=False, max_new_tokens=max_new_tokens, eos_token_id=stops, pad_token_id=stops[0]
-    )
+    base.generation_config = GenerationConfig(do_sample=False, eos_token_id=stops, pad_token_id=stops[0])
     encoded = [tokenizer.encode(prompt, add_special_tokens=False) for prompt in prompts]
     lengths = [len(tokens) + max_new_tokens for tokens in encoded]
     answers: dict[int, Written] = {}
 
     def write(batch: list[int]) -> list[list[int]]:
-        return _continue(base, [encoded[index] for index in batch], stops[0], beat)
+        return _continue(base, [encoded[index] for index in batch], max_new_tokens, stops[0], beat)
 
     for batch, written in in_batches(lengths, _TOKEN_BUDGET[model.device.type], write):
         for index, tokens in zip(batch, written, strict=True):
@@ -66,13 +64,18 @@ def _stop_ids(tokenizer: PreTrainedTokenizerBase, stop_token: str, own: int | li
     return list(dict.fromkeys(token for token in ids if isinstance(token, int)))
 
 
-def _continue(model: Any, prompts: list[list[int]], pad: int, beat: Callable[[], None]) -> list[list[int]]:
+def _continue(model: Any, prompts: list[list[int]], limit: int, pad: int, beat: Callable[[], None]) -> list[list[int]]:
     width = max(map(len, prompts))
     tokens = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
+    if positions := positions_of(model.config):
+        limit = max(1, min(limit, positions - width))
     with autocast(model.device):
         output = model.generate(
-            input_ids=tokens, attention_mask=mask, stopping_criteria=StoppingCriteriaList([_Heartbeat(beat)])
+            input_ids=tokens,
+            attention_mask=mask,
+            max_new_tokens=limit,
+            stopping_criteria=StoppingCriteriaList([_Heartbeat(beat)]),
         )
     written: list[list[int]] = output[:, width:].tolist()
     return written

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from transformers import AutoTokenizer
 
 from slurmtune_api.aftermath import Evaluation
 from slurmtune_api.exits import Exit
@@ -49,9 +48,7 @@ class Examiner:
         self._contents, self._evaluation, self._beat = tokens.contents, evaluation, beat
         self._rows = [tokens.row(index) for index in tokens.contents.holdout]
         self._questions = questions_of(self._rows, evaluation)
-        self._tokenizer = AutoTokenizer.from_pretrained(
-            tokens.tokenizer_folder, trust_remote_code=spec.trust_remote_code
-        )
+        self._tokenizer = tokens.tokenizer(spec.trust_remote_code)
         self._template = Template(self._tokenizer, spec.chat_template_kwargs)
 
     @torch.inference_mode()

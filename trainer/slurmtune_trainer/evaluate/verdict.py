@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from slurmtune_trainer.data.store import Tokens
 from slurmtune_trainer.errors import StageError
 from slurmtune_trainer.evaluate.scoring import Examiner
 from slurmtune_trainer.files import write_text
+from slurmtune_trainer.fingerprint import content_digest
 from slurmtune_trainer.job import Job
 from slurmtune_trainer.models import LanguageModel, choose_device, load_base, precision
 from slurmtune_trainer.publish.conclusion import conclude, write_cards
@@ -35,12 +37,11 @@ def evaluate(job: Job) -> None:
         _track(job, prepared)
     if workspace.must_merge(prepared):
         _merge(job, prepared)
-    if (target := job.order.output.hub) and workspace.must_push():
+    if (target := job.order.output.hub) and (folder := workspace.to_push(prepared)):
         job.busy(f"pushing to {target.repo}")
         write_cards(job, prepared)
-        is_whole = job.order.output.merge or prepared.recipe.tuning == "full"
-        push(workspace.model if is_whole else workspace.adapter, target, f"slurmtune {prepared.fingerprint}", job.beat)
-        workspace.write(workspace.pushed_file, target.repo)
+        push(folder, target, f"slurmtune {prepared.fingerprint}", job.beat)
+        workspace.write(workspace.pushed_file, str(folder))
     conclude(job, prepared)
 
 
@@ -55,13 +56,15 @@ class _Loader:
     def __init__(self, job: Job, prepared: Prepared) -> None:
         self._recipe, self.device = prepared.recipe, choose_device(job)
         self._options = {"device_map": "auto"} if job.order.cuda and job.order.gpus > 1 else {}
+        self._loading = partial(job.moving, prepared.shape.size_bytes)
         self._bare: dict[Path, PreTrainedModel] = {}
 
     def load(self, candidate: _Candidate) -> LanguageModel:
         if not (base := self._bare.pop(candidate.model, None)):
             self._bare.clear()
             gc.collect()
-            base = load_base(candidate.model, self._recipe, self.device, **self._options)
+            with self._loading():
+                base = load_base(candidate.model, self._recipe, self.device, **self._options)
         if candidate.adapter:
             return load_adapter(base, candidate.adapter)
         self._bare[candidate.model] = base
@@ -81,7 +84,8 @@ def _score(job: Job, prepared: Prepared, exam: Exam) -> None:
 
     # Runs that start from the same weights share their base scores, and so does this run's next attempt.
     how = [recipe.tuning == "qlora", bool(continues), str(precision(loader.device)), version("transformers")]
-    shared = workspace.cache / "scores" / f"{digest([start.digest, exam.key, how])}.json"
+    config = content_digest([before.model / "config.json"], workspace.cache)
+    shared = workspace.cache / "scores" / f"{digest([start.digest, config, exam.key, how])}.json"
     if base := load(Scored, shared):
         log.info("The base model's scores are in the cache")
     else:
@@ -107,6 +111,6 @@ def _merge(job: Job, prepared: Prepared) -> None:
     job.busy("merging the adapter")
     base, adapter = Path(prepared.start.model), job.workspace.tuned_adapter(prepared)
     assert adapter
-    with job.workspace.publishing(job.workspace.model) as draft:
-        write_merged(base, adapter, prepared.recipe, draft, job.beat, in_16_bits=True)
+    with job.moving(2 * prepared.shape.size_bytes), job.workspace.publishing(job.workspace.model) as draft:
+        write_merged(base, adapter, prepared.recipe, draft, in_16_bits=True)
         complete(draft, base, Tokens(Path(prepared.tokens_path)))

@@ -17,7 +17,8 @@ def command(order: Message) -> list[str]:
         return task
     # Without --gpu-bind=none, some releases show a task only its own GPU, and NCCL needs to see the node's others.
     shape = [f"--ntasks={order['ranks']}", f"--cpus-per-task={order['cpusPerRank']}", "--gpu-bind=none"]
-    return ["srun", *shape, "--kill-on-bad-exit=1", "--export=ALL", *task]
+    # Without --wait=0, a site's WaitTime would end the first rank while it writes the result alone.
+    return ["srun", *shape, "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", *task]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Builds the model and its adapter without weights, to meet in prepare what would otherwise fail on the GPUs."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from safetensors import safe_open
 from transformers import PreTrainedModel
 
 from slurmtune_api.recipe import Recipe
+from slurmtune_trainer import models
 from slurmtune_trainer.adapters import add_adapter, freeze_towers, lora_config
 from slurmtune_trainer.errors import InputError, first_line
 from slurmtune_trainer.models import LanguageModel, from_config, read_config
@@ -56,11 +58,7 @@ def _empty_model(folder: Path, recipe: Recipe) -> PreTrainedModel:
 
 def _sizes(model: PreTrainedModel) -> dict[str, Any]:
     config, head = model.config.get_text_config(), model.get_output_embeddings()
-
-    def setting(*names: str) -> Any:
-        found = next(filter(None, (getattr(config, name, None) for name in names)), None)
-        return max(found) if isinstance(found, list) else found
-
+    setting = partial(models.setting, config)
     heads = setting("num_attention_heads") or 1
     head_width = setting("head_dim") or config.hidden_size // heads
     decoder = dict(model.get_decoder().named_parameters())
@@ -82,7 +80,7 @@ def _sizes(model: PreTrainedModel) -> dict[str, Any]:
         "keys": (setting("num_key_value_heads") or heads) * head_width,
         "feed_forward": width * (chosen or 1),
         "vocabulary": config.vocab_size,
-        "positions": None if setting("rope_parameters") else setting("max_position_embeddings"),
+        "positions": models.positions_of(config),
     }
 
 

@@ -13,23 +13,27 @@ from slurmtune_trainer.planning.study import Study
 _MOST_GPUS = 1024
 
 
-def check_memory(study: Study, hardware: Hardware) -> None:
-    room, source = format_size(hardware.memory_bytes or 0), study.recipe.model.source
-    if study.recipe.task != "evaluate":
-        if hardware.strategy == "fsdp" and hardware.gpus > 1 and study.shape.unshardable:
-            raise InputError("CannotShard", f"FSDP cannot shard {study.shape.unshardable}. Use the strategy auto.")
-        if not memory.choose_layout(study, hardware):
-            needed = format_size(memory.least_bytes(study, hardware))
-            raise InputError(
-                "ModelTooLarge",
-                f"{source} with method {study.recipe.tuning} needs {needed} on each GPU, and the run has "
-                f"{hardware.gpus} of {room}. {_remedies(study, hardware)}",
-            )
-    if study.sizes.summary.holdout_rows and memory.scoring_gpus(study, hardware) > hardware.per_node:
+def check_training_fits(study: Study, hardware: Hardware) -> None:
+    if study.recipe.task == "evaluate":
+        return
+    if hardware.strategy == "fsdp" and hardware.gpus > 1 and study.shape.unshardable:
+        raise InputError("CannotShard", f"FSDP cannot shard {study.shape.unshardable}. Use the strategy auto.")
+    if not memory.choose_layout(study, hardware):
+        needed, room = format_size(memory.least_bytes(study, hardware)), format_size(hardware.memory_bytes or 0)
         raise InputError(
             "ModelTooLarge",
-            f"Scoring {source} needs {format_size(memory.scoring_bytes(study))} in one node, which has "
-            f"{hardware.per_node} GPUs of {room}. Use qlora, or set data.holdoutRows to 0.",
+            f"{study.recipe.model.source} with method {study.recipe.tuning} needs {needed} on each GPU, and the run "
+            f"has {hardware.gpus} of {room}. {_remedies(study, hardware)}",
+        )
+
+
+def check_scoring_fits(study: Study, hardware: Hardware) -> None:
+    if study.sizes.summary.holdout_rows and memory.scoring_gpus(study, hardware) > hardware.per_node:
+        needed = format_size(memory.scoring_bytes(study, hardware))
+        raise InputError(
+            "ModelTooLarge",
+            f"Scoring {study.recipe.model.source} needs {needed} in one node, which "
+            f"has {hardware.per_node} GPUs of {format_size(hardware.memory_bytes or 0)}. Use qlora, or score no rows.",
         )
 
 

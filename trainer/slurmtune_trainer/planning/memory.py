@@ -20,13 +20,13 @@ class Layout(NamedTuple):
     recompute: bool
 
 
-def tensor_bytes(study: Study, layout: Layout, ranks: int, width: int = 2) -> float:
+def tensor_bytes(study: Study, layout: Layout, ranks: int, width: int) -> float:
     """The peak of live tensors. `width` is the size of a number in the forward pass: 2 for bf16, 4 for fp32."""
     return _resting_bytes(study, layout, ranks, width) + _step_bytes(study, layout, ranks, width)
 
 
-def gpu_bytes(study: Study, layout: Layout, ranks: int) -> float:
-    return tensor_bytes(study, layout, ranks) * _FRAGMENTATION + _CUDA_BYTES
+def gpu_bytes(study: Study, layout: Layout, hardware: Hardware) -> float:
+    return tensor_bytes(study, layout, max(hardware.gpus, 1), _width(hardware)) * _FRAGMENTATION + _CUDA_BYTES
 
 
 def layouts(study: Study, hardware: Hardware) -> list[Layout]:
@@ -38,32 +38,36 @@ def layouts(study: Study, hardware: Hardware) -> list[Layout]:
 
 
 def choose_layout(study: Study, hardware: Hardware) -> Layout | None:
-    room, ranks = hardware.memory_bytes or math.inf, max(hardware.gpus, 1)
-    return next((layout for layout in layouts(study, hardware) if gpu_bytes(study, layout, ranks) <= room), None)
+    room = hardware.memory_bytes or math.inf
+    return next((layout for layout in layouts(study, hardware) if gpu_bytes(study, layout, hardware) <= room), None)
 
 
 def least_bytes(study: Study, hardware: Hardware) -> float:
-    return gpu_bytes(study, layouts(study, hardware)[-1], max(hardware.gpus, 1))
+    return gpu_bytes(study, layouts(study, hardware)[-1], hardware)
 
 
-def scoring_bytes(study: Study) -> float:
+def scoring_bytes(study: Study, hardware: Hardware) -> float:
     """The model, and the cache and logits of its longest row."""
-    shape, sizes = study.shape, study.sizes
-    cache = 2 * shape.layers * shape.keys * 2 * round(sizes.longest * 1.25)
-    working = sizes.longest * _layer_bytes_per_token(study, 2) + sizes.longest_answer * shape.vocabulary * 10
+    shape, sizes, width = study.shape, study.sizes, _width(hardware)
+    cache = 2 * shape.layers * shape.keys * width * round(sizes.longest * 1.25)
+    working = sizes.longest * _layer_bytes_per_token(study, width) + sizes.longest_answer * shape.vocabulary * 10
     adapter = 0 if study.recipe.tuning == "full" else 4 * shape.trainable
-    return (_frozen_bytes(study, 2) + adapter + cache + working) * _FRAGMENTATION
+    return (_frozen_bytes(study, width) + adapter + cache + working) * _FRAGMENTATION
 
 
 def scoring_gpus(study: Study, hardware: Hardware) -> int:
     if not (hardware.gpus and hardware.memory_bytes):
         return min(hardware.gpus, 1)
-    return math.ceil(scoring_bytes(study) / max(hardware.memory_bytes - _CUDA_BYTES, 1))
+    return math.ceil(scoring_bytes(study, hardware) / max(hardware.memory_bytes - _CUDA_BYTES, 1))
 
 
 def state_bytes(study: Study) -> float:
     """Of what is trained: fp32 weights, and AdamW's two moments."""
     return study.shape.trainable * (4 + (2.03 if study.recipe.training.optimizer == "adamw8bit" else 8))
+
+
+def _width(hardware: Hardware) -> int:
+    return 2 if hardware.has_bf16 else 4
 
 
 def _frozen_bytes(study: Study, width: int) -> float:

@@ -28,16 +28,16 @@ class Storage(NamedTuple):
 
 def plan_of(study: Study, order: Order, layout: Layout | None = None) -> Plan:
     """If nothing fits, that of the leanest layout."""
-    hardware, ranks = order.hardware, max(order.hardware.gpus, 1)
+    hardware = order.hardware
     layout = layout or memory.choose_layout(study, hardware) or memory.layouts(study, hardware)[-1]
     trains = study.recipe.task != "evaluate"
-    peak = memory.scoring_bytes(study) / max(memory.scoring_gpus(study, hardware), 1)
+    peak = memory.scoring_bytes(study, hardware) / max(memory.scoring_gpus(study, hardware), 1)
     return Plan(
         strategy="fsdp" if layout.sharded and trains else "ddp",
         why=_why(study, hardware, layout) if trains else "Nothing is trained.",
         trainable_parameters=study.shape.trainable,
         trained_layers=study.shape.trained_layers[:16],
-        memory_per_gpu_gib=_gib(memory.gpu_bytes(study, layout, ranks) if trains else peak),
+        memory_per_gpu_gib=_gib(memory.gpu_bytes(study, layout, hardware) if trains else peak),
         checkpoint_gib=_gib(memory.state_bytes(study)),
         storage_gib=_gib(sum(storage_of(study, order))),
         steps=study.total_steps,
@@ -47,7 +47,7 @@ def plan_of(study: Study, order: Order, layout: Layout | None = None) -> Plan:
 
 def storage_of(study: Study, order: Order) -> Storage:
     recipe, shape = study.recipe, study.shape
-    model, is_full = shape.parameters * shape.stored_bytes, recipe.tuning == "full" and recipe.task != "evaluate"
+    model, is_full = shape.size_bytes, recipe.tuning == "full" and recipe.task != "evaluate"
     downloaded = is_hub_id(recipe.model.source) and not recipe.model.from_scratch
     derived = recipe.model.from_scratch or (is_full and bool(recipe.model.adapter))
     tokens = max(study.sizes.summary.tokens, _trained_tokens(study) if recipe.task == "pretrain" else 0)

@@ -14,7 +14,7 @@ from slurmtune_trainer.data.blocks import blocks_needed
 from slurmtune_trainer.data.store import Sequence, Tokens
 from slurmtune_trainer.evaluate.exam import check_gate, set_exam
 from slurmtune_trainer.planning.guess import guessed_sizes
-from slurmtune_trainer.planning.limits import check_memory, check_quota
+from slurmtune_trainer.planning.limits import check_quota, check_scoring_fits, check_training_fits
 from slurmtune_trainer.planning.plan import plan_of
 
 log = logging.getLogger(__name__)
@@ -37,21 +37,22 @@ def preview(order: Order, show: int) -> Preview:
     rows = []
     if origin.has_tokenizer(files.tokenizer) or show:
         study, tokens = inputs.study_of(recipe, files, cache, log.info, sample)
-        check_gate(order.evaluation, set_exam(order.evaluation, study, tokens, cache, log.info))
+        exam = set_exam(order.evaluation, study, tokens, cache, log.info)
+        check_gate(order.evaluation, exam, recipe.model)
+        scored = exam.sized(study)
         rows = _as_the_model_sees_them(tokens, recipe, show) if show else []
     else:
         log.warning("%s has no tokenizer, so tokens are guessed from the text. Set model.tokenizer.", files.tokenizer)
         sizes = guessed_sizes(recipe, sample or math.inf)
-        study = inputs.study_from(recipe, inputs.shape_of(recipe, files, cache), sizes)
-    check_memory(study, order.hardware)
+        study = scored = inputs.study_from(recipe, inputs.shape_of(recipe, files, cache), sizes)
+    check_training_fits(study, order.hardware)
+    check_scoring_fits(scored, order.hardware)
     check_quota(study, order)
     return Preview(study.sizes.summary, plan_of(study, order), rows)
 
 
 def _as_the_model_sees_them(tokens: Tokens, recipe: Recipe, count: int) -> list[str]:
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(tokens.tokenizer_folder, trust_remote_code=recipe.model.trust_remote_code)
+    tokenizer = tokens.tokenizer(recipe.model.trust_remote_code)
 
     def marked(sequence: Sequence) -> str:
         runs = groupby(zip(sequence.tokens, sequence.trained, strict=True), key=lambda pair: pair[1])

@@ -30,6 +30,10 @@ class Shape(Model):
     unshardable: str | None = None
     """What keeps the model from being sharded."""
 
+    @property
+    def size_bytes(self) -> int:
+        return self.parameters * self.stored_bytes
+
 
 class Study(Model):
     recipe: Recipe

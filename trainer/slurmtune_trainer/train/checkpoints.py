@@ -9,10 +9,11 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 from torch.distributed import checkpoint
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 
 from slurmtune_api.base import Model
 from slurmtune_api.exits import Exit
-from slurmtune_api.units import format_size
+from slurmtune_api.units import GIB, format_size
 from slurmtune_trainer.errors import StageError, is_disk_full
 from slurmtune_trainer.files import PARTIAL, remove
 from slurmtune_trainer.records import Trained, load
@@ -22,6 +23,7 @@ from slurmtune_trainer.workspace import Workspace
 log = logging.getLogger(__name__)
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 _MANIFEST = "manifest.json"
+_MOST_BYTES_IN_ONE_FILE = 2 * GIB  # torch keeps a copy of all of a file's tensors on the host until it is closed
 
 
 class Manifest(Model):
@@ -42,7 +44,7 @@ class Checkpoints:
         draft = self._workspace.draft_of(self._path(step))
         try:
             with self._workspace.publishing(self._path(step)) if ranks.is_first else nullcontext():
-                _write(state, draft)
+                _write(state, draft, in_one_file=self._size_bytes / ranks.count < _MOST_BYTES_IN_ONE_FILE)
                 own = [*draft.glob(f"__{ranks.rank}_*"), *([draft / ".metadata"] if ranks.is_first else [])]
                 digests = ranks.gathered({path.name: _sha256(path) for path in own})
                 if ranks.is_first:
@@ -101,9 +103,10 @@ class Checkpoints:
         return self._folder / f"step-{step:08d}"
 
 
-def _write(state: dict[str, Any], folder: Path) -> None:
+def _write(state: dict[str, Any], folder: Path, *, in_one_file: bool) -> None:
     try:
-        checkpoint.save(state, checkpoint_id=folder)  # type: ignore[attr-defined]
+        writer = FileSystemWriter(folder, single_file_per_rank=in_one_file)
+        checkpoint.save(state, storage_writer=writer)  # type: ignore[attr-defined]
     except checkpoint.CheckpointException as failed:  # type: ignore[attr-defined]
         # It is no Exception, and only wraps that of the rank that failed.
         raise next(iter(failed.failures.values()))[0] from None

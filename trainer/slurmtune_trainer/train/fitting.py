@@ -27,6 +27,7 @@ def hardware_of(job: Job, ranks: Ranks) -> Hardware:
     found: dict[str, int] = {"gpus": job.order.gpus and ranks.count}
     if device.type == "cuda":
         found["memory_bytes"] = min(ranks.gathered(torch.cuda.get_device_properties(device).total_memory))
+        found["has_bf16"] = precision(device) == torch.bfloat16
     return job.order.hardware.model_copy(update=found)
 
 

@@ -53,7 +53,8 @@ def _train(job: Job, prepared: Prepared, ranks: Ranks) -> None:
     log.info("Training with %s", layout)
     job.report(Report(plan=plan_of(prepared, job.order.model_copy(update={"hardware": hardware}), layout)))
     job.busy("loading the model")
-    model = fitting.trainable_model(prepared, layout, ranks, tokens.contents.stop_token_id)
+    with job.moving(prepared.shape.size_bytes):
+        model = fitting.trainable_model(prepared, layout, ranks, tokens.contents.stop_token_id)
     # One row already fills a CPU, so there a larger batch would only add padding.
     passes = Passes(model, layout if job.order.cuda else layout._replace(token_budget=0), ranks, job.beat)
 
@@ -61,15 +62,17 @@ def _train(job: Job, prepared: Prepared, ranks: Ranks) -> None:
         objective = _objective(job, prepared, tokens, passes)
         learner = Learner(passes, objective, prepared.recipe, prepared.total_steps)
         checkpoints = Checkpoints(job.workspace, ranks, job.order.checkpoint.keep, state_bytes(prepared))
-        if step := checkpoints.newest_whole():
-            state = learner.state()
-            learner.restored(state, checkpoints.load_into(state, step))
+        with job.moving(state_bytes(prepared)):
+            if step := checkpoints.newest_whole():
+                state = learner.state()
+                learner.restored(state, checkpoints.load_into(state, step))
         pace = Pace(job.order.checkpoint.every, job.deadline, state_bytes(prepared) / ranks.count)
         with job.trackers(prepared, first_step=step + 1) as trackers:
             _Loop(job, prepared, tokens, objective, learner, ranks, checkpoints, pace, trackers).run()
         if ranks.is_first:
             job.workspace.store(job.workspace.training_file, learner.history)
-        publish_result(job, prepared, tokens, model, ranks)
+        with job.moving(prepared.shape.size_bytes):
+            publish_result(job, prepared, tokens, model, ranks)
 
 
 def _objective(job: Job, prepared: Prepared, tokens: Tokens, passes: Passes) -> Objective:
@@ -141,7 +144,8 @@ class _Loop:
 
     def _save(self) -> None:
         self.job.busy("saving a checkpoint", self._progress())
-        self.checkpoints.save(self.learner.state(), self.learner.history)
+        with self.job.moving(state_bytes(self.prepared)):
+            self.checkpoints.save(self.learner.state(), self.learner.history)
         self.pace.saved()
         self.job.report(Report(progress=self._progress(), checkpoint_step=self.learner.step))
 

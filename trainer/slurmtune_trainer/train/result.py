@@ -30,6 +30,7 @@ def publish_result(job: Job, prepared: Prepared, tokens: Tokens, model: Language
         if ranks.is_first:
             weights[name] = on_disk(whole, workspace.results)
         job.beat()
+    ranks.total(0)  # NCCL only queues a gather, so no rank may leave before the first has all
     if ranks.is_first:
         with workspace.publishing(workspace.model) as draft:
             save_whole(weights, dtype, base, prepared.recipe, draft)
