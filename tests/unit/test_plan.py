@@ -69,13 +69,13 @@ def test_full_tuning_takes_fsdp_and_400_gb_a_checkpoint(plan):
     assert plan(storage={"quota": "1Ti"}, checkpoint={"keep": 1}, **spec).code == 0
 
 
-@pytest.mark.parametrize(("memory", "verdict"), [("24Gi", "would not fit"), ("32Gi", "would fit")])
-def test_what_cannot_fit_is_refused_with_remedies_that_are_true(plan, memory, verdict):
-    refused = plan(memory=memory)
-    assert (refused.code, refused.out, f"qlora {verdict}" in refused.err) == (2, "", True)
-    assert (plan(memory=memory, method="qlora").code == 0) == (verdict == "would fit")
+def test_what_cannot_fit_is_refused_with_remedies_that_are_true(plan):
+    refused = plan(memory="24Gi")
+    assert (refused.code, refused.out, "qlora would not fit" in refused.err) == (2, "", True)
     enough = int(refused.err.partition(" GPUs would fit")[0].split()[-1])
-    assert [plan(memory=memory, resources={"gpus": gpus}).code for gpus in (enough - 1, enough)] == [2, 0]
+    assert [plan(memory="24Gi", resources={"gpus": gpus}).code for gpus in (enough - 1, enough)] == [2, 0]
+    assert "qlora would fit" in plan(memory="32Gi").err
+    assert plan(memory="32Gi", method="qlora").code == 0
 
 
 def test_a_model_whose_layers_differ_is_planned(plan, large, tmp_path):

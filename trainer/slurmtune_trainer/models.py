@@ -92,6 +92,7 @@ def load_weights(folder: str | Path, recipe: Recipe, **options: Any) -> PreTrain
             trust_remote_code=recipe.model.trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
+            use_kernels=False,  # or Transformers would fetch code from the Hub, with the GPUs held
             **options,
         )
     except torch.OutOfMemoryError as error:

@@ -82,6 +82,7 @@ class Checkpoints:
         return 0
 
     def load_into(self, state: dict[str, Any], step: int) -> Trained:
+        self._ranks.total(0)  # a rank that hung before this is then told from those that wait for it
         checkpoint.load(state, checkpoint_id=self._path(step))  # type: ignore[attr-defined]
         return Manifest.model_validate_json((self._path(step) / _MANIFEST).read_bytes()).history
 

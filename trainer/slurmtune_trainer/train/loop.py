@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from slurmtune_api.exits import Exit
@@ -55,8 +56,9 @@ def _train(job: Job, prepared: Prepared, ranks: Ranks) -> None:
     job.busy("loading the model")
     with job.moving(prepared.shape.size_bytes):
         model = fitting.trainable_model(prepared, layout, ranks, tokens.contents.stop_token_id)
+    beat = partial(job.beat, waiting=layout.sharded)  # in lockstep, a rank that is stuck may be waiting for another
     # One row already fills a CPU, so there a larger batch would only add padding.
-    passes = Passes(model, layout if job.order.cuda else layout._replace(token_budget=0), ranks, job.beat)
+    passes = Passes(model, layout if job.order.cuda else layout._replace(token_budget=0), ranks, beat)
 
     with job.deferring_signals(), fitting.leaner_next_time(job, prepared, hardware, passes):
         objective = _objective(job, prepared, tokens, passes)

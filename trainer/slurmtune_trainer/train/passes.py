@@ -46,9 +46,9 @@ class Passes:
         own = everyone[self.ranks.rank]
         self._largest_divisible = max((len(batch) * lengths[batch[0]] for batch in own if len(batch) > 1), default=0)
         for batch in own:
+            self._beat()
             torch.manual_seed(hash((seed, batch[0])))  # dropout then needs no saved state
             yield batch, measure(self.model, [pieces[index] for index in batch])
-            self._beat()
         if self.layout.sharded:
             # The others need this rank's shards for each of their passes. This one adds nothing to any sum.
             for _ in range(max(map(len, everyone)) - len(own)):
