@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
+# Two workers have a cluster each and often wait for it. The third runs the unit tests meanwhile.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup
 CLUSTER := PYTHONPATH=tests $(BIN)/python -m localcluster
 
 .PHONY: demo up down test lint format crds lock simulate bench test-slurm-releases

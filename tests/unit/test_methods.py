@@ -39,7 +39,7 @@ def test_each_method_learns_and_resumes_bit_for_bit(tmp_path, wide, alpaca, reci
     with pytest.raises(StageError, match="Stopped at step 3"):
         broken.train(at_step={3: terminate})
     if recipe["method"] == "full":  # the rest is the format's own, per tensor
-        assert 1 < size_of(broken.workspace.scratch) / (report.plan.checkpoint_gib * 2**30) < 1.5
+        assert 1 < size_of(broken.workspace.scratch) / (report.plan.checkpoint_gib * 2**30) < 1.6
     assert_same_weights(broken.train(), unbroken.result, exactly=True)
 
 

@@ -89,11 +89,13 @@ def _step_bytes(study: Study, layout: Layout, ranks: int, width: int) -> float:
     share = math.ceil(recipe.training.batch_size / ranks) * together * sizes.longest
     tokens = max(together * sizes.longest, min(layout.token_budget, share))
     layer = tokens * _layer_bytes_per_token(study, width)
-    activations = shape.layers * tokens * 4 * shape.hidden + 2 * layer if layout.recompute else shape.layers * layer
     answers = max(together * sizes.longest_answer, tokens * sizes.summary.supervised_tokens / sizes.summary.tokens)
     logits = answers * shape.vocabulary * 12  # the log-probabilities, and two gradients
 
     table, is_full = shape.vocabulary * shape.hidden, recipe.tuning == "full"
+    activations = shape.layers * layer + logits
+    if layout.recompute:  # only each layer's input stays, and the logits have gone before a layer is recomputed
+        activations = shape.layers * tokens * shape.hidden * (4 if is_full else width) + max(2 * layer, logits)
     copies = 0.0
     if layout.sharded:  # the head, a layer and the next, gathered
         copies += (table + 2 * shape.largest_layer) * width
@@ -103,7 +105,7 @@ def _step_bytes(study: Study, layout: Layout, ranks: int, width: int) -> float:
         copies += shape.trainable * 2
     if recipe.tuning == "qlora":  # one layer in 16 bits
         copies += shape.largest_layer * width
-    return activations + logits + copies
+    return activations + copies
 
 
 def _layer_bytes_per_token(study: Study, width: int) -> int:

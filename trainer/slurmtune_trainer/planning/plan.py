@@ -32,6 +32,7 @@ def plan_of(study: Study, order: Order, layout: Layout | None = None) -> Plan:
     layout = layout or memory.choose_layout(study, hardware) or memory.layouts(study, hardware)[-1]
     trains = study.recipe.task != "evaluate"
     peak = memory.scoring_bytes(study, hardware) / max(memory.scoring_gpus(study, hardware), 1)
+    hours = _gpu_hours(study, hardware, layout)
     return Plan(
         strategy="fsdp" if layout.sharded and trains else "ddp",
         why=_why(study, hardware, layout) if trains else "Nothing is trained.",
@@ -41,7 +42,7 @@ def plan_of(study: Study, order: Order, layout: Layout | None = None) -> Plan:
         checkpoint_gib=_gib(memory.state_bytes(study)),
         storage_gib=_gib(sum(storage_of(study, order))),
         steps=study.total_steps,
-        estimated_gpu_hours=float(f"{_gpu_hours(study, hardware, layout):.2g}"),
+        estimated_gpu_hours=hours and max(float(f"{hours:.2g}"), 0.001),
     )
 
 
@@ -91,4 +92,4 @@ def _gpu_hours(study: Study, hardware: Hardware, layout: Layout) -> float:
 
 
 def _gib(count: float) -> float:
-    return round(count / GIB, 1 if count >= 10 * GIB else 3 if count >= GIB / 100 else 6)
+    return round(count / GIB, 1 if count >= GIB else 4)
