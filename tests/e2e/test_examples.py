@@ -55,7 +55,9 @@ def test_each_kind_of_run_succeeds(bench, model, alpaca, texts, pairs):
             output={"hub": {"repo": "ada/pretrained"}},
             env=[token, {"name": "HF_ENDPOINT", "value": hub}],
         )
-        rescore = apply(bench, "evaluate.yaml", "evaluate", alpaca, model={"source": full.succeeds()["modelPath"]})
+        cramped = bench.profile("cramped", gpus={"emulated": True, "memory": "1536.2Mi"})  # CUDA's share, and a little
+        tuned = {"source": full.succeeds()["modelPath"]}
+        rescore = apply(bench, "evaluate.yaml", "evaluate", alpaca, model=tuned, profile=cramped)
         for run in (sft, qlora, full, pretrain, dpo):
             assert_it_learned(run.succeeds())
 
@@ -72,6 +74,7 @@ def test_each_kind_of_run_succeeds(bench, model, alpaca, texts, pairs):
     scores = dpo.last["scores"]
     assert scores["tuned"]["preferenceAccuracy"] >= scores["base"]["preferenceAccuracy"]
     assert (rescore.succeeds()["scores"]["rows"], rescore.outcomes("train")) == (40, [])
+    assert rescore.job["gpus"] > 1
 
     hours = full.accounted_hours()
     full.edit(evaluation={"gate": [{"metric": "loss", "max": 0.01}]})

@@ -60,11 +60,11 @@ class Stages:
         return self.result
 
     def finish(self, **fields):
-        """The last report of all the stages that are left."""
-        report = self.run("prepare", **fields)
+        """The last report of all the stages that are left, with the plan of the first."""
+        report = first = self.run("prepare", **fields)
         while report.next != "done":
             report = self.run(report.next, **fields)
-        return report
+        return report.model_copy(update={"plan": first.plan})
 
     @property
     def result(self):

@@ -20,6 +20,20 @@ def test_arguments_may_be_an_object_or_its_json():
 SCHEMA = {"type": "object", "properties": {"a": {"type": "number"}}}
 ANSWER = {"role": "assistant", "content": "A"}
 SPELLINGS = {
+    "Anthropic's parts": (
+        {
+            "messages": [
+                {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}]},
+                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "R"}]},
+            ]
+        },
+        {
+            "messages": [
+                {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": {"a": 1}}}]},
+                {"role": "tool", "tool_call_id": "1", "content": "R"},
+            ]
+        },
+    ),
     "thinking": ({"messages": [ANSWER | {"thinking": "T"}]}, {"messages": [ANSWER | {"reasoning_content": "T"}]}),
     "loss": ({"messages": [ANSWER | {"loss": False}]}, {"messages": [ANSWER | {"weight": 0}]}),
     "context": ({"instruction": "I", "context": "C", "output": "A"}, {"instruction": "I", "input": "C", "output": "A"}),

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from slurmtune_trainer.errors import StageError
-from slurmtune_trainer.files import size_of
+from slurmtune_trainer.files import draft_of, size_of
 from slurmtune_trainer.models import load_base
 from support.stages import Stages, terminate
 from support.tiny import alpaca_rows, assert_same_weights, logits_of, make_model, weights_of, write_jsonl
@@ -62,7 +62,9 @@ def test_a_merge_that_is_asked_for_later_needs_no_gpu(tmp_path, model, alpaca):
     scores = stages.finish().scores
     report = stages.run("prepare", **MERGED)
     assert (report.next, report.scoring_gpus) == ("evaluate", 0)
+    (left_by_a_killed_job := draft_of(stages.workspace.model, "earlier")).mkdir()
     assert stages.run("evaluate", **MERGED).scores == scores
+    assert not left_by_a_killed_job.exists()
     torch.testing.assert_close(logits_of(stages.workspace.model), logits_of(stages.result), rtol=0, atol=0.15)
 
 

@@ -1,7 +1,9 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import tracemalloc
 
 import pyarrow.parquet
@@ -57,6 +59,8 @@ SAVED_FORMS = {
     "titled.csv": b"Export, May\r\n;;\r\n" + as_csv(ROWS, ";") + b";;\r\n",
     "tabs.tsv": as_csv(ROWS, "\t"),
     "from jq.json": "".join(json.dumps(row, indent=2) for row in ROWS).encode(),
+    "packed.csv.bz2": bz2.compress(as_csv(ROWS)),
+    "packed.jsonl.xz": lzma.compress(LINES.encode()),
     "packed.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
     "packed.jsonl.gz": gzip.compress(LINES.encode()),
     "it's $(a) [file]*.parquet": as_parquet(ROWS),
@@ -187,3 +191,12 @@ def test_an_array_streams_and_keeps_its_numbers(tmp_path):
     tracemalloc.stop()
     assert same
     assert peak < (tmp_path / "d.json").stat().st_size / 4
+
+
+def test_a_folder_saved_by_datasets_has_its_splits(tmp_path):
+    from datasets import Dataset as Table
+    from datasets import DatasetDict
+
+    DatasetDict(train=Table.from_list(ROWS[:7]), test=Table.from_list(ROWS[7:])).save_to_disk(tmp_path / "saved")
+    clean = conversations(write_jsonl(tmp_path / "clean.jsonl", ROWS))
+    assert [conversations(tmp_path / "saved", split=split) for split in ("train", "test")] == [clean[:7], clean[7:]]

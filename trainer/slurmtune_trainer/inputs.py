@@ -23,9 +23,9 @@ def study_of(
     recipe: Recipe, origin: Origin, cache: Path, busy: Busy, most_blocks: int | None = None
 ) -> tuple[Study, Tokens]:
     cache.mkdir(parents=True, exist_ok=True)
-    tokens = tokens_of(recipe, origin, cache, busy, most_blocks=most_blocks)
     busy("checking the model")
     shape = shape_of(recipe, origin, cache)
+    tokens = tokens_of(recipe, origin, cache, busy, most_blocks=most_blocks)
     check_capacity(shape, tokens.contents)
     return study_from(recipe, shape, tokens.sizes), tokens
 

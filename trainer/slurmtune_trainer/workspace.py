@@ -10,7 +10,7 @@ from slurmtune_api.order import Order
 from slurmtune_api.report import Report, ResultFile
 from slurmtune_api.results import Progress, Scores
 from slurmtune_trainer.errors import StageError
-from slurmtune_trainer.files import Ownership, draft_of, publishing
+from slurmtune_trainer.files import PARTIAL, Ownership, draft_of, publishing, remove
 from slurmtune_trainer.planning.memory import scoring_gpus
 from slurmtune_trainer.planning.plan import plan_of
 from slurmtune_trainer.records import Exam, Prepared, Scored, Trained, load
@@ -71,6 +71,10 @@ class Workspace:
         return self.results / "scores" / exam.key / f"{side}.json"
 
     def publishing(self, target: Path) -> AbstractContextManager[Path]:
+        """A killed job may have left a draft of the same, as large as a model. That goes first."""
+        for draft in set(target.parent.glob(f"{PARTIAL}*-{target.name}")) - {self.draft_of(target)}:
+            self.ownership.check()
+            remove(draft)
         return publishing(target, self.ownership.check, self._order.job)
 
     def draft_of(self, target: Path) -> Path:
@@ -135,7 +139,7 @@ class Workspace:
             next="train",
             fingerprint=prepared.fingerprint,
             data=prepared.sizes.summary,
-            plan=plan_of(prepared, self._order),
+            plan=plan_of(prepared, self._order) if self._order.stage == "prepare" else None,  # training has its own
             progress=progress,
         )
         if not self.is_trained(prepared):
@@ -147,9 +151,8 @@ class Workspace:
         must_score = not exam or bool(exam.rows and not report.scores)
         report.next = "evaluate" if must_score or self.must_merge(prepared) or self.to_push(prepared) else "done"
         # Merging and pushing need no GPU.
-        report.scoring_gpus = (
-            scoring_gpus(exam.sized(prepared) if exam else prepared, self._order.hardware) * must_score
-        )
+        scored = exam.sized(prepared) if exam else prepared
+        report.scoring_gpus = scoring_gpus(scored, self._order.hardware) if must_score else 0
         files: dict[ResultFile, Path] = {"adapter": self.adapter, "model": self.model, "report.html": self.report_file}
         report.files = [name for name, path in files.items() if path.exists()]
         return report

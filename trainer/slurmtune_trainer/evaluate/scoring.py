@@ -36,6 +36,15 @@ class _Sums:
     hits: float = 0
     tokens: int = 0
 
+    @property
+    def mean(self) -> float:
+        return self.loss / self.tokens
+
+    def add(self, loss: float, hits: float, tokens: int) -> None:
+        if not math.isfinite(loss):
+            raise StageError(Exit.LOSS_NOT_FINITE, f"A scored row's loss is {loss}. Lower training.learningRate.")
+        self.loss, self.hits, self.tokens = self.loss + loss, self.hits + hits, self.tokens + tokens
+
 
 class _Answered(NamedTuple):
     answers: list[Answer]
@@ -61,22 +70,15 @@ class Examiner:
 
         if pairs := [(row, chosen) for row, chosen in zip(rows, sums, strict=True) if row.rejected]:
             rejected = self._sums(model, [row.rejected for row, _ in pairs])
-            found["preferenceAccuracy"] = proportion(
-                [
-                    good.loss / good.tokens < bad.loss / bad.tokens
-                    for (_, good), bad in zip(pairs, rejected, strict=True)
-                ]
-            )
+            preferred = [good.mean < bad.mean for (_, good), bad in zip(pairs, rejected, strict=True)]
+            found["preferenceAccuracy"] = proportion(preferred)
 
         own_chat = []
         if plain := [chosen for row, chosen in zip(rows, sums, strict=True) if is_plain_chat(row)]:
             found["chatLoss"] = _mean_loss(plain)
         elif self._questions:
             own_chat = base.own_chat if base else self._chat(model)
-            sequences = [
-                [Sequence(asked + said, [False] * len(asked) + [True] * len(said))] for asked, said in own_chat
-            ]
-            found["chatLoss"] = _mean_loss(self._sums(model, sequences))
+            found["chatLoss"] = _mean_loss(self._sums(model, [[_answered(*tokens)] for tokens in own_chat]))
 
         answers, calls = self._answer(model)
         found |= calls
@@ -100,16 +102,7 @@ class Examiner:
         for batch, found in in_batches(lengths, budget, lambda batch: predict(model, [sequences[i] for i in batch])):
             self._beat()
             for index, loss, hits in zip(batch, found.losses.tolist(), found.hits.tolist(), strict=True):
-                if not math.isfinite(loss):
-                    raise StageError(
-                        Exit.LOSS_NOT_FINITE, f"A scored row's loss is {loss}. Lower training.learningRate."
-                    )
-                row = sums[owners[index]]
-                row.loss, row.hits, row.tokens = (
-                    row.loss + loss,
-                    row.hits + hits,
-                    row.tokens + sum(sequences[index].trained),
-                )
+                sums[owners[index]].add(loss, hits, sum(sequences[index].trained))
         return sums
 
     def _generate(self, model: LanguageModel, prompts: list[str], limit: int) -> list[Written]:
@@ -124,14 +117,17 @@ class Examiner:
         longest = max((len(self._tokenizer.encode(question.reference)) for question in questions), default=1)
         limit = self._evaluation.max_new_tokens or math.ceil(1.25 * longest)
         read = choose_reader(self._contents.call_syntax, self._tokenizer, stop, questions)
+        generated = self._generate(model, [question.prompt for question in questions], limit)
         answers, verdicts = [], []
-        for question, written in zip(
-            questions, self._generate(model, [q.prompt for q in questions], limit), strict=True
-        ):
+        for question, written in zip(questions, generated, strict=True):
             text = str(self._tokenizer.decode(written.answer)).removesuffix(stop)
             verdicts.append(judge(read(text, question.tools), question.calls, question.tools) if read else {})
             answers.append(_recorded(question, text, verdicts[-1], written.capped, stop))
         return _Answered(answers, call_metrics(verdicts))
+
+
+def _answered(prompt: list[int], answer: list[int]) -> Sequence:
+    return Sequence(prompt + answer, [False] * len(prompt) + [True] * len(answer))
 
 
 def _mean_loss(rows: list[_Sums]) -> Estimate:

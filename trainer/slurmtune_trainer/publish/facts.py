@@ -110,7 +110,7 @@ def settings(story: Story) -> dict[str, str]:
         found["Learning rate"] = f"{recipe.learning_rate:g}, {training.schedule}, {100 * training.warmup:g}% warm-up"
         found["Optimiser"] = f"{training.optimizer}, weight decay {training.weight_decay:g}"
         found["Seed"] = str(training.seed)
-    return found | {"Longest row": f"{recipe.data.max_length:,} tokens"}
+    return found | {"Length limit": f"{recipe.data.max_length:,} tokens"}
 
 
 def public_recipe(recipe: Recipe) -> Recipe:

@@ -31,12 +31,12 @@ def hardware_of(job: Job, ranks: Ranks) -> Hardware:
     return job.order.hardware.model_copy(update=found)
 
 
-def layout_of(job: Job, prepared: Prepared, hardware: Hardware, ranks: Ranks) -> Layout:
+def layout_of(job: Job, prepared: Prepared, ranks: Ranks) -> Layout:
     """Where the estimate says that nothing fits, the leanest is tried all the same: the GPUs are held already."""
     lesson = _lesson_file(job)
     if learned := ranks.gathered(json.loads(lesson.read_bytes()) if lesson.exists() else None)[0]:
         return Layout(**learned)
-    return choose_layout(prepared, hardware) or layouts(prepared, hardware)[-1]
+    return choose_layout(prepared, job.order.hardware) or layouts(prepared, job.order.hardware)[-1]
 
 
 def trainable_model(prepared: Prepared, layout: Layout, ranks: Ranks, stop_token: int) -> LanguageModel:
@@ -66,12 +66,12 @@ def trainable_model(prepared: Prepared, layout: Layout, ranks: Ranks, stop_token
 
 
 @contextmanager
-def leaner_next_time(job: Job, prepared: Prepared, hardware: Hardware, passes: Passes) -> Iterator[None]:
+def leaner_next_time(job: Job, prepared: Prepared, passes: Passes) -> Iterator[None]:
     """Sharded ranks work in lockstep, so one that runs out of memory cannot try again alone. The next job does."""
     try:
         yield
     except torch.OutOfMemoryError as error:
-        leanest = layouts(prepared, hardware)[-1]
+        leanest = layouts(prepared, job.order.hardware)[-1]
         leaner = passes.leaner() if passes.layout.sharded else leanest if leanest.sharded else None
         if not leaner:
             raise

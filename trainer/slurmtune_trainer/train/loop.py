@@ -39,6 +39,7 @@ _WATCHES, _MOST_WATCHED_ROWS, _TRAINED_PER_WATCHED_ROW = 10, 128, 10
 def train(job: Job) -> None:
     prepared = job.workspace.pinned()
     ranks = Ranks(job, choose_device(job))
+    job.order.hardware = fitting.hardware_of(job, ranks)  # what it finds also sizes the evaluate stage
     # A job that was preempted in its last seconds may have finished all the same.
     if not ranks.total(ranks.is_first and job.workspace.is_trained(prepared)):
         _train(job, prepared, ranks)
@@ -49,10 +50,9 @@ def train(job: Job) -> None:
 
 def _train(job: Job, prepared: Prepared, ranks: Ranks) -> None:
     tokens = staged_tokens(job, ranks, Path(prepared.tokens_path))
-    hardware = fitting.hardware_of(job, ranks)
-    layout = fitting.layout_of(job, prepared, hardware, ranks)
+    layout = fitting.layout_of(job, prepared, ranks)
     log.info("Training with %s", layout)
-    job.report(Report(plan=plan_of(prepared, job.order.model_copy(update={"hardware": hardware}), layout)))
+    job.report(Report(plan=plan_of(prepared, job.order, layout)))
     job.busy("loading the model")
     with job.moving(prepared.shape.size_bytes):
         model = fitting.trainable_model(prepared, layout, ranks, tokens.contents.stop_token_id)
@@ -60,7 +60,7 @@ def _train(job: Job, prepared: Prepared, ranks: Ranks) -> None:
     # One row already fills a CPU, so there a larger batch would only add padding.
     passes = Passes(model, layout if job.order.cuda else layout._replace(token_budget=0), ranks, beat)
 
-    with job.deferring_signals(), fitting.leaner_next_time(job, prepared, hardware, passes):
+    with job.deferring_signals(), fitting.leaner_next_time(job, prepared, passes):
         objective = _objective(job, prepared, tokens, passes)
         learner = Learner(passes, objective, prepared.recipe, prepared.total_steps)
         checkpoints = Checkpoints(job.workspace, ranks, job.order.checkpoint.keep, state_bytes(prepared))
