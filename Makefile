@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-# Two workers have a cluster each and often wait for it. The third runs the unit tests meanwhile.
-PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup
+# Three workers have a cluster each and often wait for it. The fourth runs the unit tests meanwhile.
+PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup
 CLUSTER := PYTHONPATH=tests $(BIN)/python -m localcluster
 
 .PHONY: demo up down test lint format crds lock simulate bench test-slurm-releases
@@ -33,7 +33,7 @@ bench: .venv/.all  ## The figures for prepare and for the plan's memory, in abou
 lint: .venv/.all
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
 
 format: .venv/.all
@@ -56,5 +56,7 @@ lock:  ## Update requirements.lock after a change to pyproject.toml
 	@touch $@
 
 .venv/.all: .venv/.operator
-	$(PIP) --requirement requirements.lock
+	$(PIP) --no-compile --requirement requirements.lock
+	@# On all cores, and not what is seldom imported: pip's own compiling takes longer than the rest of the install.
+	@$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|databricks|transformers/models/[b-z]\w*)/' .venv/lib || true
 	@touch $@

@@ -11,7 +11,10 @@ from support.installs import install_outside_checkout
 
 
 def pytest_itemcollected(item):
-    """Each pytest worker has a cluster of its own. The tests that fill the cores share one, the rest the other."""
+    """Each pytest worker has a cluster of its own. There are three groups of tests.
+
+    Those that fill the cores are in "busy" with those that have a time limit, so that the two never meet.
+    """
     if not item.get_closest_marker("xdist_group"):
         item.add_marker(pytest.mark.xdist_group("quiet"))
 

@@ -11,13 +11,12 @@ from localcluster.machine import JOB_USER
 from support.bench import PATIENCE_SECONDS, STEPS
 from support.tiny import assert_same_weights
 
-pytestmark = pytest.mark.xdist_group("busy")
-
 
 def assert_no_step_was_repeated(run):
     assert [int(step) for step in re.findall(r"Step (\d+)/", run.logs("train"))] == [*range(1, STEPS + 1)]
 
 
+@pytest.mark.xdist_group("patient")
 def test_preemption_suspend_and_scancel_lose_no_step(bench, unbroken):
     run = bench.apply("preempted", switches=["slow"], scheduling={"qos": "low"}, retries=0)
     run.trains()
@@ -47,6 +46,7 @@ def test_preemption_suspend_and_scancel_lose_no_step(bench, unbroken):
     run.assert_true_hours()
 
 
+@pytest.mark.xdist_group("busy")
 def test_the_time_limit_loses_no_step_and_the_next_attempt_may_have_other_gpus(bench, unbroken):
     run = bench.apply("time-limit", switches=["slow"], resources={"gpus": 1, "timeLimit": "1m"}, retries=0)
     run.until(lambda status: "progress" in status and status["state"] == "Training")
@@ -63,6 +63,7 @@ def test_the_time_limit_loses_no_step_and_the_next_attempt_may_have_other_gpus(b
     run.assert_true_hours()
 
 
+@pytest.mark.xdist_group("busy")
 def test_a_crash_a_kill_in_mid_save_and_a_hang_each_name_their_rank(bench, unbroken):
     bench.secret("crash-token", key="hf_very_secret")
     token = {"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "crash-token", "key": "key"}}}
@@ -94,6 +95,7 @@ def test_a_crash_a_kill_in_mid_save_and_a_hang_each_name_their_rank(bench, unbro
     assert "hf_very_secret" not in "".join(public) + bench.cluster.daemons.log("operator").read_text()
 
 
+@pytest.mark.xdist_group("patient")
 def test_a_node_that_fails_its_prolog_and_then_dies_is_left_out(bench, unbroken):
     run = bench.apply("nodes", switches=["slow"], resources={"gpus": 1}, checkpoint={"every": 2}, suspend=True)
     bench.slurm("scontrol", "update", "NodeName=node2", "State=DRAIN", "Reason=test")

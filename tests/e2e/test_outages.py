@@ -52,6 +52,7 @@ def test_a_held_job_that_was_never_recorded_is_cancelled_and_others_are_left_alo
     assert run.reaches("Preparing", "PartitionDown")["jobs"][-1]["name"] == name
 
 
+@pytest.mark.xdist_group("patient")
 def test_outages_and_an_expired_token_fail_nothing(bench):
     def token(seconds):
         claims = {"sun": JOB_USER, "iat": int(time.time()) - 60, "exp": int(time.time()) + seconds}
@@ -111,6 +112,7 @@ def test_a_forged_status_cannot_redirect_the_operators_token(bench):
         run.reaches("Preparing", reason)
 
 
+@pytest.mark.xdist_group("patient")
 def test_new_runs_are_seen_after_a_401_and_after_a_watch_goes_silent(bench, tmp_path):
     bench.cluster.daemons.stop("operator")
     with KubernetesProxy(bench.cluster, tmp_path) as proxy:

@@ -71,11 +71,11 @@ def test_full_tuning_takes_fsdp_and_400_gb_a_checkpoint(plan):
 
 def test_what_cannot_fit_is_refused_with_remedies_that_are_true(plan):
     refused = plan(memory="24Gi")
-    assert (refused.code, refused.out, "qlora would not fit" in refused.err) == (2, "", True)
+    assert (refused.code, refused.out, "qlora would fit" in refused.err) == (2, "", True)
     enough = int(refused.err.partition(" GPUs would fit")[0].split()[-1])
     assert [plan(memory="24Gi", resources={"gpus": gpus}).code for gpus in (enough - 1, enough)] == [2, 0]
-    assert "qlora would fit" in plan(memory="32Gi").err
-    assert plan(memory="32Gi", method="qlora").code == 0
+    assert plan(memory="24Gi", method="qlora").code == 0
+    assert "qlora would not fit" in plan(memory="16Gi").err
 
 
 def test_a_model_whose_layers_differ_is_planned(plan, large, tmp_path):
