@@ -83,9 +83,9 @@ def child_of(parent, root, rows, model=None, **recipe):
 def test_evaluate_scores_an_adapter_on_all_rows_and_trains_nothing(tmp_path, model, alpaca, parent):
     spec = {"source": str(model), "adapter": str(parent.result)}
     stages = Stages(tmp_path, spec, alpaca, QUICK, task="evaluate")
-    assert stages.run("prepare").next == "evaluate"
+    assert (planned := stages.run("prepare")).next == "evaluate"
     report = stages.run("evaluate")
-    assert (report.scores.rows, report.data.train_rows, report.plan.steps, report.files) == (40, 0, 0, ["report.html"])
+    assert (report.scores.rows, report.data.train_rows, planned.plan.steps, report.files) == (40, 0, 0, ["report.html"])
     assert report.scores.tuned.loss < report.scores.base.loss
 
     alone = Stages(tmp_path, model, alpaca, QUICK, task="evaluate").finish().scores
