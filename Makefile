@@ -3,9 +3,11 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 # Three workers have a cluster each and often wait for it. The fourth runs the unit tests meanwhile.
 PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup
+OFFLINE := HF_HUB_OFFLINE=1 PYTHONPATH=crds:trainer:tests:$(PYTHONPATH) $(PYTHON)
+SHAPES ?= Llama-3.1-8B Qwen3-8B
 CLUSTER := PYTHONPATH=tests $(BIN)/python -m localcluster
 
-.PHONY: demo up down test lint format crds lock simulate bench test-slurm-releases
+.PHONY: demo up down test lint format crds lock simulate bench bench-prepare test-gpu bench-gpu test-slurm-releases
 
 demo: .venv/.operator  ## Train a small model on a local Kubernetes and Slurm, or without them if they cannot start
 	@if $(CLUSTER) check; then $(CLUSTER) demo; \
@@ -27,8 +29,18 @@ test-slurm-releases: .venv/.all  ## The end-to-end tests on each Slurm release
 simulate: .venv/.all  ## 10,000 seeded histories of crashes, edits and outages
 	PYTHONPATH=tests $(BIN)/python -m simulation 10000
 
-bench: .venv/.all  ## The figures for prepare and for the plan's memory, in about 20 minutes
-	for program in benchmarks/*.py; do PYTHONPATH=tests $(BIN)/python $$program || exit; done
+bench: .venv/.all  ## Training beside TRL, scoring beside generate, and each saving, in about 50 minutes
+	for program in training scoring savings; do PYTHONPATH=tests $(BIN)/python benchmarks/$$program.py || exit; done
+
+bench-prepare: .venv/.all  ## The figures for prepare and for the plan's memory, in about 20 minutes
+	for program in prepare memory; do PYTHONPATH=tests $(BIN)/python benchmarks/$$program.py || exit; done
+
+# These two install and download nothing: they use the packages that PYTHON has.
+test-gpu:  ## bf16, NCCL, QLoRA, the kernels, and running out of memory
+	$(OFFLINE) -m pytest tests/gpu
+
+bench-gpu:  ## Training beside TRL, on random models of 8 billion parameters
+	$(OFFLINE) benchmarks/training.py --shapes $(SHAPES) --seconds 280
 
 lint: .venv/.all
 	$(BIN)/ruff check
@@ -47,7 +59,7 @@ crds: .venv/.operator  ## Write crds/*.yaml from the models
 lock:  ## Update requirements.lock after a change to pyproject.toml
 	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
 		--no-annotate --custom-compile-command 'make lock' --quiet --output-file requirements.lock
-	sed -i.old -E '/^(nvidia-|cuda-|triton)/d' requirements.lock && rm requirements.lock.old
+	sed -i.old -E -e '/^nvidia-ml-py/b' -e '/^(nvidia-|cuda-|triton)/d' requirements.lock && rm requirements.lock.old
 
 .venv/.operator: pyproject.toml requirements.lock
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "slurmtune needs Python 3.11 or later: set PYTHON")'

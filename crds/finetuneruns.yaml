@@ -919,6 +919,20 @@ spec:
                   activity:
                     description: What the job is doing when it is not taking steps.
                     type: string
+                  gpuUtilization:
+                    description: The share of recent time in which the GPUs ran kernels, from 0 to 1.
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                  powerWatts:
+                    description: What all the run's GPUs draw together.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  warning:
+                    description: Says so when GPUs sit idle or one rank holds the others up.
+                    type: string
               data:
                 description: What prepare found in the data.
                 required:
@@ -1018,6 +1032,26 @@ spec:
                   estimatedGpuHours:
                     description: A rough estimate for training, from the arithmetic needed and the kind of GPU.
                     type: number
+                  savings:
+                    description: How the trainer saves work, for the same loss and gradients.
+                    items:
+                      enum:
+                      - packing
+                      - sharedPrefix
+                      - lastLayer
+                      - chunkedLoss
+                      - fusedLora
+                      - foldedLora
+                      - oneDnn
+                      - flashAttention
+                      - compiledLayers
+                      type: string
+                    type: array
+                  skippedSavings:
+                    additionalProperties:
+                      type: string
+                    description: Savings that do not fit this run, each with the cause. The plain path takes their place.
+                    type: object
               failure:
                 description: Where the last failure began.
                 type: object

@@ -91,8 +91,10 @@ class LocalRun:
         self._bar.begin(self._stage)
         order, started = self._order(), time.time()
         entry = order.wire() | {"job": f"{self._name}-{self._stage}"}
+        said: Message = {}
 
         def hear(message: Message) -> None:
+            said.update(message.get("report", {}))
             report = Report.model_validate(message.get("report", {}))
             self._next = report.next or self._next
             self.status.absorb(report, str(self._directory))
@@ -102,7 +104,9 @@ class LocalRun:
                     account(None)
 
         def account(code: Exit | None) -> None:
-            ledger.write_entry(entry, started, time.time() - started, code, {"fingerprint": self.status.fingerprint})
+            ledger.write_entry(
+                entry, started, time.time() - started, code, said | {"fingerprint": self.status.fingerprint}
+            )
 
         hours_left = (self._spec.budget.gpu_hours or math.inf) - self.status.gpu_hours if order.gpus else math.inf
         code = Exit.CRASHED

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError
 
 from slurmtune_api.base import Model
 from slurmtune_api.comment import unpacked
-from slurmtune_api.results import Count, DataSummary, Failure, Plan, Progress, Scores
+from slurmtune_api.results import Count, DataSummary, Failure, Plan, Progress, Scores, Usage
 
 ResultFile = Literal["adapter", "model", "report.html"]
 
@@ -34,6 +34,7 @@ class Report(Model):
     scoring_gpus: Annotated[int, Field(ge=0, le=1024)] | None = None
     """How many GPUs the evaluate stage needs."""
     progress: Progress | None = None
+    usage: Usage | None = None
     scores: Scores | None = None
     reason: Annotated[str, Field(pattern="^[A-Za-z]{1,48}$")] | None = None
     message: str | None = None

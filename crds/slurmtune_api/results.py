@@ -12,6 +12,17 @@ Count = Annotated[int, Field(ge=0, lt=2**53)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Metric = Literal["loss", "accuracy", "validCalls", "exactCalls", "falseCalls", "chatLoss", "preferenceAccuracy"]
 LOWER_IS_BETTER: tuple[Metric, ...] = ("loss", "falseCalls", "chatLoss")
+Saving = Literal[
+    "packing",
+    "sharedPrefix",
+    "lastLayer",
+    "chunkedLoss",
+    "fusedLora",
+    "foldedLora",
+    "oneDnn",
+    "flashAttention",
+    "compiledLayers",
+]
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
@@ -49,6 +60,10 @@ class Plan(Model):
     """Optimiser steps."""
     estimated_gpu_hours: float
     """A rough estimate for training, from the arithmetic needed and the kind of GPU."""
+    savings: list[Saving] = []
+    """How the trainer saves work, for the same loss and gradients."""
+    skipped_savings: dict[str, str] = {}
+    """Savings that do not fit this run, each with the cause. The plain path takes their place."""
 
 
 class Progress(Model):
@@ -66,12 +81,28 @@ class Progress(Model):
     """How much longer training will take at this rate."""
     activity: str | None = None
     """What the job is doing when it is not taking steps."""
+    gpu_utilization: Share | None = None
+    """The share of recent time in which the GPUs ran kernels, from 0 to 1."""
+    power_watts: Count | None = None
+    """What all the run's GPUs draw together."""
+    warning: str | None = None
+    """Says so when GPUs sit idle or one rank holds the others up."""
 
     def sentence(self) -> str:
         parts = [f"Step {self.step} of {self.total_steps}"]
         parts += [f"loss {self.loss:.4f}"] if self.loss is not None else []
         parts += [f"about {self.eta} left"] if self.eta else []
         return ", ".join(parts)
+
+
+class Usage(Model):
+    """How one training job has spent its time. Moments are in seconds since 1970."""
+
+    first_step_at: float
+    last_step_at: float
+    step_seconds: float
+    gpu_utilization: Share | None = None
+    power_watts: Count | None = None
 
 
 class Metrics(Model):

@@ -3,7 +3,11 @@
 import torch
 
 from slurmtune_trainer import models
-from slurmtune_trainer.train import fitting, objectives
+from slurmtune_trainer.planning import plan
+from slurmtune_trainer.planning.memory import CPU_MICRO_BATCH
+from slurmtune_trainer.train import fitting
+from slurmtune_trainer.train.passes import Passes
+from slurmtune_trainer.train.ranks import Ranks
 
 
 def holds_only_its_part():
@@ -19,16 +23,33 @@ def holds_only_its_part():
 
 
 def in_bf16():
-    models.precision = fitting.precision = lambda _: torch.bfloat16
+    """As a GPU would compute, but for its kernels."""
+    real = plan.savings_for
+    models.has_bf16 = lambda _: True
+    plan.savings_for = lambda misfits, _, **options: real(misfits, "fp32 gpu", **options)
+
+
+def meets_even_alone():
+    """NCCL allows one rank on a GPU, so with one GPU that is the only group there can be."""
+    real = Ranks.__init__
+
+    def meet(ranks, *arguments):
+        real(ranks, *arguments)
+        if ranks.count == 1:
+            ranks.meet()
+        assert torch.distributed.get_backend() == {"cuda": "nccl", "cpu": "gloo"}[ranks.device.type]
+
+    Ranks.__init__ = meet
 
 
 def short_of_memory():
     """A CPU cannot be made to raise a GPU's error."""
-    real = objectives.predict
+    real = Passes.over
 
-    def predict(model, sequences):
-        if not model.is_activation_checkpointing:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return real(model, sequences)
+    def over(passes, *arguments):
+        for found in real(passes, *arguments):
+            if passes.layout.token_budget >= CPU_MICRO_BATCH and not passes.layout.recompute:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            yield found
 
-    objectives.predict = predict
+    Passes.over = over

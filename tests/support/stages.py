@@ -74,13 +74,13 @@ class Stages:
     def losses(self):
         return load(Trained, self.workspace.training_file).losses
 
-    def train_on_ranks(self, ranks, terminate_last_rank_at=None, strategy="auto", before=None):
+    def train_on_ranks(self, ranks, terminate_last_rank_at=None, strategy="auto", before=None, emulated=True):
         """Each rank's way of ending."""
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(
-            ["slurmtune_trainer.train.loop", "transformers.models.llama.modeling_llama", "bitsandbytes"]
+            ["slurmtune_trainer.train.stage", "transformers.models.llama.modeling_llama", "bitsandbytes"]
         )
-        hardware = {"gpus": ranks, "strategy": strategy, "emulated": True}
+        hardware = {"gpus": ranks, "strategy": strategy, "emulated": emulated}
         order = self.new_job("train", ranks=ranks, gpus=ranks, hardware=hardware, hang_timeout_seconds=240)
         with reserve_port() as port, context.Pool(ranks) as pool:
             stops = [None] * (ranks - 1) + [terminate_last_rank_at]

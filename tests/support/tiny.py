@@ -87,14 +87,20 @@ def make_tokenizer(template="smollm2", eos="<|im_end|>"):
     return tokenizer
 
 
+def config_of(model_type, **changes):
+    from transformers import AutoConfig
+
+    sizes = SIZES | changes
+    return AutoConfig.for_model(model_type, **{"text_config": sizes, **_TOWER} if model_type == "gemma3" else sizes)
+
+
 def make_model(folder, seed=0, model_type="llama", template="smollm2", eos="<|im_end|>", **changes):
     """The default template is SmolLM2's, which drops tools in silence."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
 
     tokenizer = make_tokenizer(template, eos)
-    sizes = SIZES | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id} | changes
-    config = AutoConfig.for_model(model_type, **{"text_config": sizes, **_TOWER} if model_type == "gemma3" else sizes)
+    config = config_of(model_type, **{"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id} | changes)
     torch.manual_seed(seed)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -9,10 +9,13 @@ from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
+from slurmtune_api.order import Hardware
 from slurmtune_trainer.data.formats import to_example
 from slurmtune_trainer.data.store import Tokens
+from slurmtune_trainer.fast.engine import Engine
 from slurmtune_trainer.job import Job
 from slurmtune_trainer.planning.memory import Layout
+from slurmtune_trainer.planning.plan import savings_of
 from slurmtune_trainer.train.fitting import trainable_model
 from slurmtune_trainer.train.learner import Learner
 from slurmtune_trainer.train.objectives import NextToken, Preference
@@ -49,13 +52,15 @@ class Case:
         self.tokens = Tokens(Path(self.prepared.tokens_path))
         self.losses, self.gradients, self.weights = self._ask_trl(root, task)
 
-    def passes(self, token_budget=0):
+    def passes(self, token_budget=0, *, fast=True):
         layout, ranks = (
             Layout(False, token_budget, False),
             Ranks(Job(self.stages.order("train"), print), torch.device("cpu")),
         )
         model = trainable_model(self.prepared, layout, ranks, self.tokens.contents.stop_token_id)
-        return Passes(model, layout, ranks, lambda: None)
+        engine = Engine(model)
+        engine.adopt(savings_of(self.prepared, Hardware(gpus=0), layout).used if fast else [])
+        return Passes(engine, layout, ranks, lambda: None)
 
     def _ask_trl(self, root, task):
         """TRL renders, tokenises and masks the rows itself."""
@@ -71,7 +76,7 @@ class Case:
         examples = [vars(to_example(row)) for row in ROWS[task]]
         rows = Dataset.from_list([{key: value for key, value in row.items() if value} for row in examples])
         trainer = {"sft": SFTTrainer, "dpo": DPOTrainer}[task](
-            self.passes().model,
+            self.passes(fast=False).model,
             args=SFTConfig(assistant_only_loss=True, **settings) if task == "sft" else DPOConfig(beta=BETA, **settings),
             train_dataset=rows,
             processing_class=AutoTokenizer.from_pretrained(root / "model"),
@@ -88,7 +93,7 @@ def cases(tmp_path_factory):
 
 
 @pytest.mark.xdist_group("trl")
-@pytest.mark.parametrize("token_budget", [0, 200, 10**6], ids=["four micro-batches", "some", "one padded batch"])
+@pytest.mark.parametrize("token_budget", [0, 100, 10**6], ids=["four micro-batches", "some", "one"])
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("task", ROWS)
 def test_losses_gradients_and_weights_equal_trls(cases, task, method, token_budget):
@@ -98,7 +103,7 @@ def test_losses_gradients_and_weights_equal_trls(cases, task, method, token_budg
         job = Job(case.stages.new_job("train"), lambda _: None)
         objective = Preference(case.tokens, BETA, reference_margins(job, passes, case.tokens, rows, 4))
     pieces = objective.pieces(rows)
-    assert len({piece.padded_tokens for piece in pieces}) > 1
+    assert len({len(piece.chosen[0].tokens) for piece in pieces}) > 1
     learner = Learner(passes, objective, case.prepared.recipe, STEPS)
     for expected in case.gradients:
         learner.learn(pieces)

@@ -3,8 +3,10 @@ from dataclasses import replace
 import pytest
 
 from slurmtune_api.exits import Exit
+from slurmtune_operator.ports import Event
 from slurmtune_operator.run.decide import AskToStop, Cancel, Release, Shorten, needs_finalizer
 from slurmtune_operator.run.observe import is_ours
+from slurmtune_operator.run.summary import events
 from slurmtune_operator.slurm.protocol import AWAITING_RELEASE, NotYetError, OutageError, RejectedError, SlurmJob
 from support.scenario import FINGERPRINT, Scenario, succeeded, training
 
@@ -29,6 +31,19 @@ def test_a_run_goes_through_its_states():
     assert true_conditions(scenario) == {"Ready", "SlurmReachable"}
     assert not needs_finalizer(scenario.run, status)
     assert scenario.after(999).look().status == status
+
+
+def test_a_slow_run_says_so_in_its_message_and_in_one_event():
+    scenario = Scenario().finishes("train")
+    before, progress = (
+        scenario.status,
+        {"step": 3, "totalSteps": 9, "eta": "1m", "gpuUtilization": 0.2, "powerWatts": 90},
+    )
+    status = scenario.sees("RUNNING", 900, {"progress": progress | {"warning": "It idles."}}).status
+    assert status.message.endswith("on 1 GPU. It idles.")
+    assert (status.progress.gpu_utilization, status.progress.power_watts) == (0.2, 90)
+    assert Event("Warning", "SlowTraining", "It idles.") in events(before, status)
+    assert events(status, status) == []
 
 
 @pytest.mark.parametrize(

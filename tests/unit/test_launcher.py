@@ -55,7 +55,9 @@ def test_the_fullest_report_fits_a_comment_uncut():
 
     layers = ["q_proj", "k_proj", "v_proj", "o_proj", "gate", "experts.gate_up_proj", "experts.down_proj"]
     sizes = dict.fromkeys(["memoryPerGpuGiB", "checkpointGiB", "storageGiB", "estimatedGpuHours"], 1234.5)
-    why = "A whole copy needs 591.3 GiB, and a GPU has 140.0 GiB. Activations are recomputed to fit."
+    sizes["savings"] = ["packing", "lastLayer", "chunkedLoss", "fusedLora", "flashAttention"]
+    sizes["skippedSavings"] = {"sharedPrefix": "each row draws its own dropout", "compiledLayers": "it has experts"}
+    why = "A whole copy needs 591.3 GiB, and a GPU has 140.0 GiB. 75% of the layers are recomputed to fit."
     report = Report(
         next="done",
         fingerprint="0123456789abcdef",

@@ -99,6 +99,14 @@ def test_cost_adds_up_and_needs_a_price():
     assert unpriced.endswith("GPU hours train wrote this report 1970-01-01 00:00 30 min 2 1.00 In all 30 min 1.00")
 
 
+def test_a_training_job_shows_where_its_time_went():
+    usage = {"firstStepAt": 1030, "lastStepAt": 4596, "stepSeconds": 3530, "gpuUtilization": 0.97, "powerWatts": 5120}
+    page = render_report(
+        story(attempts=[Attempt(stage="train", started=1000, seconds=3600, gpus=8, report={"usage": usage})])
+    )
+    assert "98% of the time in steps, 30 s before the first, 4 s after the last, GPUs 97% busy at 5,120 W" in page
+
+
 def test_answers_are_grouped_and_bounded():
     many = [answers("x" * 50_000, *rights) for rights in [(False, True)] * 300 + [(True, False)] + [(True, True)] * 99]
     assert re.findall(r"(?:Fixed|Broken|Others) \d+(?: of \d+)?", words("answers", answers=many)) == [

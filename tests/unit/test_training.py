@@ -9,13 +9,13 @@ from transformers import AutoModelForCausalLM
 
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.errors import StageError, explain
-from slurmtune_trainer.files import Ownership, draft_of
+from slurmtune_trainer.files import Ownership, draft_of, remove
 from slurmtune_trainer.job import Job, Seat
 from slurmtune_trainer.launcher.allocation import reserve_port
 from slurmtune_trainer.records import Trained, load
-from slurmtune_trainer.train import objectives
 from slurmtune_trainer.train.passes import Passes
 from slurmtune_trainer.train.ranks import Ranks
+from slurmtune_trainer.train.snapshot import Snapshot
 from support.stages import Stages, terminate
 from support.tiny import assert_same_weights
 
@@ -82,8 +82,25 @@ def test_ranks_that_do_not_meet_give_up(stages, monkeypatch):
     assert raised.value.reason == "RendezvousFailed"
 
 
-def test_a_large_checkpoint_is_written_tensor_by_tensor(stages, unbroken, monkeypatch):
-    monkeypatch.setattr("slurmtune_trainer.train.checkpoints._MOST_BYTES_IN_ONE_FILE", 0)
+def test_training_goes_on_while_a_checkpoint_is_written_and_it_holds_its_own_step(stages, unbroken, monkeypatch):
+    real, slow_disk = Snapshot.write, threading.Event()
+    monkeypatch.setattr(Snapshot, "write", lambda snapshot: slow_disk.wait(60) and real(snapshot))
+
+    def still_writing():
+        assert saved_steps(stages) == []
+        slow_disk.set()
+        terminate()
+
+    with pytest.raises(StageError, match="Stopped at step 7"):
+        stages.run("train", at_step={7: still_writing}, checkpoint={"every": 4})
+    assert saved_steps(stages) == [4, 7]
+    remove(stages.workspace.scratch / "step-00000007")
+    assert_same_weights(stages.train(), unbroken, exactly=True)
+
+
+def test_a_large_checkpoint_goes_straight_to_the_disk_tensor_by_tensor(stages, unbroken, monkeypatch):
+    monkeypatch.setattr("slurmtune_trainer.train.snapshot._SHARE_OF_HOST_MEMORY", 0)
+    monkeypatch.setattr("slurmtune_trainer.train.snapshot._MOST_BYTES_IN_ONE_FILE", 0)
     stop_at(stages, 3)
     assert len(list(stages.workspace.scratch.glob("*/*.distcp"))) > 100
     assert_same_weights(stages.train(), unbroken, exactly=True)
@@ -129,24 +146,31 @@ def test_a_damaged_checkpoint_is_passed_over(stages, unbroken, caplog, damage, s
     assert said in caplog.text
 
 
-def test_a_full_disk_is_named_and_leaves_older_checkpoints_whole(stages, unbroken):
-    def fill_up():
-        """The next save writes to the device that is always full."""
-        job = (stages.root / "directory/owner").read_text()
-        (draft := draft_of(stages.workspace.scratch / "step-00000006", job)).mkdir()
-        (draft / "__0_0.distcp").symlink_to("/dev/full")
+def fill_up(stages, step):
+    """That step's save writes to the device that is always full."""
+    job = (stages.root / "directory/owner").read_text()
+    (draft := draft_of(stages.workspace.scratch / f"step-{step:08d}", job)).mkdir()
+    (draft / "__0_0.distcp").symlink_to("/dev/full")
 
+
+def test_a_last_checkpoint_that_finds_no_room_does_not_cost_the_result(stages, unbroken):
+    assert_same_weights(
+        stages.train(at_step={6: lambda: fill_up(stages, 7)}, checkpoint={"every": 7}), unbroken, exactly=True
+    )
+
+
+def test_a_full_disk_is_named_and_leaves_older_checkpoints_whole(stages, unbroken):
     with pytest.raises(StageError, match=r"needs 0\.\d MiB in .*/checkpoints, which is full") as raised:
-        stages.run("train", at_step={5: fill_up}, checkpoint=EVERY_OTHER_STEP | {"keep": 1})
-    assert (raised.value.code, saved_steps(stages)) == (Exit.DISK_FULL, [4])
+        stages.run("train", at_step={3: lambda: fill_up(stages, 4)}, checkpoint=EVERY_OTHER_STEP | {"keep": 1})
+    assert (raised.value.code, saved_steps(stages)) == (Exit.DISK_FULL, [2])
     assert_same_weights(stages.train(), unbroken, exactly=True)
 
 
 def test_a_job_that_was_replaced_publishes_nothing(stages):
     with pytest.raises(StageError, match="newer job") as raised:
         take_over = Ownership(stages.root / "directory", "successor").take
-        stages.run("train", at_step={3: take_over}, checkpoint=EVERY_OTHER_STEP)
-    assert (raised.value.code, saved_steps(stages)) == (Exit.SUPERSEDED, [2])
+        stages.run("train", at_step={2: take_over}, checkpoint=EVERY_OTHER_STEP)
+    assert (raised.value.code, saved_steps(stages)) == (Exit.SUPERSEDED, [])
 
 
 def test_a_deadline_stops_training_at_a_checkpoint(stages):
@@ -175,25 +199,20 @@ def test_a_gpu_job_that_finds_no_gpu_fails(stages, monkeypatch):
 
 def limit_memory(monkeypatch, fits):
     """A CPU cannot be made to raise a GPU's error. It comes after the forward pass, with gradients half summed."""
-    real, adopt = objectives.predict, Passes.adopt
+    real = Passes.over
 
-    def predict(model, sequences):
-        found = real(model, sequences)
-        if model.training and not fits(model, sequences):
-            found.losses.sum().backward()
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return found
+    def over(passes, *arguments):
+        for batch, found in real(passes, *arguments):
+            yield batch, found
+            if passes.model.training and not fits(passes.layout, batch):
+                raise torch.OutOfMemoryError("CUDA out of memory")
 
-    def start_as_on_a_gpu(passes, layout):
-        adopt(passes, layout if hasattr(passes, "layout") else layout._replace(token_budget=8192))
-
-    monkeypatch.setattr(objectives, "predict", predict)
-    monkeypatch.setattr(Passes, "adopt", start_as_on_a_gpu)
+    monkeypatch.setattr(Passes, "over", over)
 
 
 @pytest.mark.parametrize(
     "fits",
-    [lambda _, rows: len(rows) <= 2, lambda model, rows: len(rows) == 1 and model.is_activation_checkpointing],
+    [lambda _, rows: len(rows) <= 2, lambda layout, rows: len(rows) == 1 and layout.recompute == 1],
     ids=["smaller micro-batches", "recomputed activations"],
 )
 def test_running_out_of_gpu_memory_changes_nothing_but_the_split(tmp_path, model, alpaca, monkeypatch, fits):

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from slurmtune_api.recipe import Lora
-from slurmtune_trainer.models import towers
+from slurmtune_trainer.models import LanguageModel, towers
 
 log = logging.getLogger(__name__)
 _SAME_DIRECTION, _NEXT_TO_NOTHING = 0.999, 0.01
@@ -56,6 +56,14 @@ def freeze_towers(model: PreTrainedModel) -> PreTrainedModel:
     return model
 
 
+def without_dropout(model: LanguageModel) -> LanguageModel:
+    """For DPO: its reference had none, and noise would pass for a preference."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Dropout):
+            layer.p = 0
+    return model
+
+
 @torch.no_grad()
 def if_untrained(base: PreTrainedModel, token: int) -> int | None:
     """The token, if the head cannot tell it from another, as with the end-of-turn token of many base models.
@@ -89,5 +97,6 @@ def _gather_token_tables(base: PreTrainedModel, config: Any) -> None:
             owner.unshard()
 
     if sharded and config.trainable_token_indices:
+        base.requires_grad_(False)  # PEFT would freeze only the gathered copies
         gather()
         base.get_decoder().register_forward_pre_hook(gather)

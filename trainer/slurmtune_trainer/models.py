@@ -1,10 +1,12 @@
 """Devices, precision, and the base model, through Transformers."""
 
 import os
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from peft import PeftModel
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -22,7 +24,7 @@ from slurmtune_trainer.errors import InputError, StageError
 from slurmtune_trainer.job import Job
 
 LanguageModel = PreTrainedModel | PeftModel
-_FEWEST_PARAMETERS_FOR_THREADS = 10**7  # below this, waking a thread takes longer than the work that it gets
+TINY_PARAMETERS = 10**7  # below this, waking a thread takes longer than the work that it gets
 
 
 def choose_device(job: Job) -> torch.device:
@@ -39,17 +41,28 @@ def choose_device(job: Job) -> torch.device:
             "torch that fits the node's driver. On a test cluster, set gpus.emulated in the profile.",
         )
     torch.cuda.set_device(seat.local_rank)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length, and rows have all lengths
     return torch.device("cuda", seat.local_rank)
 
 
+@cache
+def has_bf16(device: torch.device) -> bool:
+    """In the hardware: emulated, it is many times slower than fp32."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def precision(device: torch.device) -> torch.dtype:
-    """bf16 only where the hardware has it: emulated, it is many times slower than fp32."""
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float32
+    return torch.bfloat16 if has_bf16(device) else torch.float32
 
 
 def autocast(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=precision(device) == torch.bfloat16)
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_bf16(device))
+
+
+def sent(values: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """From pinned memory, so that the host need not wait for the GPU to catch up."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def read_config(folder: str | Path, recipe: Recipe) -> PreTrainedConfig:
@@ -125,7 +138,7 @@ def load_base(folder: str | Path, recipe: Recipe, device: torch.device, **option
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             # On such CPUs, bitsandbytes repacks weights at the first inference into a form that cannot be trained on.
             vars(layer)["support_avx512bf16_for_cpu"] = False
-    if model.num_parameters() < _FEWEST_PARAMETERS_FOR_THREADS:
+    if model.num_parameters() < TINY_PARAMETERS:
         torch.set_num_threads(1)
     return model
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from slurmtune_api.base import Model
-from slurmtune_api.results import Metric, Metrics, Stage
+from slurmtune_api.results import Metric, Metrics, Stage, Usage
 from slurmtune_trainer.data.store import Sizes
 from slurmtune_trainer.fingerprint import stamp
 from slurmtune_trainer.planning.study import Study
@@ -95,6 +95,10 @@ class Scored(Model):
     """The tokens of the bundled prompts and of this model's answers, where chatLoss needs them."""
 
 
+class LastReport(Model):
+    usage: Usage | None = None
+
+
 class Attempt(Model):
     """jobs/<job name>.json: what a report needs of the ledger."""
 
@@ -107,6 +111,7 @@ class Attempt(Model):
     price_per_hour: float | None = None
     exit_code: int | None = None
     """One of slurmtune_api.exits.Exit, or None for a job that still runs or was killed."""
+    report: LastReport = LastReport()
 
 
 def load(kind: type[Stored], path: Path) -> Stored | None:

@@ -1,16 +1,19 @@
 """The three stages. Each imports its libraries only when it runs, since that takes seconds."""
 
+import os
+
 from slurmtune_trainer.job import Job
 
 
 def run_stage(job: Job) -> None:
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(job.workspace.cache / "kernels"))  # read as torch is imported
     match job.order.stage:
         case "prepare":
             from slurmtune_trainer.prepare import prepare
 
             prepare(job)
         case "train":
-            from slurmtune_trainer.train.loop import train
+            from slurmtune_trainer.train.stage import train
 
             train(job)
         case "evaluate":

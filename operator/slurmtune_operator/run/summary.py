@@ -71,7 +71,11 @@ def _of_job(run: FineTuneRun, status: RunStatus, job: JobRecord, situation: Situ
         return state, None, f"{progress.activity[0].upper()}{progress.activity[1:]}."
     if progress and progress.eta and job.stage == "train":
         gpus = " ".join(filter(None, [str(job.gpus), situation.gpu_type, "GPU" if job.gpus == 1 else "GPUs"]))
-        return state, None, f"{progress.sentence()}, on {gpus if job.gpus else 'CPUs'}."
+        return (
+            state,
+            None,
+            f"{progress.sentence()}, on {gpus if job.gpus else 'CPUs'}. {progress.warning or ''}".strip(),
+        )
     return state, None, f"The {job.stage} job {job.id} is running."
 
 
@@ -125,6 +129,8 @@ def events(before: RunStatus, after: RunStatus) -> list[Event]:
             found.append(Event("Normal", "Submitted", f"Submitted job {job.id}: {job.stage}, attempt {job.attempt}."))
         elif was.open and not job.open and job.outcome and job.outcome not in _HARMLESS_OUTCOMES:
             found.append(Event("Warning", job.outcome, f"The {job.stage} job {job.id} ended: {job.outcome}."))
+    if (warning := after.progress and after.progress.warning) and not (before.progress and before.progress.warning):
+        found.append(Event("Warning", "SlowTraining", warning))
     if (before.state, before.reason) != (after.state, after.reason):
         kind = "Warning" if after.state in ("Failed", "Pending") and after.reason != "WaitingForRun" else "Normal"
         found.append(Event(kind, after.reason or str(after.state), after.message or ""))

@@ -1,20 +1,16 @@
-"""Inference in batches of like length, which are halved when a GPU cannot hold them."""
+"""Inference in batches, which are halved when a GPU cannot hold them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
 
-from slurmtune_trainer.train.batches import longest_first, micro_batches
-
 Result = TypeVar("Result")
 
 
-def in_batches(
-    lengths: Sequence[int], token_budget: int, work: Callable[[list[int]], Result]
-) -> Iterator[tuple[list[int], Result]]:
+def in_batches(batches: Sequence[list[int]], work: Callable[[list[int]], Result]) -> Iterator[tuple[list[int], Result]]:
     """Each batch of indexes, with what `work` made of it."""
-    waiting = micro_batches(longest_first(lengths), lengths, token_budget)
+    waiting = list(batches)
     while waiting:
         batch = waiting.pop()
         try:

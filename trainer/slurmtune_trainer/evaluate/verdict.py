@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from contextlib import closing
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -14,7 +15,7 @@ from slurmtune_api.exits import Exit
 from slurmtune_trainer.adapters import load_adapter
 from slurmtune_trainer.data.store import Tokens
 from slurmtune_trainer.errors import StageError
-from slurmtune_trainer.evaluate.scoring import Examiner
+from slurmtune_trainer.evaluate.scoring import Examiner, scoring_engine
 from slurmtune_trainer.files import write_text
 from slurmtune_trainer.fingerprint import content_digest
 from slurmtune_trainer.job import Job
@@ -82,6 +83,10 @@ def _score(job: Job, prepared: Prepared, exam: Exam) -> None:
         _Loader(job, prepared),
     )
 
+    def score(candidate: _Candidate, base: Scored | None) -> Scored:
+        with closing(scoring_engine(loader.load(candidate))) as engine:
+            return examiner.score(engine, base)
+
     # Runs that start from the same weights share their base scores, and so does this run's next attempt.
     how = [recipe.tuning == "qlora", bool(continues), str(precision(loader.device)), version("transformers")]
     config = content_digest([before.model / "config.json"], workspace.cache)
@@ -90,10 +95,10 @@ def _score(job: Job, prepared: Prepared, exam: Exam) -> None:
         log.info("The base model's scores are in the cache")
     else:
         job.busy("scoring the base model")
-        base = examiner.score(loader.load(before), None)
+        base = score(before, None)
         write_text(shared, base.model_dump_json())
     job.busy("scoring the tuned model")
-    tuned = base if after == before else examiner.score(loader.load(after), base)
+    tuned = base if after == before else score(after, base)
     log.info("Base: %s\nTuned: %s", base.metrics.wire(), tuned.metrics.wire())
     workspace.store(workspace.scores_file(exam, "base"), base)
     workspace.store(workspace.scores_file(exam, "tuned"), tuned)

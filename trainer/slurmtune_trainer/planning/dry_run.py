@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 
 from slurmtune_api.recipe import Recipe
 from slurmtune_trainer import models
-from slurmtune_trainer.adapters import add_adapter, freeze_towers, lora_config
+from slurmtune_trainer.adapters import add_adapter, freeze_towers, lora_config, without_dropout
 from slurmtune_trainer.errors import InputError, first_line
+from slurmtune_trainer.fast.fit import misfits
 from slurmtune_trainer.models import LanguageModel, from_config, read_config
 from slurmtune_trainer.origin import ADAPTER_WEIGHTS, Origin
 from slurmtune_trainer.planning.study import Shape
@@ -36,6 +37,7 @@ def dry_run(origin: Origin, recipe: Recipe) -> Shape:
         trainable=sum(weight.numel() for weight in trained.values()),
         trained_layers=_kinds(model, list(trained)),
         unshardable=_unshardable(model, recipe),
+        misfits=misfits(without_dropout(model) if recipe.task == "dpo" else model, trains=recipe.task != "evaluate"),
     )
 
 
@@ -142,9 +144,10 @@ def _unshardable(model: LanguageModel, recipe: Recipe) -> str | None:
     if not recipe.can_shard:
         return "qlora" if recipe.tuning == "qlora" else "adamw8bit"
     if isinstance(model, PeftModel):
-        # These copy or rewrite base weights, of which a rank has only a part.
+        # These copy, train or rewrite base weights, of which a rank has only a part.
         config: Any = model.peft_config["default"]
-        if config.use_dora or config.modules_to_save or config.init_lora_weights not in (True, False, "gaussian"):
+        rewrites = config.init_lora_weights not in (True, False, "gaussian")
+        if config.use_dora or config.modules_to_save or config.bias != "none" or rewrites:
             return "this kind of adapter"
     base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
     names = {name for name, _ in base.named_modules()}

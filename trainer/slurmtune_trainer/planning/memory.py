@@ -7,7 +7,9 @@ from slurmtune_api.order import Hardware
 from slurmtune_api.units import GIB
 from slurmtune_trainer.planning.study import Study
 
-FULL_MICRO_BATCH = 8192
+FULL_MICRO_BATCH, CPU_MICRO_BATCH = 8192, 768
+RECOMPUTED_SHARES = (0.25, 0.5, 0.75, 1.0)
+LOGITS_AT_ONCE = 2**26
 _NF4_BYTES = 0.516
 _CUDA_BYTES = 1.5 * GIB  # the context, NCCL's buffers and cuBLAS's workspace
 _FRAGMENTATION = 1.05
@@ -16,8 +18,9 @@ _FRAGMENTATION = 1.05
 class Layout(NamedTuple):
     sharded: bool
     token_budget: int
-    """The most padded tokens in a micro-batch of several rows."""
-    recompute: bool
+    """The most tokens in a micro-batch of several rows."""
+    recompute: float
+    """The share of the layers that keep only their input for the backward pass."""
 
 
 def tensor_bytes(study: Study, layout: Layout, ranks: int, width: int) -> float:
@@ -33,8 +36,14 @@ def layouts(study: Study, hardware: Hardware) -> list[Layout]:
     """All that the run may use, the fastest first. Frozen weights gain nothing from sharding but room."""
     can_shard = hardware.gpus > 1 and not study.shape.unshardable
     shardings = {"auto": [False, True], "ddp": [False], "fsdp": [True]}[hardware.strategy] if can_shard else [False]
-    budgets = [(FULL_MICRO_BATCH, False), (FULL_MICRO_BATCH // 4, False), (FULL_MICRO_BATCH, True), (0, True)]
-    return [Layout(sharded, budget, recompute) for sharded in shardings for budget, recompute in budgets]
+    return [Layout(sharded, *step) for sharded in shardings for step in _ever_leaner(sharded)]
+
+
+def _ever_leaner(sharded: bool) -> list[tuple[int, float]]:
+    # With fewer tokens than this, a GPU waits for the host, or under FSDP for the next layer's weights.
+    least = 4096 if sharded else 2048
+    kept = [(budget, 0.0) for budget in (FULL_MICRO_BATCH, 6144, 4096, 3072, 2048) if budget >= least]
+    return [*kept, *((least, share) for share in RECOMPUTED_SHARES), (least // 2, 1.0), (0, 1.0)]
 
 
 def choose_layout(study: Study, hardware: Hardware) -> Layout | None:
@@ -50,7 +59,8 @@ def scoring_bytes(study: Study, hardware: Hardware) -> float:
     """The model, and the cache and logits of its longest row."""
     shape, sizes, width = study.shape, study.sizes, _width(hardware)
     cache = 2 * shape.layers * shape.keys * width * round(sizes.longest * 1.25)
-    working = sizes.longest * _layer_bytes_per_token(study, width) + sizes.longest_answer * shape.vocabulary * 10
+    logits = min(sizes.longest_answer * shape.vocabulary, LOGITS_AT_ONCE) * 10
+    working = sizes.longest * _layer_bytes_per_token(study, width) + logits
     adapter = 0 if study.recipe.tuning == "full" else 4 * shape.trainable
     return (_frozen_bytes(study, width) + adapter + cache + working) * _FRAGMENTATION
 
@@ -90,12 +100,13 @@ def _step_bytes(study: Study, layout: Layout, ranks: int, width: int) -> float:
     tokens = max(together * sizes.longest, min(layout.token_budget, share))
     layer = tokens * _layer_bytes_per_token(study, width)
     answers = max(together * sizes.longest_answer, tokens * sizes.summary.supervised_tokens / sizes.summary.tokens)
-    logits = answers * shape.vocabulary * 12  # the log-probabilities, and two gradients
+    logits = min(answers * shape.vocabulary, LOGITS_AT_ONCE) * 12  # the log-probabilities, and two gradients
 
     table, is_full = shape.vocabulary * shape.hidden, recipe.tuning == "full"
-    activations = shape.layers * layer + logits
-    if layout.recompute:  # only each layer's input stays, and the logits have gone before a layer is recomputed
-        activations = shape.layers * tokens * shape.hidden * (4 if is_full else width) + max(2 * layer, logits)
+    # Of a recomputed layer only the input stays, and by its turn the logits and the other layers have gone.
+    recomputed = math.ceil(layout.recompute * shape.layers)
+    inputs = recomputed * tokens * shape.hidden * (4 if is_full else width)
+    activations = inputs + max((shape.layers - recomputed) * layer + logits, 2 * layer if recomputed else 0)
     copies = 0.0
     if layout.sharded:  # the head, a layer and the next, gathered
         copies += (table + 2 * shape.largest_layer) * width

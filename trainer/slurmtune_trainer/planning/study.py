@@ -2,6 +2,7 @@
 
 from slurmtune_api.base import Model
 from slurmtune_api.recipe import Recipe
+from slurmtune_api.results import Saving
 from slurmtune_trainer.data.store import Sizes
 
 
@@ -29,6 +30,8 @@ class Shape(Model):
     """Only for a model that looks its positions up in a table, and so crashes past its end."""
     unshardable: str | None = None
     """What keeps the model from being sharded."""
+    misfits: dict[Saving, str] = {}
+    """The savings that its structure rules out."""
 
     @property
     def size_bytes(self) -> int:

@@ -28,6 +28,19 @@ class Charge:
         return self.attempt.gpus * self.attempt.seconds / 3600
 
     @property
+    def usage(self) -> str | None:
+        """How a training job spent its time."""
+        attempt, usage = self.attempt, self.attempt.report.usage
+        if not (usage and attempt.seconds):
+            return None
+        before, after = usage.first_step_at - attempt.started, attempt.started + attempt.seconds - usage.last_step_at
+        parts = [f"{min(usage.step_seconds / attempt.seconds, 1):.0%} of the time in steps"]
+        parts += [f"{_duration(max(before, 0))} before the first", f"{_duration(max(after, 0))} after the last"]
+        if usage.gpu_utilization is not None and usage.power_watts is not None:
+            parts.append(f"GPUs {usage.gpu_utilization:.0%} busy at {usage.power_watts:,} W")
+        return ", ".join(parts)
+
+    @property
     def cost(self) -> float | None:
         return None if self.attempt.price_per_hour is None else self.gpu_hours * self.attempt.price_per_hour
 

@@ -1,29 +1,28 @@
 """Checkpoints: written by all ranks, readable by any number, whole or absent, and checked before they are trusted."""
 
-import hashlib
 import logging
-import warnings
-from contextlib import nullcontext
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import ValidationError
 from torch.distributed import checkpoint
-from torch.distributed.checkpoint.filesystem import FileSystemWriter
 
 from slurmtune_api.base import Model
 from slurmtune_api.exits import Exit
-from slurmtune_api.units import GIB, format_size
+from slurmtune_api.units import format_size
 from slurmtune_trainer.errors import StageError, is_disk_full
 from slurmtune_trainer.files import PARTIAL, remove
 from slurmtune_trainer.records import Trained, load
 from slurmtune_trainer.train.ranks import Ranks
+from slurmtune_trainer.train.snapshot import Snapshot, sha256
 from slurmtune_trainer.workspace import Workspace
 
 log = logging.getLogger(__name__)
-warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 _MANIFEST = "manifest.json"
-_MOST_BYTES_IN_ONE_FILE = 2 * GIB  # torch keeps a copy of all of a file's tensors on the host until it is closed
 
 
 class Manifest(Model):
@@ -32,25 +31,68 @@ class Manifest(Model):
     sha256: dict[str, str]
 
 
+class _Save(NamedTuple):
+    history: Trained
+    written: Future[tuple[dict[str, str], float]]
+    """The checksums of this rank's files, and the seconds that the save took."""
+
+
 class Checkpoints:
-    """Every rank calls every method."""
+    """Every rank calls every method. Ranks talk only here, never from the thread that writes."""
 
     def __init__(self, workspace: Workspace, ranks: Ranks, keep: int, size_bytes: float) -> None:
         self._workspace, self._ranks, self._keep, self._size_bytes = workspace, ranks, keep, size_bytes
         self._folder = workspace.scratch
+        self._writer = ThreadPoolExecutor(1)
+        self._save: _Save | None = None
 
-    def save(self, state: dict[str, Any], history: Trained) -> None:
-        step, ranks = len(history.losses), self._ranks
-        draft = self._workspace.draft_of(self._path(step))
+    @property
+    def is_begun(self) -> bool:
+        return self._save is not None
+
+    @property
+    def is_writing(self) -> bool:
+        return self._save is not None and not self._save.written.done()
+
+    def begin(self, state: dict[str, Any], history: Trained) -> None:
+        """Training may go on once this returns."""
+        began, draft = time.monotonic(), self._draft(history)
+        with self._discarding_on_error(draft):
+            snapshot = Snapshot(state, draft, self._ranks.rank, self._size_bytes / self._ranks.count)
+        written = self._writer.submit(lambda: (snapshot.write(), time.monotonic() - began))
+        self._save = _Save(history.model_copy(deep=True), written)
+
+    def finish(self) -> tuple[int, float]:
+        """Wait for the files, and make them a checkpoint. Returns its step, and the seconds that it took."""
+        assert self._save
+        (history, written), self._save, ranks = self._save, None, self._ranks
+        step = len(history.losses)
+        with self._discarding_on_error(self._draft(history)):
+            if error := next(filter(None, ranks.gathered(written.exception())), None):
+                raise error
+            own, seconds = written.result()
+            digests = {name: digest for part in ranks.gathered(own) for name, digest in part.items()}
+            if ranks.is_first:
+                with self._workspace.publishing(self._path(step)) as draft:
+                    (draft / _MANIFEST).write_bytes(
+                        Manifest(history=history, sha256=digests).model_dump_json().encode()
+                    )
+        if ranks.is_first:
+            for old in self._steps()[: -self._keep]:
+                self._writer.submit(remove, self._path(old))
+        log.info("Saved step %d in %.1f s", step, seconds)
+        return step, seconds
+
+    def close(self) -> None:
+        """Wait until nothing is being written or removed."""
+        self._writer.shutdown()
+
+    @contextmanager
+    def _discarding_on_error(self, draft: Path) -> Iterator[None]:
         try:
-            with self._workspace.publishing(self._path(step)) if ranks.is_first else nullcontext():
-                _write(state, draft, in_one_file=self._size_bytes / ranks.count < _MOST_BYTES_IN_ONE_FILE)
-                own = [*draft.glob(f"__{ranks.rank}_*"), *([draft / ".metadata"] if ranks.is_first else [])]
-                digests = ranks.gathered({path.name: _sha256(path) for path in own})
-                if ranks.is_first:
-                    manifest = Manifest(history=history, sha256={k: v for part in digests for k, v in part.items()})
-                    (draft / _MANIFEST).write_bytes(manifest.model_dump_json().encode())
+            yield
         except Exception as error:
+            remove(draft)
             if not is_disk_full(error):
                 raise
             raise StageError(
@@ -58,10 +100,9 @@ class Checkpoints:
                 f"A checkpoint needs {format_size(self._size_bytes)} in {self._folder}, which is full. Earlier "
                 "checkpoints are intact. Free some space.",
             ) from error
-        if ranks.is_first:
-            for old in self._steps()[: -self._keep]:
-                remove(self._path(old))
-        log.info("Saved step %d", step)
+
+    def _draft(self, history: Trained) -> Path:
+        return self._workspace.draft_of(self._path(len(history.losses)))
 
     def newest_whole(self) -> int:
         """The step to resume from, or 0. What is partial or damaged is removed, to make room for its successor."""
@@ -92,7 +133,7 @@ class Checkpoints:
             if not (manifest := load(Manifest, folder / _MANIFEST)):
                 return False
             own = sorted(manifest.sha256)[self._ranks.rank :: self._ranks.count]
-            return all(_sha256(folder / name) == manifest.sha256[name] for name in own)
+            return all(sha256(folder / name) == manifest.sha256[name] for name in own)
         except (FileNotFoundError, ValidationError):
             return False
 
@@ -102,17 +143,3 @@ class Checkpoints:
 
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step:08d}"
-
-
-def _write(state: dict[str, Any], folder: Path, *, in_one_file: bool) -> None:
-    try:
-        writer = FileSystemWriter(folder, single_file_per_rank=in_one_file)
-        checkpoint.save(state, storage_writer=writer)  # type: ignore[attr-defined]
-    except checkpoint.CheckpointException as failed:  # type: ignore[attr-defined]
-        # It is no Exception, and only wraps that of the rank that failed.
-        raise next(iter(failed.failures.values()))[0] from None
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -7,16 +7,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from transformers.distributed.configuration_utils import DistributedConfig
 
 from slurmtune_api.exits import Exit
 from slurmtune_api.order import Hardware
-from slurmtune_trainer.adapters import add_adapter, freeze_towers, if_untrained, load_adapter, lora_config
+from slurmtune_trainer.adapters import (
+    add_adapter,
+    freeze_towers,
+    if_untrained,
+    load_adapter,
+    lora_config,
+    without_dropout,
+)
 from slurmtune_trainer.errors import StageError
 from slurmtune_trainer.files import write_text
 from slurmtune_trainer.job import Job
 from slurmtune_trainer.models import LanguageModel, load_base, precision
-from slurmtune_trainer.planning.memory import Layout, choose_layout, layouts
+from slurmtune_trainer.planning.memory import CPU_MICRO_BATCH, Layout, choose_layout, layouts
 from slurmtune_trainer.records import Prepared
 from slurmtune_trainer.train.passes import Passes
 from slurmtune_trainer.train.ranks import Ranks
@@ -58,11 +66,16 @@ def trainable_model(prepared: Prepared, layout: Layout, ranks: Ranks, stop_token
         model = load_adapter(base, start.adapter, trainable=True)
     else:
         model = add_adapter(base, lora_config(base, recipe.lora, if_untrained(base, stop_token)), recipe.training.seed)
-    if recipe.task == "dpo":  # the reference had none, and noise would pass for a preference
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.Dropout):
-                layer.p = 0
-    return model
+    for weight in model.parameters():
+        if weight.requires_grad and not isinstance(weight, DTensor):
+            weight.data = weight.data.float()  # small updates vanish in bf16
+    return without_dropout(model) if recipe.task == "dpo" else model
+
+
+def for_cpus(layout: Layout, prepared: Prepared) -> Layout:
+    """Few tokens already fill a CPU. One row at a time also makes dropout the same on any number of ranks."""
+    budget = 0 if "sharedPrefix" in prepared.shape.misfits or "packing" in prepared.shape.misfits else CPU_MICRO_BATCH
+    return layout._replace(token_budget=min(layout.token_budget, budget))
 
 
 @contextmanager

@@ -21,7 +21,7 @@ class Learner:
     def __init__(self, passes: Passes, objective: Objective, recipe: Recipe, total_steps: int) -> None:
         self.history = Trained()
         self.learning_rate = self.gradient_norm = 0.0
-        self._passes, self._objective, self._recipe = passes, objective, recipe
+        self.passes, self.objective, self._recipe = passes, objective, recipe
         model = passes.model.train()
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._shards = [weight for weight in self._weights.values() if isinstance(weight, DTensor)]
@@ -32,7 +32,6 @@ class Learner:
         sizes = [weight.numel() for weight in whole]
         self._sums = torch.zeros(sum(sizes) + 1, device=model.device)
         for weight, gradient in zip(whole, self._sums.split([*sizes, 1]), strict=False):
-            weight.data = weight.data.float()  # small updates vanish in bf16
             weight.grad = gradient.view_as(weight)
 
         self._optimizer = _optimizer(list(self._weights.values()), recipe)
@@ -57,14 +56,14 @@ class Learner:
 
     def compute_gradients(self, pieces: list[Piece]) -> float:
         """Leave the gradient of the step's mean loss on every rank, and return that loss."""
-        passes, divisor = self._passes, self._objective.divisor(pieces)
+        passes, divisor = self.passes, self.objective.divisor(pieces)
         scale = passes.ranks.count if self._shards else 1  # FSDP averages over ranks, where a sum is wanted
 
         def accumulate() -> None:
             self._sums.zero_()
             for shard in self._shards:
                 shard.grad = None
-            for _, losses in passes.over(pieces, self._objective.losses, hash((self._recipe.training.seed, self.step))):
+            for _, losses in passes.over(pieces, self.objective.losses, hash((self._recipe.training.seed, self.step))):
                 loss = losses.sum() / divisor
                 (loss * scale).backward()
                 self._sums[-1] += loss.detach()
@@ -76,8 +75,8 @@ class Learner:
 
     def watch(self, pieces: list[Piece]) -> None:
         """Record the loss on held-out pieces."""
-        losses = self._passes.measured(pieces, self._objective.losses)
-        self.history.holdout_losses[self.step] = losses.sum().item() / self._objective.divisor(pieces)
+        losses = self.passes.measured(pieces, self.objective.losses)
+        self.history.holdout_losses[self.step] = losses.sum().item() / self.objective.divisor(pieces)
 
     def _fill_missing_gradients(self) -> None:
         """So that every weight has an optimiser state, sharded or not."""

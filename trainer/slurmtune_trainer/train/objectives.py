@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy
 import torch
 from torch.nn.functional import logsigmoid
 
 from slurmtune_trainer.data.store import Sequence, Tokens
-from slurmtune_trainer.models import LanguageModel
-from slurmtune_trainer.train.loss import predict
+from slurmtune_trainer.fast.engine import Predict
+from slurmtune_trainer.models import sent
 
 
 @dataclass(frozen=True)
@@ -24,15 +25,11 @@ class Piece:
     def sequences(self) -> list[Sequence]:
         return self.chosen + self.rejected
 
-    @property
-    def padded_tokens(self) -> int:
-        return len(self.sequences) * max(len(sequence.tokens) for sequence in self.sequences)
-
 
 class Objective(Protocol):
     def pieces(self, rows: Iterable[int]) -> list[Piece]: ...
 
-    def losses(self, model: LanguageModel, pieces: list[Piece]) -> torch.Tensor:
+    def losses(self, predict: Predict, pieces: list[Piece]) -> torch.Tensor:
         """One for each piece."""
 
     def divisor(self, pieces: list[Piece]) -> int:
@@ -48,8 +45,8 @@ class NextToken:
     def pieces(self, rows: Iterable[int]) -> list[Piece]:
         return [Piece([sequence]) for row in rows for sequence in self.tokens.row(row).sequences]
 
-    def losses(self, model: LanguageModel, pieces: list[Piece]) -> torch.Tensor:
-        return predict(model, [piece.chosen[0] for piece in pieces]).losses
+    def losses(self, predict: Predict, pieces: list[Piece]) -> torch.Tensor:
+        return predict([piece.chosen[0] for piece in pieces]).losses
 
     def divisor(self, pieces: list[Piece]) -> int:
         return sum(sum(piece.chosen[0].trained) for piece in pieces)
@@ -66,9 +63,10 @@ class Preference:
     def pieces(self, rows: Iterable[int]) -> list[Piece]:
         return [pair_of(self.tokens, row, self.reference_margins[row]) for row in rows]
 
-    def losses(self, model: LanguageModel, pieces: list[Piece]) -> torch.Tensor:
-        own = margins(model, pieces)
-        return -logsigmoid(self.beta * (own - own.new_tensor([piece.reference_margin for piece in pieces])))
+    def losses(self, predict: Predict, pieces: list[Piece]) -> torch.Tensor:
+        own = margins(predict, pieces)
+        reference = sent(numpy.array([piece.reference_margin for piece in pieces], numpy.float32), own.device)
+        return -logsigmoid(self.beta * (own - reference))
 
     def divisor(self, pieces: list[Piece]) -> int:
         return len(pieces)
@@ -79,9 +77,9 @@ def pair_of(tokens: Tokens, index: int, reference_margin: float = 0) -> Piece:
     return Piece(row.sequences, row.rejected, reference_margin)
 
 
-def margins(model: LanguageModel, pieces: list[Piece]) -> torch.Tensor:
+def margins(predict: Predict, pieces: list[Piece]) -> torch.Tensor:
     """For each pair, the log-probability of its chosen answer less that of its rejected one."""
-    losses = predict(model, [sequence for piece in pieces for sequence in piece.sequences]).losses
+    losses = predict([sequence for piece in pieces for sequence in piece.sequences]).losses
     answers = losses.split([len(answer) for piece in pieces for answer in (piece.chosen, piece.rejected)])
     sums = torch.stack([answer.sum() for answer in answers])
     return sums[1::2] - sums[::2]

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 
-from slurmtune_api.results import Progress
+from slurmtune_api.results import Progress, Usage
 from slurmtune_api.units import format_duration, seconds
 from slurmtune_trainer.records import Trained
 
@@ -18,13 +18,20 @@ class Pace:
         self._save_seconds = checkpoint_bytes / _SLOW_DISK_BYTES_PER_SECOND  # until a save has been timed
         self._recent: deque[tuple[float, int]] = deque(maxlen=20)
         self._mark = self._saved_at = time.monotonic()
+        self.usage = Usage(first_step_at=round(time.time(), 1), last_step_at=0, step_seconds=0)
 
     def stepped(self, tokens: int) -> None:
-        self._recent.append((self._lap(), tokens))
+        self._recent.append((duration := self._lap(), tokens))
+        self.usage.last_step_at = round(time.time(), 1)
+        self.usage.step_seconds = round(self.usage.step_seconds + duration, 3)
 
-    def saved(self) -> None:
-        self._save_seconds = self._lap()
+    def began_saving(self) -> None:
+        self._lap()
         self._saved_at = self._mark
+
+    def saved(self, duration: float) -> None:
+        self._lap()
+        self._save_seconds = duration
 
     def paused(self) -> None:
         """The time since the last step went into something else."""
@@ -39,9 +46,9 @@ class Pace:
             return step % self._every == 0
         return time.monotonic() - self._saved_at >= seconds(self._every)
 
-    def out_of_time(self, step: int) -> bool:
+    def out_of_time(self, step: int, *, saving: bool) -> bool:
         """Whether one more step and its save might not end before the deadline."""
-        saves = 2 if self.save_is_due(step) else 1
+        saves = 1 + saving + self.save_is_due(step)
         needed = max(duration for duration, _ in self._recent) + saves * self._save_seconds
         return time.time() + 1.25 * needed + _MARGIN_SECONDS > self._deadline
 

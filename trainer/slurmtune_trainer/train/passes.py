@@ -3,56 +3,66 @@
 import gc
 import logging
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch.distributed.fsdp import FSDPModule
 
 from slurmtune_trainer.data.store import Sequence
-from slurmtune_trainer.models import LanguageModel
-from slurmtune_trainer.planning.memory import Layout
-from slurmtune_trainer.train.batches import micro_batches, shares
-from slurmtune_trainer.train.loss import predict
+from slurmtune_trainer.fast.engine import Engine, Predict, ask_of
+from slurmtune_trainer.planning.memory import RECOMPUTED_SHARES, Layout
+from slurmtune_trainer.train.batches import shares
 from slurmtune_trainer.train.objectives import Piece
 from slurmtune_trainer.train.ranks import Ranks
 
 log = logging.getLogger(__name__)
-Measure = Callable[[LanguageModel, list[Piece]], torch.Tensor]
+Measure = Callable[[Predict, list[Piece]], torch.Tensor]
 _FILLER = [Sequence([0, 0, 0], [False, True, True])]
 
 
 class Passes:
-    def __init__(self, model: LanguageModel, layout: Layout, ranks: Ranks, beat: Callable[[], None]) -> None:
-        self.model, self.ranks, self._beat = model, ranks, beat
+    def __init__(self, engine: Engine, layout: Layout, ranks: Ranks, beat: Callable[[], None]) -> None:
+        self.engine, self.model, self.ranks, self._beat = engine, engine.model, ranks, beat
+        self.tokens_computed = 0
+        """By this rank, in all its passes."""
         self._largest_divisible = 0
         self.adopt(layout)
 
     def adopt(self, layout: Layout) -> None:
         self.layout = layout
-        if layout.recompute and not self.model.is_activation_checkpointing:
-            self.model.activation_checkpointing_enable({"use_reentrant": False})
+        self.engine.adopt(self.engine.savings, layout.recompute)
 
     def leaner(self) -> Layout | None:
         """What to try after the last pass ran out of memory."""
         if self._largest_divisible:
-            return self.layout._replace(token_budget=self._largest_divisible // 2)
-        return None if self.layout.recompute else self.layout._replace(recompute=True)
+            return self.layout._replace(token_budget=min(self._largest_divisible, self.layout.token_budget) // 2)
+        steps = RECOMPUTED_SHARES[-1:] if self.layout.sharded else RECOMPUTED_SHARES  # there each try is a new job
+        return next((self.layout._replace(recompute=share) for share in steps if share > self.layout.recompute), None)
 
     def over(self, pieces: list[Piece], measure: Measure, seed: int = 0) -> Iterator[tuple[list[int], torch.Tensor]]:
-        """Each micro-batch's indexes, and what was measured of those pieces."""
-        lengths = [piece.padded_tokens for piece in pieces]
-        everyone = [
-            micro_batches(share, lengths, self.layout.token_budget) for share in shares(lengths, self.ranks.count)
-        ]
+        """Each micro-batch's indexes, and what was measured of those pieces. Gradients are whole only at the end."""
+        engine, sharded = self.engine, self.layout.sharded
+        groups = [list(map(ask_of, piece.sequences)) for piece in pieces]
+        loads = engine.loads(groups)
+        everyone = shares(loads, self.ranks.count)
+        # FSDP gathers a layer for its backward pass only through the layer's output, which a stem's pass skips.
+        schedule = partial(engine.schedule, budget=self.layout.token_budget, may_have_stem=not sharded)
         own = everyone[self.ranks.rank]
-        self._largest_divisible = max((len(batch) * lengths[batch[0]] for batch in own if len(batch) > 1), default=0)
-        for batch in own:
+        stem_tokens, batches, self._largest_divisible = schedule([groups[index] for index in own])
+        self.tokens_computed += sum(loads[index] for index in own)
+
+        engine.refresh()
+        stem = engine.stem(stem_tokens)
+        for batch in ([own[place] for place in places] for places in batches):
             self._beat()
             torch.manual_seed(hash((seed, batch[0])))  # dropout then needs no saved state
-            yield batch, measure(self.model, [pieces[index] for index in batch])
-        if self.layout.sharded:
+            yield batch, measure(partial(engine.predict, stem=stem), [pieces[index] for index in batch])
+        stem.backward()
+        if sharded:
             # The others need this rank's shards for each of their passes. This one adds nothing to any sum.
-            for _ in range(max(map(len, everyone)) - len(own)):
-                yield [], predict(self.model, _FILLER).losses[:0]
+            most = max(len(schedule([groups[index] for index in share]).batches) for share in everyone)
+            for _ in range(most - len(batches)):
+                yield [], engine.predict(_FILLER).losses[:0]
 
     def retrying(self, work: Callable[[], None]) -> None:
         """With whole copies no other rank is involved, so this one can try again, and the job keeps its GPUs."""

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from datetime import timedelta
 from typing import TypeVar
 
@@ -22,10 +23,13 @@ class Ranks:
         self.device = device
         self.rank, self.count = job.seat.rank, job.seat.ranks
         self.is_first = self.rank == 0
+        self.waited_seconds = 0.0
+        """Spent in sums over ranks, most of which is waiting for the slowest."""
+        self._have_met = False
         if self.count > 1:
-            self._meet()
+            self.meet()
 
-    def _meet(self) -> None:
+    def meet(self) -> None:
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         loopback_only = self._job.seat.nodes == 1 or os.getenv("GLOO_SOCKET_IFNAME") == "lo"
         listener = socket.create_server(("127.0.0.1", port)).detach() if self.is_first and loopback_only else None
@@ -55,21 +59,28 @@ class Ranks:
             # The launcher's watchdog comes first, since it knows which rank hangs.
             timeout=timedelta(seconds=2 * hang_seconds),
         )
+        self._have_met = True
         present = self.total(1)
         assert present == self._job.order.ranks, f"{present} of {self._job.order.ranks} ranks answered"
 
     def sum_in_place(self, tensor: torch.Tensor) -> None:
-        if self.count > 1:
+        if self._have_met:
+            began = self._settled()
             self._job.beat(waiting=True)
             distributed.all_reduce(tensor)
-            if tensor.is_cuda:
-                torch.cuda.synchronize()  # NCCL returns before it is done
+            self.waited_seconds += self._settled() - began
             self._job.beat()
+
+    def _settled(self) -> float:
+        """The time at which the GPU has done all that was queued."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.monotonic()
 
     def gathered(self, value: Value) -> list[Value]:
         """Each rank's value, in the order of the ranks."""
         values = [value] * self.count
-        if self.count > 1:
+        if self._have_met:
             self._job.beat(waiting=True)
             distributed.all_gather_object(values, value)
             self._job.beat()

@@ -1,0 +1,92 @@
+"""Answers to 200 prompts by a base model and by its adapter: slurmtune's decoding beside batched `generate`."""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from transformers import GenerationConfig
+
+import workloads
+from slurmtune_trainer.adapters import load_adapter
+from slurmtune_trainer.data.store import Tokens
+from slurmtune_trainer.evaluate.generate import generate
+from slurmtune_trainer.evaluate.scoring import scoring_engine
+from slurmtune_trainer.models import load_base
+from support.stages import Stages
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def plain(model, tokenizer, prompts, stop, limit, batch):
+    """Left-padded batches, as a script would do it. Sorted by length, which most scripts do not."""
+    end, answers = tokenizer.convert_tokens_to_ids(stop), {}
+    settings = GenerationConfig(do_sample=False, max_new_tokens=limit, eos_token_id=end, pad_token_id=end)
+    order = sorted(prompts, key=len)
+    for first in range(0, len(order), batch):
+        own = order[first : first + batch]
+        inputs = tokenizer(own, add_special_tokens=False, padding=True, padding_side="left", return_tensors="pt")
+        written = model.generate(**inputs.to(DEVICE), generation_config=settings)[:, inputs.input_ids.shape[1] :]
+        for prompt, tokens in zip(own, written.tolist(), strict=True):
+            answers[prompt] = tokens[: tokens.index(end) + 1] if end in tokens else tokens
+    return [answers[prompt] for prompt in prompts]
+
+
+def ours(model, tokenizer, prompts, stop, limit):
+    """With the check of the savings at start-up."""
+    engine = scoring_engine(model)
+    with torch.inference_mode():
+        answers = [written.answer for written in generate(engine, tokenizer, prompts, stop, limit, lambda: None)]
+    engine.close()
+    return answers
+
+
+def timed(work, *arguments):
+    began = time.perf_counter()
+    return work(*arguments), time.perf_counter() - began
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--rows",
+        type=Path,
+        default=workloads.XLAM.with_name("xlam_function_calling_first_rows.jsonl"),
+        help="any file that slurmtune reads",
+    )
+    parser.add_argument("--prompts", type=int, default=200)
+    parser.add_argument("--tokens", type=int, default=96, help="the most in an answer")
+    parser.add_argument("--batch", type=int, default=32, help="of plain generate")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        order = {"hardware": {"gpus": int(DEVICE.type == "cuda")}, "gpus": int(DEVICE.type == "cuda")}
+        training = {"maxSteps": 8, "batchSize": 4, "learningRate": 1e-3}
+        stages = Stages(
+            Path(folder),
+            workloads.SMOLLM2,
+            arguments.rows,
+            order | {"cpus_per_rank": None},
+            training=training,
+            data={"holdoutRows": 0},
+        )
+        adapter, prepared = stages.train(), stages.workspace.pinned()
+        tokens = Tokens(Path(prepared.tokens_path))
+        questions = [tokens.row(int(row)).question for row in tokens.train_rows[: arguments.prompts]]
+        tokenizer, prompts = tokens.tokenizer(False), [question.prompt for question in questions]
+        limit = arguments.tokens
+        task, totals = (tokenizer, prompts, tokens.contents.stop_token, limit), [0, 0]
+        length = sum(len(tokenizer.encode(prompt)) for prompt in prompts)
+        print(f"{len(prompts)} prompts of {length:,} tokens in all, and answers of up to {limit}")
+        model = load_base(prepared.start.model, prepared.recipe, DEVICE)
+        for side in ("base", "tuned"):
+            model = load_adapter(model, adapter) if side == "tuned" else model
+            (mine, fast), (theirs, slow) = timed(ours, model, *task), timed(plain, model, *task, arguments.batch)
+            same, totals = sum(map(list.__eq__, mine, theirs)), [totals[0] + fast, totals[1] + slow]
+            print(f"{side:6} slurmtune {fast:5.0f} s, generate {slow:5.0f} s, ratio {slow / fast:.2f},", end=" ")
+            print(f"{sum(map(len, mine)):,} tokens, {same} answers the same", flush=True)
+        print(f"Both: ratio {totals[1] / totals[0]:.2f}")
+
+
+if __name__ == "__main__":
+    main()

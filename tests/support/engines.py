@@ -1,0 +1,96 @@
+"""Tiny models in memory, and one step of them on rows that have something of everything."""
+
+import random
+from contextlib import closing
+from itertools import pairwise
+from types import SimpleNamespace
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AutoModelForCausalLM
+
+from slurmtune_api.recipe import Lora
+from slurmtune_trainer.adapters import add_adapter, freeze_towers, lora_config
+from slurmtune_trainer.data.store import Sequence
+from slurmtune_trainer.fast.engine import Engine
+from slurmtune_trainer.planning.memory import Layout
+from slurmtune_trainer.train.objectives import NextToken, Piece
+from slurmtune_trainer.train.passes import Passes
+from support.tiny import config_of
+
+# Windows are shorter than the rows, and caps lower than the logits.
+_WINDOW = {"sliding_window": 12}
+FAMILIES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {"tie_word_embeddings": True},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mistral": _WINDOW,
+    "gemma2": _WINDOW | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+    "gemma3": _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": _WINDOW,
+    "gpt_oss": _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "granite": {"logits_scaling": 4.0},
+}
+VOCABULARY = 200
+
+
+def tiny_model(family, *, adapter=True, device="cpu", dtype=torch.float32, **changes):
+    """Its adapter is no longer zero, as after some steps."""
+    torch.manual_seed(0)
+    config = config_of(family, **{"vocab_size": VOCABULARY, "eos_token_id": 1} | FAMILIES[family] | changes)
+    base = AutoModelForCausalLM.from_config(config, dtype=dtype if adapter else torch.float32).to(device)
+    if not adapter:
+        return freeze_towers(base).train()
+    model = add_adapter(base, lora_config(base, Lora(rank=4, alpha=6)), seed=0)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.05)
+    return model.train()
+
+
+def rows():
+    draw = random.Random(0)
+    stem, branch, *ends = (draw.choices(range(VOCABULARY), k=count) for count in (20, 12, 9, 8, 27, 7, 6))
+    tokens = [stem + ends[2], stem + branch + ends[0], stem + ends[3], stem + branch + ends[1], stem + ends[4]]
+    answers = [[*range(25, 31), *range(40, 47)], range(35, 41), range(22, 27), range(33, 40), range(21, 26)]
+    return [Sequence(row, [n in own for n in range(len(row))]) for row, own in zip(tokens, answers, strict=True)]
+
+
+def one_step(model, savings, budget=10**6, recompute=0):
+    """Each row's loss, and the gradients of a sum in which each has a weight of its own, as in DPO."""
+    pieces, ranks = [Piece([row]) for row in rows()], SimpleNamespace(rank=0, count=1)
+    losses = {}
+    model.zero_grad()
+    with closing(Engine(model)) as engine:
+        engine.chunk_rows = 4
+        engine.adopt(savings)
+        passes = Passes(engine, Layout(False, budget, recompute), ranks, lambda: None)
+        for batch, found in passes.over(pieces, NextToken(None).losses):
+            sum((index - 1.5) / 20 * loss for index, loss in zip(batch, found, strict=True)).backward()
+            losses.update(zip(batch, found.detach(), strict=True))
+    gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
+    return torch.stack([losses[index] for index in sorted(losses)]), gradients
+
+
+def assert_same_step(found, plain, case="", tolerance=1e-4):
+    """Each gradient within that share of its size, or of the usual size where it is next to nothing."""
+    torch.testing.assert_close(found[0], plain[0], rtol=tolerance / 4, atol=0, msg=lambda text: f"{case}: {text}")
+    usual = torch.stack([gradient.norm() for gradient in plain[1].values()]).median()
+    assert usual > 0
+    for name, gradient in plain[1].items():
+        assert (found[1][name] - gradient).norm() <= tolerance * max(gradient.norm(), usual), f"{case}: {name}"
+
+
+def varlen_on_a_cpu(
+    query, key, value, query_starts, key_starts, longest_query, longest_key, *, scale, window_size, **_
+):
+    """What flash attention documents: a row's last query and last key are aligned, and a window counts back."""
+    found = []
+    for queries, keys in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
+        q, k, v = (part.transpose(0, 1) for part in (query[slice(*queries)], key[slice(*keys)], value[slice(*keys)]))
+        assert q.shape[1] <= longest_query and k.shape[1] <= longest_key
+        mask, offset = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool), k.shape[1] - q.shape[1]
+        mask = mask.tril(offset + window_size[1]).triu(offset - window_size[0] if window_size[0] >= 0 else -(10**6))
+        found.append(scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(0, 1))
+    return torch.cat(found)
