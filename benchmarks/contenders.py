@@ -43,11 +43,12 @@ def trl_defaults(order):
 
 
 def trl_tuned(order):
-    """No recomputation, and as little padding as this machine's packages allow."""
+    """No recomputation, and as little padding as this machine's packages allow. TRL_SETTINGS adds JSON."""
     settings = {"gradient_checkpointing": False, "per_device_train_batch_size": 4 if order.cuda else 1}
     if order.cuda and find_spec("flash_attn"):
         settings |= {"padding_free": True, "max_length": None, "per_device_train_batch_size": 8}
-    return settings | {"use_liger_kernel": order.cuda and bool(find_spec("liger_kernel"))}
+    settings["use_liger_kernel"] = order.cuda and bool(find_spec("liger_kernel"))
+    return settings | json.loads(os.getenv("TRL_SETTINGS", "{}"))
 
 
 def trl(order, stepped, settings):

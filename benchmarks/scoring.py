@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -33,9 +34,10 @@ def plain(model, tokenizer, prompts, stop, limit, batch):
     return [answers[prompt] for prompt in prompts]
 
 
-def ours(model, tokenizer, prompts, stop, limit):
+def ours(model, tokenizer, prompts, stop, limit, without=None):
     """With the check of the savings at start-up."""
     engine = scoring_engine(model)
+    engine.adopt([saving for saving in engine.savings if saving != without])
     with torch.inference_mode():
         answers = [written.answer for written in generate(engine, tokenizer, prompts, stop, limit, lambda: None)]
     engine.close()
@@ -57,7 +59,7 @@ def main():
     )
     parser.add_argument("--prompts", type=int, default=200)
     parser.add_argument("--tokens", type=int, default=96, help="the most in an answer")
-    parser.add_argument("--batch", type=int, default=32, help="of plain generate")
+    parser.add_argument("--batch", type=int, default=200 if DEVICE.type == "cuda" else 32, help="of plain generate")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         order = {"hardware": {"gpus": int(DEVICE.type == "cuda")}, "gpus": int(DEVICE.type == "cuda")}
@@ -75,17 +77,23 @@ def main():
         questions = [tokens.row(int(row)).question for row in tokens.train_rows[: arguments.prompts]]
         tokenizer, prompts = tokens.tokenizer(False), [question.prompt for question in questions]
         limit = arguments.tokens
-        task, totals = (tokenizer, prompts, tokens.contents.stop_token, limit), [0, 0]
+        task, totals = (tokenizer, prompts, tokens.contents.stop_token, limit), Counter()
         length = sum(len(tokenizer.encode(prompt)) for prompt in prompts)
         print(f"{len(prompts)} prompts of {length:,} tokens in all, and answers of up to {limit}")
         model = load_base(prepared.start.model, prepared.recipe, DEVICE)
         for side in ("base", "tuned"):
             model = load_adapter(model, adapter) if side == "tuned" else model
-            (mine, fast), (theirs, slow) = timed(ours, model, *task), timed(plain, model, *task, arguments.batch)
-            same, totals = sum(map(list.__eq__, mine, theirs)), [totals[0] + fast, totals[1] + slow]
-            print(f"{side:6} slurmtune {fast:5.0f} s, generate {slow:5.0f} s, ratio {slow / fast:.2f},", end=" ")
-            print(f"{sum(map(len, mine)):,} tokens, {same} answers the same", flush=True)
-        print(f"Both: ratio {totals[1] / totals[0]:.2f}")
+            found = {"slurmtune": timed(ours, model, *task)}
+            if DEVICE.type == "cpu":
+                found["without oneDNN"] = timed(ours, model, *task, "oneDnn")
+            merged = model.merge_and_unload() if side == "tuned" else model  # as a careful script would
+            found["generate"] = timed(plain, merged, *task, arguments.batch)
+            for name, (answers, seconds) in found.items():
+                totals[name] += seconds
+                same, length = sum(map(list.__eq__, answers, found["generate"][0])), sum(map(len, answers))
+                print(f"{side:6} {name:15} {seconds:5.0f} s, {length:,} tokens, {same} answers as generate's", flush=True)
+        for name, seconds in totals.items():
+            print(f"both   {name:15} {seconds:5.0f} s, ratio {totals['generate'] / seconds:.2f}")
 
 
 if __name__ == "__main__":

@@ -76,6 +76,7 @@ def compare(work, folder, rounds, seconds):
         if time.time() + (time.time() - began) / (1 if seed else 3) > deadline:
             break
     show(work, turns, prepared.shape.active)
+    print(f"Tuned TRL is {contenders.trl_tuned(stages.order('train'))}", flush=True)
 
 
 def ratio(ours, theirs):

@@ -29,6 +29,18 @@ def in_bf16():
     plan.savings_for = lambda misfits, _, **options: real(misfits, "fp32 gpu", **options)
 
 
+def wants_a_kernel_that_it_lacks():
+    real = plan.savings_for
+    plan.savings_for = lambda misfits, _, **options: real(misfits, "bf16 gpu", **options)
+    real_adopt = Passes.adopt
+
+    def adopt(passes, layout):
+        assert {"packing", "flashAttention"} & set(passes.engine.savings) == {"packing"}
+        real_adopt(passes, layout)
+
+    Passes.adopt = adopt
+
+
 def meets_even_alone():
     """NCCL allows one rank on a GPU, so with one GPU that is the only group there can be."""
     real = Ranks.__init__

@@ -76,7 +76,7 @@ class Stages:
 
     def train_on_ranks(self, ranks, terminate_last_rank_at=None, strategy="auto", before=None, emulated=True):
         """Each rank's way of ending."""
-        context = multiprocessing.get_context("forkserver")
+        context = multiprocessing.get_context("forkserver" if emulated else "spawn")  # CUDA survives no fork
         context.set_forkserver_preload(
             ["slurmtune_trainer.train.stage", "transformers.models.llama.modeling_llama", "bitsandbytes"]
         )

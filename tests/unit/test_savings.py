@@ -6,6 +6,7 @@ from contextlib import closing
 import numpy
 import pytest
 from torch.profiler import profile
+from transformers import AutoModelForCausalLM
 
 from slurmtune_api.order import Hardware
 from slurmtune_trainer.fast import attention, head, packs
@@ -16,7 +17,7 @@ from slurmtune_trainer.planning.memory import Layout
 from slurmtune_trainer.planning.plan import savings_of
 from support.engines import FAMILIES, assert_same_step, one_step, tiny_model, varlen_on_a_cpu
 from support.stages import Stages
-from support.tiny import make_model
+from support.tiny import config_of, make_model
 
 PACKED = ["packing", "sharedPrefix"]
 ON_A_CPU = [*PACKED, "lastLayer", "chunkedLoss", "foldedLora", "oneDnn"]
@@ -102,6 +103,14 @@ def test_rows_that_see_each_other_are_caught_and_the_plan_says_so(tmp_path, mode
     plan = stages.run("train").plan
     assert "plain path" in plan.skipped_savings["packing"]
     assert (plan.skipped_savings["sharedPrefix"], plan.savings[0]) == ("needs packing", "chunkedLoss")
+
+
+def test_what_the_proofs_short_rows_cannot_show_is_ruled_out_beforehand():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "rope_theta": 1e4}
+    scaled = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=64)
+    assert ["sharedPrefix" in misfits(scaled, trains=True, longest=longest) for longest in (64, 65)] == [False, True]
+    windowed = AutoModelForCausalLM.from_config(config_of("phimoe", vocab_size=50, sliding_window=12))
+    assert misfits(windowed, trains=True)["packing"] == "the model keeps its window in its mask"
 
 
 def test_a_model_with_convolutions_takes_the_plain_path(tmp_path, alpaca, monkeypatch):

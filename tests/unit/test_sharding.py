@@ -4,7 +4,7 @@ import pytest
 from safetensors.torch import save_file
 from torch.distributed.checkpoint import FileSystemReader
 
-from support.ranks import holds_only_its_part, in_bf16, short_of_memory
+from support.ranks import holds_only_its_part, in_bf16, short_of_memory, wants_a_kernel_that_it_lacks
 from support.stages import Stages
 from support.tiny import SPECIAL_TOKENS, assert_same_weights, logits_of, make_model, weights_of
 
@@ -65,6 +65,12 @@ def test_mixed_precision_follows_fp32(tmp_path, model, alpaca, method):
     assert sharded.train_on_ranks(2, None, "fsdp", in_bf16) == ["done"] * 2
     assert sharded.losses == pytest.approx(alone.losses, abs=0.1)
     assert sharded.losses != pytest.approx(alone.losses, abs=1e-4)
+
+
+def test_a_kernel_that_fails_in_mid_pass_leaves_a_sharded_model_whole(tmp_path, model, alpaca):
+    alone, sharded = twins(tmp_path, model, alpaca, method="full")
+    assert sharded.train_on_ranks(2, None, "fsdp", wants_a_kernel_that_it_lacks) == ["done"] * 2
+    assert_same_weights(sharded.result, alone.result, exactly=False)
 
 
 def test_a_sharded_job_that_runs_out_of_memory_leaves_the_next_a_leaner_layout(tmp_path, model, alpaca):

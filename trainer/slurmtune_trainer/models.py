@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from peft import PeftModel
+from torch.distributed.fsdp import FSDPModule
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
@@ -141,6 +142,12 @@ def load_base(folder: str | Path, recipe: Recipe, device: torch.device, **option
     if model.num_parameters() < TINY_PARAMETERS:
         torch.set_num_threads(1)
     return model
+
+
+def reshard(model: LanguageModel) -> None:
+    for part in model.modules():
+        if isinstance(part, FSDPModule):
+            part.reshard()
 
 
 def towers(model: PreTrainedModel) -> list[str]:

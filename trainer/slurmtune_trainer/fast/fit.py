@@ -1,7 +1,11 @@
 """Which savings a model's structure rules out, and why. It needs no weights."""
 
+import inspect
+import math
+
 import torch
 from peft import PeftModel
+from transformers import PreTrainedConfig
 
 from slurmtune_api.results import Saving
 from slurmtune_trainer.fast.lora import plain_lora_layers
@@ -11,7 +15,7 @@ from slurmtune_trainer.models import TINY_PARAMETERS, LanguageModel, setting
 _WIDEST_FLASH_HEAD, _MOST_FOLDED = 256, 10**9
 
 
-def misfits(model: LanguageModel, *, trains: bool) -> dict[Saving, str]:
+def misfits(model: LanguageModel, *, trains: bool, longest: float = math.inf) -> dict[Saving, str]:
     decoder, layers = bare(model).get_decoder(), layers_of(model)
     config = decoder.config
     kinds = set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}
@@ -24,6 +28,8 @@ def misfits(model: LanguageModel, *, trains: bool) -> dict[Saving, str]:
     rules: list[tuple[Saving, object, str]] = [
         ("packing", not has_interface, "the model's attention cannot be replaced"),
         ("packing", kinds or convolves, "some layers are no plain attention"),
+        ("packing", layers and _hides_its_window(config, layers[0]), "the model keeps its window in its mask"),
+        ("sharedPrefix", longest > _unscaled_positions(config), "positions are scaled by a row's length"),
         ("sharedPrefix", drops, "each row draws its own dropout"),
         ("lastLayer", not (layers and hasattr(layers[-1], "mlp")), "the last layer has no separate MLP"),
         ("fusedLora", isinstance(model, PeftModel) and not plain_lora_layers(model), "the adapter is no plain LoRA"),
@@ -38,6 +44,21 @@ def misfits(model: LanguageModel, *, trains: bool) -> dict[Saving, str]:
         ("compiledLayers", any(name.endswith("experts") for name, _ in decoder.named_modules()), "it has experts"),
     ]
     return {saving: why for saving, holds, why in rules if holds}
+
+
+def _hides_its_window(config: PreTrainedConfig, layer: torch.nn.Module) -> bool:
+    """As Phi-MoE does. The proof's rows are shorter than any real window."""
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    if not (setting(config, "sliding_window") and "sliding_attention" in kinds):
+        return False
+    return "sliding_window" not in inspect.getsource(type(getattr(layer, "self_attn", layer)))
+
+
+def _unscaled_positions(config: PreTrainedConfig) -> float:
+    """Beyond this, every position's rotation changes, so a prefix is no longer the same in all rows."""
+    rope = setting(config, "rope_parameters") or {}
+    limits = {"longrope": rope.get("original_max_position_embeddings"), "dynamic": setting(config, "max_position_embeddings")}
+    return float(limits.get(rope.get("rope_type", "")) or math.inf)
 
 
 def _has_dropout(model: LanguageModel) -> bool:

@@ -1,7 +1,8 @@
 """No saving is trusted until it has given the plain path's losses and gradients, on this model and this device."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy
@@ -13,13 +14,14 @@ from slurmtune_api.results import Saving
 from slurmtune_trainer.data.store import Sequence
 from slurmtune_trainer.errors import first_line
 from slurmtune_trainer.fast.engine import Engine
-from slurmtune_trainer.models import precision
+from slurmtune_trainer.fast.patches import bare
+from slurmtune_trainer.models import precision, reshard
 from slurmtune_trainer.planning.savings import NEEDS_PACKING
 
 log = logging.getLogger(__name__)
 # As a share of the whole. A wrong kernel is off by about 1, and bf16 alone by some hundredths in a deep model.
 _TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.2}
-_SAMPLES_A_WEIGHT = 512
+_SAMPLES_A_WEIGHT, _TRIAL_ADAPTER = 512, 0.005
 _STEM, _BRANCH, _OWN, _CHUNK_ROWS = 8, 8, (5, 9, 7), 6
 
 
@@ -32,25 +34,20 @@ def prove(
     engine: Engine, wanted: list[Saving], *, sharded: bool = False, anyone: Callable[[bool], bool] = bool
 ) -> dict[Saving, str]:
     """Leave the engine with those that passed, and say what the others did. Ranks agree through `anyone`."""
-    was_training, chunk_rows = engine.model.training, engine.chunk_rows
-    engine.model.train(was_training and "sharedPrefix" in wanted)  # there is dropout only without that saving
-    engine.chunk_rows = _CHUNK_ROWS
-    engine.adopt([])
-    plain = _outcome(engine, sharded)
+    faults: dict[Saving, str] = {}
+    # Sharded ranks are in lockstep, so one whose node lacks a compiler must not find that out in mid-pass.
+    if sharded and "compiledLayers" in wanted and anyone(not _can_compile(engine.model.device)):
+        faults["compiledLayers"] = "a node cannot compile"
+    wanted = [saving for saving in wanted if saving not in faults]
+    with _on_trial(engine, has_dropout="sharedPrefix" not in wanted):
+        plain = _outcome(engine, sharded)
 
-    def fault_of(savings: list[Saving]) -> str | None:
-        try:
-            engine.adopt(savings)
-            fault = _difference(_outcome(engine, sharded), plain, _TOLERANCE[precision(engine.model.device)])
-        except Exception as error:
-            log.info("With %s", ", ".join(savings), exc_info=error)
-            fault = f"failed at start-up with {type(error).__name__}: {first_line(error)[:60]}"
-        return fault or "failed on another rank" if anyone(bool(fault)) else None
+        def fault_of(savings: list[Saving]) -> str | None:
+            fault = _fault(engine, savings, plain, sharded)
+            return (fault or "failed on another rank") if anyone(bool(fault)) else None
 
-    passed, faults = wanted, dict[Saving, str]()
-    if fault_of(wanted):
-        passed = []
-        for saving in wanted:
+        passed = [] if fault_of(wanted) else wanted
+        for saving in [] if passed else wanted:
             if saving in NEEDS_PACKING and "packing" not in passed:
                 faults[saving] = "needs packing"
             elif fault := fault_of([*passed, saving]):
@@ -58,10 +55,47 @@ def prove(
                 faults[saving] = fault
             else:
                 passed.append(saving)
-        engine.adopt(passed)
-    engine.model.train(was_training)
-    engine.chunk_rows = chunk_rows
+    engine.adopt(passed)
     return faults
+
+
+@contextmanager
+def _on_trial(engine: Engine, *, has_dropout: bool) -> Iterator[None]:
+    """A new adapter is zero, which would hide most of what can go wrong with it."""
+    model, draw = engine.model, torch.Generator().manual_seed(0)
+    was_training, chunk_rows = model.training, engine.chunk_rows
+    zero = [weight.data for name, weight in model.named_parameters() if "lora_B" in name and not weight.any()]
+    for weight in zero:
+        weight.copy_(_TRIAL_ADAPTER * torch.randn(weight.shape, generator=draw))
+    model.train(was_training and not has_dropout)
+    engine.chunk_rows = _CHUNK_ROWS
+    engine.adopt([])
+    yield
+    for weight in zero:
+        weight.zero_()
+    model.train(was_training)
+    engine.chunk_rows = chunk_rows
+
+
+def _fault(engine: Engine, savings: list[Saving], plain: _Outcome, sharded: bool) -> str | None:
+    try:
+        engine.adopt(savings)
+        return _difference(_outcome(engine, sharded), plain, _TOLERANCE[precision(engine.model.device)])
+    except Exception as error:
+        log.info("With %s", ", ".join(savings), exc_info=error)
+        if sharded:  # FSDP was left in mid-pass. Before torch 2.13, only a whole pass puts that right
+            engine.adopt([])
+            getattr(bare(engine.model), "reset_iter_state", lambda: _outcome(engine, sharded))()
+            reshard(engine.model)
+        return f"failed at start-up with {type(error).__name__}: {first_line(error)[:60]}"
+
+
+def _can_compile(device: torch.device) -> bool:
+    try:
+        return bool(torch.compile(lambda zeros: zeros.cos() + 1)(torch.zeros(8, device=device)).all())
+    except Exception as error:
+        log.warning("Cannot compile: %s", first_line(error))
+        return False
 
 
 def _outcome(engine: Engine, sharded: bool) -> _Outcome:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
-from torch.distributed.fsdp import FSDPModule
+from peft import PeftModel
 
 from slurmtune_trainer.data.store import Sequence
 from slurmtune_trainer.fast.engine import Engine, Predict, ask_of
+from slurmtune_trainer.models import has_bf16, reshard
 from slurmtune_trainer.planning.memory import RECOMPUTED_SHARES, Layout
 from slurmtune_trainer.train.batches import shares
 from slurmtune_trainer.train.objectives import Piece
@@ -46,7 +47,9 @@ class Passes:
         loads = engine.loads(groups)
         everyone = shares(loads, self.ranks.count)
         # FSDP gathers a layer for its backward pass only through the layer's output, which a stem's pass skips.
-        schedule = partial(engine.schedule, budget=self.layout.token_budget, may_have_stem=not sharded)
+        # And where all weights are cast to bf16, a stem's graph would keep a second cast of them.
+        casts_all = has_bf16(self.model.device) and not isinstance(self.model, PeftModel)
+        schedule = partial(engine.schedule, budget=self.layout.token_budget, may_have_stem=not (sharded or casts_all))
         own = everyone[self.ranks.rank]
         stem_tokens, batches, self._largest_divisible = schedule([groups[index] for index in own])
         self.tokens_computed += sum(loads[index] for index in own)
@@ -90,8 +93,6 @@ class Passes:
         self.model.eval()
         self.retrying(fill)
         self.model.train(was_training)
-        for part in self.model.modules():
-            if isinstance(part, FSDPModule):
-                part.reshard()  # with no backward pass, the head would stay gathered, and go stale
+        reshard(self.model)  # with no backward pass, the head would stay gathered, and go stale
         self.ranks.sum_in_place(values)
         return values
