@@ -5,9 +5,17 @@ PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup
 OFFLINE := HF_HUB_OFFLINE=1 PYTHONPATH=crds:trainer:tests:$(PYTHONPATH) $(PYTHON)
 SHAPES ?= Llama-3.1-8B Qwen3-8B
+BUILDAH ?= buildah
+TARGET ?= operator
+IMAGE ?= slurmtune-$(TARGET):0.1.0
+START_operator := slurmtune-operator --version
+START_trainer := python3 -c 'import peft, torch, trl; print(torch.__version__)'
+JOBS_LOCK := trainer/slurmtune_trainer/launcher/requirements.txt
+LOCK := $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.11 --no-annotate --quiet \
+	--custom-compile-command 'make lock'
 CLUSTER := PYTHONPATH=tests $(BIN)/python -m localcluster
 
-.PHONY: demo up down test lint format crds lock simulate bench bench-prepare test-gpu bench-gpu test-slurm-releases
+.PHONY: demo up down test lint format crds lock simulate image bench bench-prepare test-gpu bench-gpu test-slurm-releases
 
 demo: .venv/.operator  ## Train a small model on a local Kubernetes and Slurm, or without them if they cannot start
 	@if $(CLUSTER) check; then $(CLUSTER) demo; \
@@ -42,6 +50,11 @@ test-gpu:  ## bf16, NCCL, QLoRA, the kernels, and running out of memory
 bench-gpu:  ## Training beside TRL, on random models of 8 billion parameters
 	$(OFFLINE) benchmarks/training.py --shapes $(SHAPES) --seconds 280
 
+image:  ## Build the operator's image with buildah, and start it once. TARGET=trainer builds the one for pyxis
+	$(BUILDAH) bud --isolation chroot --target $(TARGET) --tag $(IMAGE) $(if $(BASE),--build-arg BASE=$(BASE)) $(BUILD_OPTIONS) .
+	container=$$($(BUILDAH) from --pull-never $(IMAGE)) && trap "$(BUILDAH) rm $$container" EXIT && \
+		$(BUILDAH) run --isolation chroot $$container -- $(START_$(TARGET))
+
 lint: .venv/.all
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -56,10 +69,11 @@ crds: .venv/.operator  ## Write crds/*.yaml from the models
 	$(BIN)/python crds/generate.py
 
 # torch's CUDA libraries are left out: they depend on which build of torch pip finds.
-lock:  ## Update requirements.lock after a change to pyproject.toml
-	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
-		--no-annotate --custom-compile-command 'make lock' --quiet --output-file requirements.lock
-	sed -i.old -E -e '/^nvidia-ml-py/b' -e '/^(nvidia-|cuda-|triton)/d' requirements.lock && rm requirements.lock.old
+lock:  ## Update the lock files after a change to pyproject.toml. The second is the managed runtime's
+	$(LOCK) --extra operator --extra trainer --group dev --output-file requirements.lock
+	$(LOCK) --extra trainer --constraint requirements.lock --output-file $(JOBS_LOCK)
+	sed -i.old -E -e '/^nvidia-ml-py/b' -e '/^(nvidia-|cuda-|triton)/d' requirements.lock $(JOBS_LOCK)
+	rm requirements.lock.old $(JOBS_LOCK).old
 
 .venv/.operator: pyproject.toml requirements.lock
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "slurmtune needs Python 3.11 or later: set PYTHON")'

@@ -91,7 +91,9 @@ def main():
             for name, (answers, seconds) in found.items():
                 totals[name] += seconds
                 same, length = sum(map(list.__eq__, answers, found["generate"][0])), sum(map(len, answers))
-                print(f"{side:6} {name:15} {seconds:5.0f} s, {length:,} tokens, {same} answers as generate's", flush=True)
+                print(
+                    f"{side:6} {name:15} {seconds:5.0f} s, {length:,} tokens, {same} answers as generate's", flush=True
+                )
         for name, seconds in totals.items():
             print(f"both   {name:15} {seconds:5.0f} s, ratio {totals['generate'] / seconds:.2f}")
 

@@ -3,6 +3,9 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: finetuneruns.slurmtune.dev
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
 spec:
   group: slurmtune.dev
   scope: Namespaced
@@ -930,6 +933,12 @@ spec:
                     maximum: 9007199254740992
                     minimum: 0
                     type: integer
+                  curve:
+                    description: 'The loss so far: the mean of each of up to 24 equal stretches of steps.'
+                    items:
+                      type: number
+                    maxItems: 24
+                    type: array
                   warning:
                     description: Says so when GPUs sit idle or one rank holds the others up.
                     type: string
@@ -1082,6 +1091,21 @@ spec:
                   location:
                     description: 'Where: a line of the data, or of the code.'
                     type: string
+              checks:
+                additionalProperties:
+                  required:
+                  - passed
+                  - detail
+                  type: object
+                  properties:
+                    passed:
+                      description: Whether all is well.
+                      type: boolean
+                    detail:
+                      description: What was found, or the cause and what to do.
+                      type: string
+                description: What a run of slurmtune doctor found.
+                type: object
               jobs:
                 description: The newest 20 Slurm jobs, oldest first.
                 items:
@@ -1137,6 +1161,15 @@ spec:
                     gpuHours:
                       description: 'GPUs times the time that Slurm allocated. Default: 0.'
                       type: number
+                    lostGpuHours:
+                      description: 'Of an interrupted job: the hours that went into no step that was kept. Known once the next job trains.'
+                      type: number
+                    firstStep:
+                      description: The step that it went on from.
+                      type: integer
+                    stepSeconds:
+                      description: The mean time of its steps.
+                      type: number
                     nodes:
                       description: Nodes that it ran on.
                       type: string
@@ -1174,13 +1207,22 @@ spec:
                           properties:
                             slurm:
                               description: The endpoint and its credentials.
-                              required:
-                              - url
                               type: object
                               properties:
+                                backend:
+                                  description: "rest talks to slurmrestd. pyslurm talks to the controller in the operator's own slurm.conf. Default: rest."
+                                  enum:
+                                  - rest
+                                  - pyslurm
+                                  type: string
                                 url:
                                   description: The address of slurmrestd.
                                   maxLength: 512
+                                  type: string
+                                caBundle:
+                                  description: "The certificates that vouch for an https URL, as PEM or as PEM in base64. Default: the system's."
+                                  maxLength: 65536
+                                  minLength: 1
                                   type: string
                                 jwtKeySecretRef:
                                   description: Slurm's HS256 key. The operator signs a short-lived token for each tenant's user; jobs never see the key.
@@ -1227,6 +1269,9 @@ spec:
                             user:
                               description: The Slurm user.
                               type: string
+                        profile:
+                          description: The profile whose limits it counts against.
+                          type: string
                         seal:
                           description: Shows that the operator wrote the connection.
                           type: string

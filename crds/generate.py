@@ -1,15 +1,21 @@
-"""Writes the CRDs beside this file. Run it with `make crds`."""
+"""Writes the CRDs beside this file and into the operator's chart. Run it with `make crds`."""
 
+import io
 from pathlib import Path
 
 from ruamel.yaml import YAML
 
 from slurmtune_api.crd import definitions
 
+HERE = Path(__file__).parent
+# Among the chart's templates, since Helm never upgrades what is in a chart's crds/.
+CHART = HERE.parent / "charts/slurmtune/templates/crds"
+
 yaml = YAML()
 yaml.width = 4096
 yaml.representer.ignore_aliases = lambda _: True
 for name, definition in definitions().items():
-    with (Path(__file__).parent / name).open("w") as file:
-        file.write("# Generated from the models in slurmtune_api by `make crds`.\n")
-        yaml.dump(definition, file)
+    yaml.dump(definition, text := io.StringIO())
+    document = f"# Generated from the models in slurmtune_api by `make crds`.\n{text.getvalue()}"
+    (HERE / name).write_text(document, encoding="utf-8")
+    (CHART / name).write_text(f"{{{{- if .Values.installCrds }}}}\n{document}{{{{- end }}}}\n", encoding="utf-8")

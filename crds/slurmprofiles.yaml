@@ -3,6 +3,9 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: slurmprofiles.slurmtune.dev
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
 spec:
   group: slurmtune.dev
   scope: Cluster
@@ -54,7 +57,6 @@ spec:
             - slurm
             - tenants
             - storage
-            - runtime
             type: object
             x-kubernetes-validations:
             - message: tenants must list each namespace once
@@ -64,13 +66,19 @@ spec:
             properties:
               slurm:
                 description: How to reach Slurm.
-                required:
-                - url
                 type: object
                 x-kubernetes-validations:
                 - message: set exactly one of jwtKeySecretRef and tokenSecretRef
                   rule: has(self.jwtKeySecretRef) != has(self.tokenSecretRef)
+                - message: set url, unless backend is pyslurm
+                  rule: has(self.url) != (has(self.backend) && self.backend == 'pyslurm')
                 properties:
+                  backend:
+                    description: "rest talks to slurmrestd. pyslurm talks to the controller in the operator's own slurm.conf. Default: rest."
+                    enum:
+                    - rest
+                    - pyslurm
+                    type: string
                   url:
                     description: The address of slurmrestd.
                     maxLength: 512
@@ -78,6 +86,11 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a URL such as http://slurm:6820
                       rule: self.matches(r'^(https?://[^\s/@]+(/\S*)?)$')
+                  caBundle:
+                    description: "The certificates that vouch for an https URL, as PEM or as PEM in base64. Default: the system's."
+                    maxLength: 65536
+                    minLength: 1
+                    type: string
                   jwtKeySecretRef:
                     description: Slurm's HS256 key. The operator signs a short-lived token for each tenant's user; jobs never see the key.
                     required:
@@ -159,6 +172,84 @@ spec:
                       maxLength: 128
                       minLength: 1
                       type: string
+                    access:
+                      description: "How this namespace's command line reaches files. Default: the profile's."
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set exactly one of ssh and pod
+                        rule: has(self.ssh) != has(self.pod)
+                      properties:
+                        ssh:
+                          description: A host with the cluster's storage, reached with each person's own ssh settings. {user} is filled in.
+                          maxLength: 256
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a host as ssh takes it, such as login or {user}@login
+                            rule: self.matches(r'^([\w{][\w.@:/{}\[\]-]*)$')
+                        pod:
+                          description: A Pod with the cluster's storage, reached by kubectl exec.
+                          required:
+                          - namespace
+                          - name
+                          type: object
+                          properties:
+                            namespace:
+                              description: The Pod's namespace.
+                              maxLength: 253
+                              type: string
+                              x-kubernetes-validations:
+                              - message: 'must be a Kubernetes name: lower-case letters, digits, - and .'
+                                rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                            name:
+                              description: A Pod that has the cluster's storage, such as a login node.
+                              maxLength: 253
+                              type: string
+                              x-kubernetes-validations:
+                              - message: 'must be a Kubernetes name: lower-case letters, digits, - and .'
+                                rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                            container:
+                              description: "The container to enter. Default: the Pod's first."
+                              maxLength: 253
+                              type: string
+                              x-kubernetes-validations:
+                              - message: 'must be a Kubernetes name: lower-case letters, digits, - and .'
+                                rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                            root:
+                              description: Where the container has the cluster's root folder, such as Soperator's /mnt/jail. With it, commands run there as the tenant's user, for which the container must be root. Without it, they run as the container's own user.
+                              maxLength: 512
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be an absolute path with no colon, backslash or control character
+                                rule: self.matches(r'^(/[^\x00-\x1f\\:]*)$')
+                    limits:
+                      description: What the namespace may use.
+                      type: object
+                      properties:
+                        maxGpus:
+                          description: The most GPUs that the namespace's jobs hold or queue for at once. Further runs wait, oldest first.
+                          maximum: 65536
+                          minimum: 0
+                          type: integer
+                        maxJobs:
+                          description: The most jobs that the namespace has in Slurm at once. Further runs wait, oldest first.
+                          maximum: 1000000
+                          minimum: 1
+                          type: integer
+                        maxRunGpuHours:
+                          description: The budget of a run that sets none, or a higher one.
+                          exclusiveMinimum: true
+                          minimum: 0
+                          type: number
+                        qos:
+                          description: The only QoS that runs may name. The first stands in for a default that is not among them.
+                          items:
+                            maxLength: 128
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be one name, with no space or comma
+                              rule: self.matches(r'^([^\s,\x00]+)$')
+                          maxItems: 32
+                          type: array
                 maxItems: 256
                 type: array
               storage:
@@ -203,13 +294,59 @@ spec:
                     - message: must be a size such as 512Mi or 40Gi
                       rule: self.matches(r'^([1-9][0-9]{0,6}(\.[0-9]{1,3})?[MGT]i?)$')
               runtime:
-                description: The Python that jobs run in. The operator brings the trainer's own code.
-                required:
-                - python
+                description: 'The Python that jobs run in. Default: managed.'
                 type: object
+                x-kubernetes-validations:
+                - message: set at most one of managed, python and image
+                  rule: '[has(self.managed), has(self.python), has(self.image)].filter(given, given).size() <= 1'
+                - message: mounts applies only to image
+                  rule: '!has(self.mounts) || self.mounts.size() == 0 || has(self.image)'
                 properties:
+                  managed:
+                    description: 'The default: prepare builds the locked environment in storage.cache, once.'
+                    type: object
+                    properties:
+                      cuda:
+                        description: "The build of torch. 13.0 needs NVIDIA's driver 580 or later; 12.6 does with 525, and serves no Blackwell GPU. Default: 13.0."
+                        enum:
+                        - '12.6'
+                        - '13.0'
+                        - '13.2'
+                        - cpu
+                        type: string
+                      torchWheels:
+                        description: "A page or folder with torch's wheels, as for pip --find-links. Default: the package index for 13.0, and PyTorch's own site for the others."
+                        maxLength: 512
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a URL or a path
+                          rule: self.matches(r'^((/|https?://)\S*)$')
                   python:
                     description: A Python, 3.11 or later, that has the packages of the trainer extra. {user} is filled in.
+                    maxLength: 512
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an absolute path with no colon, backslash or control character
+                      rule: self.matches(r'^(/[^\x00-\x1f\\:]*)$')
+                  image:
+                    description: 'An image with those packages, which srun starts through pyxis: REGISTRY#NAME:TAG, or the path of a .sqsh file.'
+                    maxLength: 512
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an image as pyxis takes it
+                      rule: self.matches(r'^([^\s\x00]+)$')
+                  mounts:
+                    description: Folders that the image needs besides the profile's storage and the paths in a run. {user} is filled in.
+                    items:
+                      maxLength: 512
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an absolute path with no colon, backslash or control character
+                        rule: self.matches(r'^(/[^\x00-\x1f\\:]*)$')
+                    maxItems: 32
+                    type: array
+                  nodePython:
+                    description: "For managed and image: the nodes' own Python, 3.11 or later, which starts each job. Default: python3 on PATH."
                     maxLength: 512
                     type: string
                     x-kubernetes-validations:
@@ -585,6 +722,55 @@ spec:
                 x-kubernetes-validations:
                 - message: must be a duration such as 90s, 15m or 1h30m
                   rule: self.matches(r'^([1-9][0-9]{0,4}[dhms]([0-9]{1,4}[hms]){0,3})$')
+              access:
+                description: How the command line reaches the cluster's files.
+                type: object
+                x-kubernetes-validations:
+                - message: set exactly one of ssh and pod
+                  rule: has(self.ssh) != has(self.pod)
+                properties:
+                  ssh:
+                    description: A host with the cluster's storage, reached with each person's own ssh settings. {user} is filled in.
+                    maxLength: 256
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a host as ssh takes it, such as login or {user}@login
+                      rule: self.matches(r'^([\w{][\w.@:/{}\[\]-]*)$')
+                  pod:
+                    description: A Pod with the cluster's storage, reached by kubectl exec.
+                    required:
+                    - namespace
+                    - name
+                    type: object
+                    properties:
+                      namespace:
+                        description: The Pod's namespace.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: 'must be a Kubernetes name: lower-case letters, digits, - and .'
+                          rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                      name:
+                        description: A Pod that has the cluster's storage, such as a login node.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: 'must be a Kubernetes name: lower-case letters, digits, - and .'
+                          rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                      container:
+                        description: "The container to enter. Default: the Pod's first."
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: 'must be a Kubernetes name: lower-case letters, digits, - and .'
+                          rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                      root:
+                        description: Where the container has the cluster's root folder, such as Soperator's /mnt/jail. With it, commands run there as the tenant's user, for which the container must be root. Without it, they run as the container's own user.
+                        maxLength: 512
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be an absolute path with no colon, backslash or control character
+                          rule: self.matches(r'^(/[^\x00-\x1f\\:]*)$')
           status:
             description: What the operator found.
             type: object

@@ -1,28 +1,33 @@
-"""The `slurmtune` command. Exit status: 0 done, 1 the run failed, 2 the input is wrong."""
+"""The `slurmtune` command, also `kubectl finetune`. Exit status: 0 done, 1 the run failed, 2 the input is wrong."""
 
 import argparse
 import os
 import sys
 from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 
 from slurmtune_api.exits import Exit
-from slurmtune_cli import convert, plan, run, score
+from slurmtune_cli import convert, plan, render, run, score
+from slurmtune_cli.cluster import doctor, gc, logs, pull, push, report, rerun, status
 from slurmtune_trainer.errors import InputError, explain
 
-# Each module has `add_arguments` and `execute`, and imports the training libraries only in the second.
-_COMMANDS = {"run": run, "plan": plan, "convert": convert, "score": score}
+# Each module has `add_arguments` and `execute`. These import the training libraries, and only in the second.
+_WITH_THE_TRAINER = [run, plan, convert, score]
+_WITHOUT = [status, logs, report, pull, push, rerun, gc, doctor, render]
 
 
 def parser() -> argparse.ArgumentParser:
-    root = argparse.ArgumentParser(prog="slurmtune", description="Fine-tune LLMs on Slurm, or on this machine.")
+    name = "kubectl finetune" if Path(sys.argv[0]).stem == "kubectl-finetune" else "slurmtune"
+    root = argparse.ArgumentParser(prog=name, description="Fine-tune LLMs on Slurm, or on this machine.")
     root.add_argument("--version", action="version", version=version("slurmtune"))
-    commands = root.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
+    commands = root.add_subparsers(metavar="COMMAND", required=True)
+    for module in _WITH_THE_TRAINER + _WITHOUT:
         summary = str(module.__doc__).partition("\n")[0]
-        command = commands.add_parser(name, help=summary, description=module.__doc__)
+        command = commands.add_parser(module.__name__.rpartition(".")[2], help=summary, description=module.__doc__)
         module.add_arguments(command)
-        command.add_argument("-o", "--output", choices=("yaml", "json"), default="yaml", help="how to print the result")
+        command.add_argument("-o", "--output", choices=("yaml", "json"), help="print the result in this format")
+        command.set_defaults(module=module)
     return root
 
 
@@ -31,14 +36,14 @@ def main() -> int:
     for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(name, "1")
     try:
-        if not all(map(find_spec, ("torch", "peft", "trl", "datasets"))):
+        if arguments.module in _WITH_THE_TRAINER and not all(map(find_spec, ("torch", "peft", "trl", "datasets"))):
             raise InputError("PackageMissing", "this needs the trainer extra: pip install '.[trainer]' in its folder")
-        status: int = _COMMANDS[arguments.command].execute(arguments)
-    except KeyboardInterrupt:
+        code: int = arguments.module.execute(arguments)
+    except (KeyboardInterrupt, BrokenPipeError):
         return 1
     except Exception as error:
         if not (known := explain(error)):
             raise
         print(f"slurmtune: {known}", file=sys.stderr)
         return 2 if known.code == Exit.WRONG_INPUT else 1
-    return status
+    return code

@@ -10,12 +10,14 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from slurmtune_api.base import Model
-from slurmtune_api.profile import Gpus, Storage
+from slurmtune_api.meta import Metadata
+from slurmtune_api.profile import Gpus, ProfileSpec, SlurmProfile, Storage
 from slurmtune_api.run import FineTuneRun
 from slurmtune_cli.source import anchored
 from slurmtune_trainer.errors import InputError
 
 _MODEL_PATHS = ("source", "adapter", "tokenizer", "chatTemplate")
+_NO_ENDPOINT = {"backend": "pyslurm", "jwtKeySecretRef": dict.fromkeys(("namespace", "name", "key"), "unused")}
 Read = TypeVar("Read", bound=Model)
 
 
@@ -53,7 +55,21 @@ def chosen(runs: list[FineTuneRun], name: str | None) -> list[FineTuneRun]:
 
 
 def read_limits(path: Path, name: str, *, required: bool) -> Limits:
-    """From the profile of that name, or a file's only one if the user pointed to the file."""
+    fields = _profile_spec(path, name, required=required)
+    return _validated(Limits, {key: fields[key] for key in Limits.model_fields if key in fields}, path)
+
+
+def read_profile(path: Path, name: str, tenant: dict[str, str], is_chosen: bool) -> SlurmProfile:
+    """For a cluster with no operator, so it needs neither `slurm` nor `tenants`. `tenant` stands in for those."""
+    fields = _profile_spec(path, name, required=True) | {"slurm": _NO_ENDPOINT}
+    spec = _validated(ProfileSpec, {"tenants": [tenant]} | fields, path)
+    if is_chosen:
+        spec.tenants = [own.model_copy(update={"user": tenant["user"]}) for own in spec.tenants]
+    return SlurmProfile(metadata=Metadata(name=name), spec=spec)
+
+
+def _profile_spec(path: Path, name: str, *, required: bool) -> dict[str, Any]:
+    """Of the profile of that name, or of a file's only one if the user pointed to the file."""
     profiles = _documents(path, "SlurmProfile")
     named = [
         profile
@@ -63,8 +79,7 @@ def read_limits(path: Path, name: str, *, required: bool) -> Limits:
     if not named and required and len(profiles) != 1:
         raise ManifestError(f"{path} must hold a SlurmProfile named {name}, or only one")
     spec = (named or profiles)[0].get("spec") if named or required else {}
-    fields = spec if isinstance(spec, dict) else {}
-    return _validated(Limits, {key: fields[key] for key in Limits.model_fields if key in fields}, path)
+    return spec if isinstance(spec, dict) else {}
 
 
 def _documents(path: Path, kind: str) -> list[dict[str, Any]]:

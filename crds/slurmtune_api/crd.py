@@ -8,6 +8,7 @@ from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
 
 Schema = dict[str, Any]
+_NEVER_DELETED = {"helm.sh/resource-policy": "keep", "argocd.argoproj.io/sync-options": "Delete=false,Prune=false"}
 _AGE = {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}
 
 
@@ -66,7 +67,8 @@ def _definition(model: type[Model], scope: str, short_names: list[str], columns:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{singular}s.{GROUP}"},
+        # Deleting a CRD deletes every run, so neither Helm nor Argo CD may.
+        "metadata": {"name": f"{singular}s.{GROUP}", "annotations": _NEVER_DELETED},
         "spec": {
             "group": GROUP,
             "scope": scope,
@@ -126,5 +128,6 @@ def _one_type(node: Schema, shared: Schema) -> Schema:
 def _drop_rules(node: Schema) -> None:
     """Only the operator writes status, and rules in its unbounded lists would exceed CEL's cost limit."""
     node.pop("x-kubernetes-validations", None)
-    for child in [*node.get("properties", {}).values(), *([node["items"]] if "items" in node else [])]:
+    nested = [node[kind] for kind in ("items", "additionalProperties") if kind in node]
+    for child in [*node.get("properties", {}).values(), *nested]:
         _drop_rules(child)

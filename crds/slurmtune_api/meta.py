@@ -16,6 +16,7 @@ class Metadata(Model):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     finalizers: list[str] = []
+    creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
 
 

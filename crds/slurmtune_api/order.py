@@ -9,6 +9,7 @@ from slurmtune_api.profile import Gpus
 from slurmtune_api.recipe import Recipe
 from slurmtune_api.results import Stage
 from slurmtune_api.run import RunSpec
+from slurmtune_api.runtime import Runtime
 from slurmtune_api.units import size_bytes
 
 
@@ -53,7 +54,10 @@ class Order(Model):
     """The folder with the result of model.fromRun."""
     recovers: str | None = None
     """The name of a job whose ledger entry is to be reported, in place of running a stage."""
+    is_checkup: bool = False
+    """The stage only checks the cluster, for slurmtune doctor."""
 
+    runtime: Runtime = Runtime()
     directory: str
     scratch: str
     cache: str
@@ -69,6 +73,8 @@ class Order(Model):
     hang_timeout_seconds: int = 1200
     budget_seconds: float | None = None
     """How long the job may hold its GPUs before the run's budget is spent."""
+    variables: list[str] = []
+    """Those that the run and its profile set."""
     secret_variables: list[str] = []
     """Variables whose values must never reach a report or a log."""
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from slurmtune_api.base import Model, Rule, matching
 from slurmtune_api.units import DURATION, Duration, KubernetesName, Size, SlurmName, count_or_text
@@ -77,6 +77,15 @@ class Checkpoint(Model):
 class Budget(Model):
     gpu_hours: float | None = Field(None, gt=0)
     """The most GPU hours for the current recipe. Reaching it suspends the run at a checkpoint; raise it to go on."""
+    _ceiling: float | None = PrivateAttr(None)
+
+    def cap(self, gpu_hours: float | None) -> None:
+        """Beside the field, so that an edit to a tenant's limits is no edit to its runs."""
+        self._ceiling = gpu_hours
+
+    @property
+    def limit(self) -> float | None:
+        return min(filter(None, [self.gpu_hours, self._ceiling]), default=None)
 
 
 class SecretKeySelector(Model):

@@ -7,9 +7,9 @@ from pydantic import Field
 from slurmtune_api.base import API_VERSION, Model, Rule, matching
 from slurmtune_api.meta import Condition, Metadata
 from slurmtune_api.placement import EnvVar, JobResources, Scheduling, SecretKey
+from slurmtune_api.runtime import Runtime
+from slurmtune_api.tenancy import Access, Tenant
 from slurmtune_api.units import ClusterPath, Duration, KubernetesName, Size
-
-UserName = Annotated[str, Field(max_length=128), matching(r"\w[\w.@-]*", "must be a user name")]
 
 
 class SecretRef(Model):
@@ -28,25 +28,28 @@ class Slurm(Model):
             "has(self.jwtKeySecretRef) != has(self.tokenSecretRef)",
             lambda self: (self.jwt_key_secret_ref is None) != (self.token_secret_ref is None),
         ),
+        Rule(
+            "set url, unless backend is pyslurm",
+            "has(self.url) != (has(self.backend) && self.backend == 'pyslurm')",
+            lambda self: (self.url is None) == (self.backend == "pyslurm"),
+        ),
     )
 
-    url: Annotated[
-        str, Field(max_length=512), matching(r"https?://[^\s/@]+(/\S*)?", "must be a URL such as http://slurm:6820")
-    ]
+    backend: Literal["rest", "pyslurm"] = "rest"
+    """rest talks to slurmrestd. pyslurm talks to the controller in the operator's own slurm.conf."""
+    url: (
+        Annotated[
+            str, Field(max_length=512), matching(r"https?://[^\s/@]+(/\S*)?", "must be a URL such as http://slurm:6820")
+        ]
+        | None
+    ) = None
     """The address of slurmrestd."""
+    ca_bundle: Annotated[str, Field(min_length=1, max_length=65536)] | None = None
+    """The certificates that vouch for an https URL, as PEM or as PEM in base64. Default: the system's."""
     jwt_key_secret_ref: SecretRef | None = None
     """Slurm's HS256 key. The operator signs a short-lived token for each tenant's user; jobs never see the key."""
     token_secret_ref: SecretRef | None = None
     """A ready-made token, which serves one user. It is read again when it changes."""
-
-
-class Tenant(Model):
-    namespace: Annotated[KubernetesName, Field(max_length=63)]
-    """Runs in this namespace may use the profile."""
-    user: UserName
-    """The Slurm user that their jobs run as. Whoever can create a run there has that user's access."""
-    account: Annotated[str, Field(min_length=1, max_length=128)] | None = None
-    """The Slurm account to charge. Default: the user's."""
 
 
 class Storage(Model):
@@ -60,11 +63,6 @@ class Storage(Model):
     """A folder on each node's own disk. Training copies its tokens there, and leaves nothing behind."""
     quota: Size | None = None
     """The most that one run may have on disk at once. A plan that exceeds it fails in prepare."""
-
-
-class Runtime(Model):
-    python: ClusterPath
-    """A Python, 3.11 or later, that has the packages of the trainer extra. {user} is filled in."""
 
 
 class Gpus(Model):
@@ -108,8 +106,8 @@ class ProfileSpec(Model):
     """Which namespaces may run here, and as whom. A namespace that is not listed gets nothing."""
     storage: Storage
     """Folders on the cluster's shared storage."""
-    runtime: Runtime
-    """The Python that jobs run in. The operator brings the trainer's own code."""
+    runtime: Runtime = Runtime()
+    """The Python that jobs run in. Default: managed."""
     gpus: Gpus = Gpus()
     """The cluster's GPUs."""
     resources: JobResources = JobResources()
@@ -127,6 +125,8 @@ class ProfileSpec(Model):
     hang_timeout: Duration = "20m"
     """A GPU job that shows no progress for this long is ended and resumed. Loading and saving get a tenth of a
     second for each megabyte on top."""
+    access: Access | None = None
+    """How the command line reaches the cluster's files."""
 
     def tenant(self, namespace: str) -> Tenant | None:
         return next((tenant for tenant in self.tenants if tenant.namespace == namespace), None)
@@ -160,6 +160,10 @@ class Connection(Model):
     """The endpoint and its credentials."""
     user: str
     """The Slurm user."""
+
+    def is_like(self, other: "Connection") -> bool:
+        """The same user on the same cluster, whatever the credentials."""
+        return (self.slurm.url, self.user) == (other.slurm.url, other.user)
 
     def __hash__(self) -> int:
         return hash((self.slurm.url, self.user))

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError
 
 from slurmtune_api.base import Model
 from slurmtune_api.comment import unpacked
-from slurmtune_api.results import Count, DataSummary, Failure, Plan, Progress, Scores, Usage
+from slurmtune_api.results import Check, Count, DataSummary, Failure, Plan, Progress, Scores, Usage
 
 ResultFile = Literal["adapter", "model", "report.html"]
 
@@ -36,6 +36,7 @@ class Report(Model):
     progress: Progress | None = None
     usage: Usage | None = None
     scores: Scores | None = None
+    checks: dict[str, Check] = {}
     reason: Annotated[str, Field(pattern="^[A-Za-z]{1,48}$")] | None = None
     message: str | None = None
     failure: Failure | None = None

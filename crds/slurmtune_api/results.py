@@ -23,6 +23,7 @@ Saving = Literal[
     "flashAttention",
     "compiledLayers",
 ]
+CURVE_POINTS = 24
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
@@ -85,6 +86,8 @@ class Progress(Model):
     """The share of recent time in which the GPUs ran kernels, from 0 to 1."""
     power_watts: Count | None = None
     """What all the run's GPUs draw together."""
+    curve: Annotated[list[float], Field(max_length=CURVE_POINTS)] | None = None
+    """The loss so far: the mean of each of up to 24 equal stretches of steps."""
     warning: str | None = None
     """Says so when GPUs sit idle or one rank holds the others up."""
 
@@ -98,6 +101,8 @@ class Progress(Model):
 class Usage(Model):
     """How one training job has spent its time. Moments are in seconds since 1970."""
 
+    first_step: Count = 0
+    """The steps that were done before it."""
     first_step_at: float
     last_step_at: float
     step_seconds: float
@@ -141,6 +146,13 @@ class Scores(Model):
     """Rows that got a generated answer."""
     samples: dict[str, Count] = {}
     """For each metric, the rows, prompts or pairs behind it."""
+
+
+class Check(Model):
+    passed: bool
+    """Whether all is well."""
+    detail: str
+    """What was found, or the cause and what to do."""
 
 
 class Failure(Model):

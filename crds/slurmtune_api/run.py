@@ -10,6 +10,7 @@ from slurmtune_api.recipe import Recipe
 from slurmtune_api.status import RunStatus
 
 RERUN_ANNOTATION = f"{GROUP}/rerun"
+CHECKUP_ANNOTATION = f"{GROUP}/checkup"
 ABANDON_ANNOTATION = f"{GROUP}/abandon"
 
 
@@ -49,3 +50,14 @@ class FineTuneRun(Model):
     """The recipe, its evaluation and its placement. All of it can be edited."""
     status: RunStatus = RunStatus()
     """What has happened so far."""
+
+    @property
+    def is_seen(self) -> bool:
+        """The status takes in the last edit and the last request to rerun."""
+        done = self.status.work.inputs.rerun
+        has_rerun = self.metadata.annotations.get(RERUN_ANNOTATION, done) == done
+        return has_rerun and self.status.observed_generation == self.metadata.generation
+
+    @property
+    def is_at_rest(self) -> bool:
+        return self.is_seen and self.status.state in ("Succeeded", "Failed", "Suspended")

@@ -8,7 +8,7 @@ from slurmtune_api.base import Model
 from slurmtune_api.meta import Condition
 from slurmtune_api.profile import Connection
 from slurmtune_api.report import Report
-from slurmtune_api.results import DataSummary, Failure, Plan, Progress, Scores, Stage
+from slurmtune_api.results import Check, DataSummary, Failure, Plan, Progress, Scores, Stage
 
 State = Literal["Pending", "Preparing", "Queued", "Training", "Evaluating", "Suspended", "Succeeded", "Failed"]
 
@@ -23,6 +23,8 @@ class Note(Model):
 class OpenJob(Model):
     connection: Connection
     """Where and as whom the job was submitted, so that no edit can orphan it."""
+    profile: str | None = None
+    """The profile whose limits it counts against."""
     seal: str = ""
     """Shows that the operator wrote the connection."""
     time_limit_minutes: int
@@ -70,6 +72,12 @@ class JobRecord(Model):
     """GPUs that it holds."""
     gpu_hours: float = 0
     """GPUs times the time that Slurm allocated."""
+    lost_gpu_hours: float | None = None
+    """Of an interrupted job: the hours that went into no step that was kept. Known once the next job trains."""
+    first_step: int | None = None
+    """The step that it went on from."""
+    step_seconds: float | None = None
+    """The mean time of its steps."""
     nodes: str | None = None
     """Nodes that it ran on."""
     submit_time: datetime
@@ -195,6 +203,8 @@ class RunStatus(Outcome):
     """What training needs, worked out before any GPU is asked for."""
     failure: Failure | None = None
     """Where the last failure began."""
+    checks: dict[str, Check] | None = None
+    """What a run of slurmtune doctor found."""
     jobs: list[JobRecord] = []
     """The newest 20 Slurm jobs, oldest first."""
     history: list[Outcome] = []
@@ -218,6 +228,7 @@ class RunStatus(Outcome):
         """Take over what a job reported. Paths are derived, since a report could forge one."""
         self.fingerprint = report.fingerprint or self.fingerprint
         self.data, self.plan = report.data or self.data, report.plan or self.plan
+        self.checks = (self.checks or {}) | report.checks or None
         if report.progress:
             counts = report.progress if report.progress.total_steps else self.progress or report.progress
             self.progress = counts.model_copy(update={"activity": report.progress.activity})
@@ -233,6 +244,8 @@ class RunStatus(Outcome):
         """The state, reason and message of a run that has nothing left to do."""
         if breaches := evaluation.breaches(self.scores):
             return "Failed", "GateFailed", f"The gate failed: {'; '.join(breaches)}. The run's files are kept."
+        if self.checks:
+            return "Succeeded", None, "The checks have run."
         if not self.scores:
             return "Succeeded", None, "Trained. No rows were held out, so there are no scores."
         base, tuned, rows = self.scores.base, self.scores.tuned, self.scores.rows

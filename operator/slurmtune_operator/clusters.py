@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -13,8 +14,9 @@ from slurmtune_api.profile import Connection
 from slurmtune_operator.poller import Followed, Poller
 from slurmtune_operator.ports import Kubernetes, RunKey
 from slurmtune_operator.slurm.credentials import Credentials
+from slurmtune_operator.slurm.native import PyslurmClient
 from slurmtune_operator.slurm.protocol import SlurmClient
-from slurmtune_operator.slurm.rest import RestClient
+from slurmtune_operator.slurm.rest import RestClient, new_session
 
 log = logging.getLogger(__name__)
 # A submit whose reply was lost can turn into a job well after its run has gone.
@@ -33,12 +35,14 @@ class _Cluster:
 class SlurmClusters:
     def __init__(
         self,
-        session: httpx2.AsyncClient,
         kubernetes: Kubernetes,
         wake: Callable[[RunKey], None],
         clock: Callable[[], datetime],
+        measured: Callable[[SlurmClient], SlurmClient],
     ) -> None:
-        self._session, self._kubernetes, self._wake, self._clock = session, kubernetes, wake, clock
+        self._kubernetes, self._wake, self._clock, self._measured = kubernetes, wake, clock, measured
+        self._sessions: dict[str | None, httpx2.AsyncClient] = {}
+        self._closing = AsyncExitStack()
         self._clusters: dict[Connection, _Cluster] = {}
 
     def client(self, connection: Connection) -> SlurmClient:
@@ -69,10 +73,24 @@ class SlurmClusters:
     def _cluster(self, connection: Connection) -> _Cluster:
         if connection not in self._clusters:
             credentials = Credentials(self._kubernetes, connection)
-            client = RestClient(self._session, connection.slurm.url, connection.user, credentials.token)
+            client = self._measured(self._new_client(connection, credentials))
             poller = Poller(client, self._kubernetes, self._wake, self._clock)
             self._clusters[connection] = _Cluster(credentials, client, poller)
         return self._clusters[connection]
+
+    def _new_client(self, connection: Connection, credentials: Credentials) -> SlurmClient:
+        slurm = connection.slurm
+        if not slurm.url:
+            native = PyslurmClient(connection.user, credentials.token)
+            self._closing.push_async_callback(native.close)
+            return native
+        if slurm.ca_bundle not in self._sessions:
+            session = self._sessions[slurm.ca_bundle] = new_session(slurm.ca_bundle)
+            self._closing.push_async_callback(session.aclose)
+        return RestClient(self._sessions[slurm.ca_bundle], slurm.url, connection.user, credentials.token)
+
+    async def aclose(self) -> None:
+        await self._closing.aclose()
 
 
 async def _poll_once(poller: Poller) -> None:

@@ -45,6 +45,10 @@ class KubernetesApi:
         found = await _read(request)
         return FineTuneRun.model_validate(found) if found else None
 
+    async def runs(self, namespace: str) -> list[FineTuneRun]:
+        found = await _read(self._objects.list_namespaced_custom_object(GROUP, VERSION, namespace, RUNS, **_OPTIONS))
+        return list(map(FineTuneRun.model_validate, found["items"]))
+
     async def profile(self, name: str) -> SlurmProfile | None:
         found = await _read(self._objects.get_cluster_custom_object(GROUP, VERSION, PROFILES, name, **_OPTIONS))
         return SlurmProfile.model_validate(found) if found else None

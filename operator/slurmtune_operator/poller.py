@@ -71,7 +71,12 @@ class Poller:
                 self._harmless.add(job_id)
                 continue
             since = self._suspects.setdefault(job_id, self._clock())
-            if is_stray(job, await self._kubernetes.run(source.run), self._clock() - since):
+            try:
+                run = await self._kubernetes.run(source.run)
+            except PermissionError:  # that namespace is another operator's
+                self._harmless.add(job_id)
+                continue
+            if is_stray(job, run, self._clock() - since):
                 log.info("Cancelling job %d (%s), which was never recorded", job_id, job.name)
                 await self._client.cancel(job_id)
                 self._harmless.add(job_id)  # if it is another user's, Slurm refuses, and asking again is no use

@@ -9,6 +9,7 @@ from slurmtune_api.placement import EnvVar
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import JobRecord, RunStatus
+from slurmtune_operator.admission import Admission
 from slurmtune_operator.ports import Clusters, Kubernetes, RunKey
 from slurmtune_operator.run import decide as decisions
 from slurmtune_operator.run.decide import Decision, JobAction, Seen, Submit, after_submit, decide, needs_finalizer
@@ -25,14 +26,23 @@ _UNKNOWN_CONNECTION = "UnknownConnection"
 
 
 class Reconciler:
-    def __init__(self, kubernetes: Kubernetes, clusters: Clusters, clock: Callable[[], datetime]) -> None:
-        self._kubernetes, self._clusters, self._clock = kubernetes, clusters, clock
+    def __init__(
+        self,
+        kubernetes: Kubernetes,
+        clusters: Clusters,
+        clock: Callable[[], datetime],
+        wake: Callable[[RunKey], None] = lambda _: None,
+        on_stored: Callable[[str, RunStatus, RunStatus], None] = lambda *_: None,
+    ) -> None:
+        self._kubernetes, self._clusters, self._clock, self._on_stored = kubernetes, clusters, clock, on_stored
+        self._admission = Admission(kubernetes, wake)
 
     async def reconcile(self, key: RunKey) -> float | None:
         """Returns in how many seconds to look again, even if nothing happens."""
         run = await self._kubernetes.run(key)
         if not run:
             self._clusters.follow(key, None, None, None)
+            self._admission.note(key, None)
             return None
         profile = await self._kubernetes.profile(run.spec.profile)
         parent_name = run.spec.model.from_run
@@ -44,6 +54,7 @@ class Reconciler:
 
         # The order is the guarantee: a job is acted on, and so released, only once a stored status names it.
         run = await self._record(run, decision.status)
+        self._admission.note(key, run)
         job = live_job(run.status)
         is_forged = isinstance(seen, OutageError) and seen.note.reason == _UNKNOWN_CONNECTION
         self._follow(key, run, profile, None if is_forged else job)
@@ -73,7 +84,10 @@ class Reconciler:
         """Whoever could forge a status must not get the operator to send Slurm's key to an address of theirs."""
         assert job.open
         site = Site.of(run, profile)
-        if isinstance(site, Site) and site.connection == job.open.connection:
+        if isinstance(site, Site) and site.connection.is_like(job.open.connection):
+            if site.connection != job.open.connection:  # a new certificate or Secret, without which the job is lost
+                seal = await self._clusters.seal(site.connection, run.metadata.namespace)
+                job.open.connection, job.open.seal = site.connection, seal
             return
         if job.open.seal != await self._clusters.seal(job.open.connection, run.metadata.namespace):
             raise OutageError(
@@ -88,6 +102,7 @@ class Reconciler:
             values = {variable.name: await self._value(namespace, variable) for variable in variables_of(run, site)}
             job = plan_submission(run, decision.status, site, submit.stage, submit.recovers, values, self._clock())
             assert job.record.open
+            await self._admission.claim(run, site.tenant.limits, job.record.gpus)
             job.record.open.seal = await self._clusters.seal(site.connection, namespace)
             if FINALIZER not in run.metadata.finalizers:
                 run = await self._kubernetes.write_finalizers(run, [*run.metadata.finalizers, FINALIZER])
@@ -109,6 +124,7 @@ class Reconciler:
         if status.wire() == run.status.wire():
             return run
         stored = await self._kubernetes.write_status(run, status)
+        self._on_stored(run.metadata.namespace, run.status, status)
         for event in events(run.status, status):
             log.info("%s/%s: %s", run.metadata.namespace, run.metadata.name, event.message)
             await self._kubernetes.announce(stored, event)

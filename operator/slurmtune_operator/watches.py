@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -12,6 +12,7 @@ import kopf
 
 from slurmtune_api.base import GROUP, VERSION
 from slurmtune_operator.kube import PROFILES, RUNS
+from slurmtune_operator.metrics.fleet import Fleet
 from slurmtune_operator.ports import RunKey
 
 # The server ends each watch after a minute, so one that is open for longer has gone silent.
@@ -31,7 +32,10 @@ def settings() -> kopf.OperatorSettings:
 
 
 def registry(
-    wake: Callable[[RunKey | str], None], background: Callable[[], Coroutine[Any, Any, None]], stop: asyncio.Event
+    wake: Callable[[RunKey | str], None],
+    fleet: Fleet,
+    background: Callable[[], Coroutine[Any, Any, None]],
+    stop: asyncio.Event,
 ) -> kopf.OperatorRegistry:
     """`background` runs for as long as kopf does. If it ends, so does kopf."""
     handlers = kopf.OperatorRegistry()
@@ -66,6 +70,7 @@ def registry(
     @kopf.on.event(GROUP, VERSION, RUNS, registry=handlers)
     async def on_run(namespace: str | None, name: str, event: kopf.RawEvent, memo: Any, **indexes: Any) -> None:
         key = RunKey(str(namespace), name)
+        fleet.saw_run(key, _status_of(event))
         if _is_news(event, memo):
             wake(key)
         if _is_news_to_children(event, memo):
@@ -74,11 +79,16 @@ def registry(
 
     @kopf.on.event(GROUP, VERSION, PROFILES, registry=handlers)
     async def on_profile(name: str, event: kopf.RawEvent, memo: Any, **indexes: Any) -> None:
+        fleet.saw_profile(name, _status_of(event))
         if _is_news(event, memo):
             for key in [name, *indexes["runs_by_profile"].get(name, [])]:
                 wake(key)
 
     return handlers
+
+
+def _status_of(event: kopf.RawEvent) -> Mapping[str, Any] | None:
+    return None if event["type"] == "DELETED" else event["object"].get("status", {})
 
 
 def _is_news(event: kopf.RawEvent, memo: Any) -> bool:

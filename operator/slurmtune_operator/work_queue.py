@@ -21,6 +21,9 @@ class WorkQueue(Generic[Key]):
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._errors: dict[Key, int] = {}
 
+    def depth(self) -> int:
+        return len(self._wanted)
+
     def add(self, key: Key) -> None:
         if key not in self._wanted:
             self._wanted.add(key)

@@ -45,3 +45,5 @@ def test_a_profile_says_whether_slurm_answers(bench):
     assert (condition(good, "Ready")["status"], good["slurmVersion"][:5]) == ("True", bench.cluster.release)
     assert good["apiVersion"] == {"24.11": "v0.0.42", "26.05": "v0.0.45"}[bench.cluster.release]
     assert condition(bad, "Ready")["reason"] == "SlurmTokenRejected"
+    bench.secret("wrong-key", key=bench.cluster.slurm.jwt_key.read_text())
+    wait_until(lambda: condition(status("locked-out"), "Ready")["status"] == "True")

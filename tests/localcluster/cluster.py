@@ -1,4 +1,4 @@
-"""The two halves together, with the CRDs, a `default` profile and the operator."""
+"""The two halves together, with the chart and the operator."""
 
 import base64
 import json
@@ -10,9 +10,11 @@ from pathlib import Path
 
 from localcluster import control_plane, machine, slurm
 from localcluster.daemons import Daemons
+from localcluster.login import Login
 
 _PORTS = ["apiserver", "etcd", "etcd-peers", "mariadb", "slurmdbd", "slurmctld", "slurmrestd", "slurmrestd-bare"]
-# What jobs need to reach the Hub from wherever this machine is.
+_PORTS += ["sshd", "metrics", "health", "prometheus"]
+# What jobs need to reach the Hub and the package index from wherever this machine is.
 _NETWORK_VARIABLES = (
     "HF_HUB_",
     "HF_ENDPOINT",
@@ -21,6 +23,7 @@ _NETWORK_VARIABLES = (
     "HTTP_PROXY",
     "HTTPS_PROXY",
     "NO_PROXY",
+    "PIP_",
 )
 
 
@@ -38,6 +41,8 @@ class Cluster:
         self.daemons = Daemons(self.folder)
         self.kubernetes = control_plane.ControlPlane(self.folder, self.ports, self.daemons)
         self.slurm = slurm.Slurm(self.folder, self.ports, self.daemons, self.release)
+        self.login = Login(self.folder, self.ports, self.daemons)
+        self.path = f"{Path(sys.executable).parent}:{self.login.bin}:{machine.KUBERNETES_BIN}:{self.slurm.bin}"
         self.kubectl = self.kubernetes.kubectl
 
     def up(self):
@@ -46,15 +51,15 @@ class Cluster:
         self.slurm.start()
         self.storage.mkdir(exist_ok=True)
         shutil.chown(self.storage, machine.JOB_USER, machine.JOB_USER)
-        self.kubectl("apply", "--server-side", "-f", machine.PROJECT / "crds")
-        self.kubectl("wait", "--for=condition=Established", "crd", "--all")
-        self.kubernetes.admit_operator()
+        self.login.start()
         key = {"key": base64.b64encode(self.slurm.jwt_key.read_bytes()).decode()}
         self.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "slurm-jwt"}, "data": key})
-        self.apply(self.profile())
+        spec = self.profile()["spec"]
+        self.kubernetes.install_chart({"tenants": spec.pop("tenants"), "profile": {"spec": spec}})
+        self.kubernetes.admit_operator()
         (self.folder / "env").write_text(
             f"export KUBECONFIG={self.kubernetes.kubeconfig} SLURM_CONF={self.slurm.conf}\n"
-            f'export PATH="{machine.KUBERNETES_BIN}:{self.slurm.bin}:$PATH"\n'
+            f'export PATH="{self.path}:$PATH"\n'
         )
 
     def start_operator(self, *options, name="operator", program=None, kubeconfig=None):
@@ -66,7 +71,7 @@ class Cluster:
         for record in self.folder.glob("pids/operator*"):
             self.daemons.stop(record.name)
         self.slurm.cancel_jobs()
-        for name in slurm.DAEMONS + control_plane.DAEMONS:
+        for name in ["sshd", "prometheus", *slurm.DAEMONS, *control_plane.DAEMONS]:
             self.daemons.stop(name)
 
     def destroy(self):
@@ -87,6 +92,7 @@ class Cluster:
             "runtime": {"python": str(machine.JOBS_PYTHON)},
             "gpus": {"perNode": 8, "emulated": True, "pricePerHour": 2},
             "resources": {"cpusPerGpu": 2},
+            "access": {"ssh": "login"},
             "env": [{"name": key, "value": value} for key, value in environment.items()],
         }
         identity = {"apiVersion": "slurmtune.dev/v1alpha1", "kind": "SlurmProfile", "metadata": {"name": name}}

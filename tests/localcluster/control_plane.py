@@ -22,6 +22,15 @@ class ControlPlane:
     def kubectl(self, *arguments, **options):
         return run(KUBERNETES_BIN / "kubectl", f"--kubeconfig={self.kubeconfig}", *arguments, **options)
 
+    def helm(self, *arguments, values=None):
+        given = [] if values is None else ["--values=-"]
+        command = [KUBERNETES_BIN / "helm", f"--kubeconfig={self.kubeconfig}", *arguments, *given]
+        return run(*command, input=json.dumps(values), env={"HOME": str(self._folder)})
+
+    def install_chart(self, values=None, *options, chart=PROJECT / "charts/slurmtune"):
+        place = ["--namespace=slurmtune", "--create-namespace"]
+        return self.helm("upgrade", "--install", "slurmtune", chart, *place, *options, values=values or {})
+
     def get(self, path):
         """For polling, since starting kubectl twice a second would take much of a core."""
         token = json.loads(self.kubeconfig.read_text())["users"][0]["user"]["token"]
@@ -83,11 +92,11 @@ class ControlPlane:
         token = secrets.token_hex()
         (self._folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
         self.kubeconfig.write_text(json.dumps(self._config(token)))
+        self.kubeconfig.chmod(0o600)
 
     def admit_operator(self):
-        """It gets only the rights that the docs say it needs, so a missing one fails the tests."""
-        self.kubectl("apply", "--server-side", "-f", PROJECT / "examples/operator-rbac.yaml")
-        token = self.kubectl("create", "token", "operator", "--namespace=slurmtune", "--duration=8760h").strip()
+        """It gets only the rights that the chart gives it, so a missing one fails the tests."""
+        token = self.kubectl("create", "token", "slurmtune", "--namespace=slurmtune", "--duration=8760h").strip()
         self.operator_kubeconfig.write_text(json.dumps(self._config(token, "slurmtune")))
 
     def _config(self, token, namespace="default"):

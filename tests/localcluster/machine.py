@@ -19,13 +19,23 @@ PROJECT = Path(__file__).resolve().parents[2]
 # Not in the checkout: jobs run as another user, who may be unable to enter it.
 HOME = Path(os.getenv("SLURMTUNE_LOCAL", "/opt/slurmtune-local"))
 KUBERNETES_BIN = HOME / "kubernetes/bin"
+TOOLS = HOME / "tools"
 JOBS_PYTHON = HOME / "jobs-env/bin/python"
 JOB_USER = "slurmtune-job"
+OTHER_USER = "slurmtune.other@corp.example"  # named as a directory names its users
 REST_USER = "slurmtune-rest"
 # Debian 12's own Slurm predates the API that slurmtune speaks, so newer suites supply it.
 SUITES = {"24.11": "trixie", "26.05": "forky"}
 
-_HOST_PACKAGES = ["mariadb-server-core", "mariadb-client-core", "patchelf", "openssl", "python3-venv"]
+_HOST_PACKAGES = [
+    "mariadb-server-core",
+    "mariadb-client-core",
+    "patchelf",
+    "openssl",
+    "python3-venv",
+    "openssh-client",
+    "libwrap0",
+]
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 _SLURM_PACKAGES = ["slurmctld", "slurmd", "slurmdbd", "slurmrestd", "slurm-client", "munge"]
 _SLURM_PLUGINS = ["slurm-wlm-jwt-plugin", "slurm-wlm-mysql-plugin"]
@@ -80,17 +90,22 @@ def exclusively():
 
 def install(release):
     with exclusively(), ThreadPoolExecutor() as pool:
-        locked = hashlib.sha256((PROJECT / "requirements.lock").read_bytes()).hexdigest()
+        locked = hashlib.sha256(
+            (PROJECT / "trainer/slurmtune_trainer/launcher/requirements.txt").read_bytes()
+        ).hexdigest()
         _once("host", " ".join(_HOST_PACKAGES), _install_host_packages)
         steps = [
             pool.submit(_once, "jobs-env", locked, _install_jobs_python),
-            pool.submit(_once, "kubernetes", "1", _install_kubernetes),
+            pool.submit(_once, "kubernetes", "2", _install_kubernetes),
+            pool.submit(_once, "tools", "1", _unpack_tools),
             pool.submit(_once, f"slurm-{release}", "1", lambda: _unpack_slurm(release)),
         ]
         for step in steps:
             step.result()
-        for user in {JOB_USER, REST_USER} - {entry.pw_name for entry in pwd.getpwall()}:
-            run("useradd", "--system", "--create-home", "--home-dir", HOME / user, "--shell", "/usr/sbin/nologin", user)
+        for user in {JOB_USER, OTHER_USER, REST_USER} - {entry.pw_name for entry in pwd.getpwall()}:
+            home = ["--create-home", "--home-dir", HOME / user]
+            run("useradd", "--system", "--badname", *home, "--shell", "/usr/sbin/nologin", user)
+        run("usermod", "--shell", "/bin/sh", JOB_USER)  # for the cluster's own sshd. It has no password
 
 
 def _once(name, version, action):
@@ -118,8 +133,18 @@ def _install_jobs_python():
 
 
 def _install_kubernetes():
-    packages = ["kubernetes-server", "kubernetes-client", "etcd"]
+    packages = ["kubernetes-server", "kubernetes-client", "kubernetes-helm", "etcd"]
     run("micromamba", "create", "--yes", "--prefix", KUBERNETES_BIN.parent, "--channel", "conda-forge", *packages)
+
+
+def _unpack_tools():
+    """Not installed, which would start their services."""
+    TOOLS.mkdir()
+    apart = run("apt-cache", "search", "--names-only", "^promtool$").split()[:1]  # from Debian 13 on
+    run("apt-get", "download", "openssh-server", "lua5.1", "prometheus", *apart, cwd=TOOLS)
+    for package in TOOLS.glob("*.deb"):
+        run("dpkg-deb", "--extract", package, TOOLS)
+        package.unlink()
 
 
 def _unpack_slurm(release):

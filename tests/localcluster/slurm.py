@@ -8,7 +8,7 @@ from pathlib import Path
 from string import Template
 
 from localcluster.daemons import wait_until
-from localcluster.machine import JOB_USER, REST_USER, ClusterError, host_address, run, slurm_home
+from localcluster.machine import JOB_USER, OTHER_USER, REST_USER, ClusterError, host_address, run, slurm_home
 
 NODES = ["node1", "node2"]
 DAEMONS = ["slurmrestd", "slurmrestd-bare", *NODES, "slurmctld", "slurmdbd", "mariadb", "munged"]
@@ -20,6 +20,8 @@ _ACCOUNTING = [
     ("qos", "strict", "MaxWall=60", "Flags=DenyOnLimit"),
     ("account", "tuning"),
     ("user", JOB_USER, "Account=tuning", "QOS=normal,low,high,capped,strict", "DefaultQOS=normal"),
+    ("account", "guests"),
+    ("user", OTHER_USER, "Account=guests", "QOS=normal,low", "DefaultQOS=normal"),
 ]
 
 
@@ -57,7 +59,7 @@ class Slurm:
         if self._daemons.pid("slurmctld"):
             with suppress(ClusterError, TimeoutError):
                 for how in (["--signal=KILL", "--full"], []):
-                    self.command("scancel", "--quiet", *how, f"--user={JOB_USER}")
+                    self.command("scancel", "--quiet", *how, f"--user={JOB_USER},{OTHER_USER}")
                 wait_until(lambda: not self.command("squeue", "--noheader"), 70)
 
     def configure(self, min_job_age=3600):

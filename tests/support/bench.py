@@ -2,11 +2,13 @@
 
 import json
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from localcluster.daemons import wait_until
+from support.commands import Done
 from support.objects import run_manifest
 
 STEPS = 300
@@ -20,6 +22,7 @@ class Bench:
 
     def start_operator(self, name="operator", **options):
         flags = ["--poll-seconds=1", "--lease-seconds=4"]
+        flags += [f"--metrics=127.0.0.1:{self.cluster.ports['metrics']}"] if name == "operator" else []
         self.cluster.start_operator(*flags, name=name, program=self._operator, **options)
 
     def kill_operator(self, name="operator"):
@@ -49,6 +52,18 @@ class Bench:
 
     def secret(self, name, **data):
         self.cluster.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": data})
+
+    def cli(self, *arguments, before_path="", **options):
+        """The installed command, as a user with kubectl and ssh has it."""
+        path = f"{before_path}:{self._operator.parent}:{self.cluster.path}:/usr/sbin:/usr/bin:/bin".lstrip(":")
+        environment = {
+            "PATH": path,
+            "KUBECONFIG": str(self.cluster.kubernetes.kubeconfig),
+            "HOME": str(self.cluster.folder),
+        }
+        command = ["kubectl", "finetune", *map(str, arguments)]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=800, **options)
+        return Done(done.returncode, done.stdout, done.stderr)
 
     def queue(self):
         return self.slurm("squeue", "--noheader", "--all", "--format=%j %T").splitlines()

@@ -1,3 +1,5 @@
+import tomllib
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,6 +11,7 @@ from slurmtune_api.crd import definitions
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.units import format_duration, seconds, size_bytes
+from slurmtune_trainer.launcher.environment import locked
 from support.refusals import REFUSALS
 
 KINDS = {"FineTuneRun": FineTuneRun, "SlurmProfile": SlurmProfile}
@@ -17,6 +20,16 @@ KINDS = {"FineTuneRun": FineTuneRun, "SlurmProfile": SlurmProfile}
 def test_crds_match_the_models():
     stored = {path.name: YAML(typ="safe").load(path) for path in (PROJECT / "crds").glob("*.yaml")}
     assert stored == definitions(), "run `make crds`"
+    for name in stored:
+        assert (PROJECT / "crds" / name).read_text() in (PROJECT / "charts/slurmtune/templates/crds" / name).read_text()
+
+
+def test_the_managed_runtime_has_the_versions_that_are_tested():
+    pins = [line.partition(" ;")[0] for line in (PROJECT / "requirements.lock").read_text().splitlines()]
+    own = {line.partition(" ;")[0] for line in locked()}
+    assert own <= set(pins), "run `make lock`"
+    wanted = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["trainer"]
+    assert {package.partition(">")[0] for package in wanted} <= {pin.partition("==")[0] for pin in own}
 
 
 def undescribed(schema, path):

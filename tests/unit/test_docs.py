@@ -3,6 +3,7 @@
 import json
 import re
 
+import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
@@ -14,7 +15,7 @@ from slurmtune_cli.manifest import read_runs
 from slurmtune_operator.run.failures import POLICIES
 from slurmtune_trainer.data.formats import to_example
 from slurmtune_trainer.data.sources import examples_of
-from support.objects import run_manifest
+from support.objects import profile_manifest, run_manifest
 
 MANUAL = "".join(path.read_text() for path in [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))])
 RUN_EXAMPLES = [path for path in sorted(PROJECT.glob("examples/*.yaml")) if "kind: FineTuneRun" in path.read_text()]
@@ -24,10 +25,22 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", MANUAL, re.DOTALL)
 
 
+def _check_values(values):
+    chart = "finetune-run" if "runs" in values else "slurmtune"
+    jsonschema.validate(values, json.loads((PROJECT / "charts" / chart / "values.schema.json").read_text()))
+    for spec in values.get("runs", {}).values():
+        assert FineTuneRun.model_validate(run_manifest(**values.get("defaults", {}) | spec), extra="forbid")
+    spec = values.get("profile", {}).get("spec", {}) | {"tenants": values.get("tenants", [])}
+    assert SlurmProfile.model_validate(profile_manifest(**spec), extra="forbid")
+
+
 @pytest.mark.parametrize("block", blocks("yaml"), ids=lambda block: block.partition(":")[0])
 def test_manifests_and_parts_of_specs_are_valid(block):
     document = YAML(typ="safe").load(block)
-    assert FineTuneRun.model_validate(document if "kind" in document else run_manifest(**document), extra="forbid")
+    if {"tenants", "runs", "profile"} & document.keys():
+        _check_values(document)
+    else:
+        assert FineTuneRun.model_validate(document if "kind" in document else run_manifest(**document), extra="forbid")
 
 
 @pytest.mark.parametrize("block", blocks("json"), ids=lambda block: block.split('"')[1])

@@ -16,9 +16,9 @@ from slurmtune_api.report import LedgerEntry, Report, read_report
 from slurmtune_api.results import DataSummary, Metric, Metrics, Plan, Progress, Scores
 from slurmtune_trainer.launcher import allocation
 from slurmtune_trainer.launcher.channel import shortened
+from slurmtune_trainer.launcher.rank import ending
 from slurmtune_trainer.launcher.supervisor import Limits, Supervisor
 from slurmtune_trainer.launcher.witness import Witness
-from slurmtune_trainer.task import ending
 
 
 def said(rank, **message):
@@ -68,7 +68,13 @@ def test_the_fullest_report_fits_a_comment_uncut():
         ),
         files=["adapter", "model", "report.html"],
         scoring_gpus=2,
-        progress=Progress(step=5514, total_steps=5514, loss=12.3456, holdout_loss=11.2345),
+        progress=Progress(
+            step=5514,
+            total_steps=5514,
+            loss=12.3456,
+            holdout_loss=11.2345,
+            curve=[round(3 * share(), 2) for _ in range(24)],
+        ),
         scores=Scores(base=metrics(), tuned=metrics(), rows=1000, prompts=200, samples=dict.fromkeys(names, 187)),
         recovered=LedgerEntry(seconds=123456.7, exit_code=0),
     )
@@ -113,7 +119,7 @@ def test_a_hang_is_blamed_on_the_rank_that_the_others_wait_for():
 
 def test_secrets_reach_neither_log_nor_report_even_where_text_is_cut(monkeypatch):
     assert heard("token hf_secret used\n", secrets=["hf_secret"])[1] == "token *** used\n"
-    monkeypatch.setenv("SLURM_STEP_ID", "0")
+    monkeypatch.setenv("SLURMTUNE_ORDER", '{"stage": "train"}')
     with pytest.raises(ValueError) as raised:
         raise ValueError("x" * 195 + "hf_secret")
     assert ending(raised.value, ["hf_secret"])["failure"]["exception"].endswith("x***")

@@ -38,8 +38,8 @@ def choose_device(job: Job) -> torch.device:
     if torch.cuda.device_count() <= seat.local_rank:
         raise StageError(
             Exit.NO_GPU,
-            f"torch {torch.__version__} finds no GPU for this task. Check that runtime.python has a CUDA build of "
-            "torch that fits the node's driver. On a test cluster, set gpus.emulated in the profile.",
+            f"torch {torch.__version__} finds no GPU for this task. Check that the profile's runtime has a CUDA "
+            "build of torch that fits the node's driver. On a test cluster, set gpus.emulated in the profile.",
         )
     torch.cuda.set_device(seat.local_rank)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length, and rows have all lengths

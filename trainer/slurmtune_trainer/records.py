@@ -1,10 +1,12 @@
 """The JSON files in a run's folder. docs/architecture.md has the layout."""
 
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Literal, TypeVar
 
 from slurmtune_api.base import Model
-from slurmtune_api.results import Metric, Metrics, Stage, Usage
+from slurmtune_api.results import CURVE_POINTS, Metric, Metrics, Stage, Usage
 from slurmtune_trainer.data.store import Sizes
 from slurmtune_trainer.fingerprint import stamp
 from slurmtune_trainer.planning.study import Study
@@ -69,6 +71,11 @@ class Trained(Model):
         """The last loss in training, and on held-out rows."""
         training, held = self.losses[-1:], list(self.holdout_losses.values())[-1:]
         return round(training[0], 4) if training else None, round(held[0], 4) if held else None
+
+    def curve(self) -> list[float] | None:
+        points = min(len(self.losses), CURVE_POINTS)
+        ends = [len(self.losses) * point // points for point in range(points + 1)] if points else []
+        return [float(f"{fmean(self.losses[start:end]):.3g}") for start, end in pairwise(ends)] or None
 
 
 class Answer(Model):

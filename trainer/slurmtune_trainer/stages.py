@@ -8,6 +8,10 @@ from slurmtune_trainer.job import Job
 def run_stage(job: Job) -> None:
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(job.workspace.cache / "kernels"))  # read as torch is imported
     match job.order.stage:
+        case stage if job.order.is_checkup:
+            from slurmtune_trainer import checkup
+
+            (checkup.before_gpus if stage == "prepare" else checkup.on_gpus)(job)
         case "prepare":
             from slurmtune_trainer.prepare import prepare
 

@@ -1,26 +1,25 @@
-"""One rank of a stage in a Slurm job: runs the stage, and tells the launcher how it goes and how it ends."""
+"""One rank of a stage in a Slurm job."""
 
-import faulthandler
-import json
-import logging
 import os
-import signal
 import sys
-import traceback
 from importlib.util import find_spec
 
-from slurmtune_api.exits import Exit
-from slurmtune_trainer.errors import InputError, explain, first_line, raised_at
-from slurmtune_trainer.launcher.channel import Message, send
-from slurmtune_trainer.launcher.secrets import redacted, secrets_of
+from slurmtune_trainer.errors import InputError
+from slurmtune_trainer.launcher.rank import conclude, tell
 
-_PACKAGES = ("pydantic", "torch", "transformers", "peft", "trl", "datasets", "pyarrow", "jsonschema")
-_RANK = int(os.getenv("SLURM_PROCID", "0"))
-_ORDERLY = (Exit.DONE, Exit.STOPPED, Exit.BUDGET_SPENT)
-
-
-def tell(message: Message) -> None:
-    send({"rank": _RANK, "node": os.environ["SLURMD_NODENAME"], **message})
+_PACKAGES = (
+    "pydantic",
+    "torch",
+    "transformers",
+    "peft",
+    "trl",
+    "datasets",
+    "pyarrow",
+    "jsonschema",
+    "jinja2",
+    "httpx2",
+    "yaml",
+)
 
 
 def run() -> None:
@@ -36,42 +35,5 @@ def run() -> None:
     run_stage(Job(order, tell, Seat.from_slurm(), deadline=float(os.environ["SLURMTUNE_DEADLINE"])))
 
 
-def ending(error: Exception, secrets: list[str]) -> Message:
-    """Secrets go before any text is cut short, since half of one could no longer be recognised."""
-    if known := explain(error):
-        logging.info("%s", known)
-        if known.code in _ORDERLY:
-            return {"code": known.code}
-        failure = {"location": known.location} if known.location else {}
-        if known is not error:
-            failure["exception"] = type(error).__name__
-        return {
-            "code": known.code,
-            "reason": known.reason,
-            "message": redacted(str(known), secrets),
-            "failure": failure,
-        }
-    traceback.print_exception(error)
-    # Reports are public, and an exception in prepare, which runs outside srun, may quote a row.
-    detail = f": {first_line(redacted(str(error), secrets))}" if "SLURM_STEP_ID" in os.environ else ""
-    return {"code": Exit.CRASHED, "failure": {"exception": type(error).__name__ + detail, "location": raised_at(error)}}
-
-
-def main() -> None:
-    faulthandler.enable()
-    faulthandler.register(signal.SIGUSR2)
-    logging.basicConfig(format=f"%(asctime)s [{_RANK}] %(message)s", level=logging.INFO if _RANK == 0 else None)
-    logging.getLogger("httpx2").setLevel(logging.WARNING)
-    tell({})
-    try:
-        run()
-        end: Message = {"code": Exit.DONE}
-    except Exception as error:
-        end = ending(error, secrets_of(json.loads(os.environ["SLURMTUNE_ORDER"])))
-    tell({"end": end})
-    # An interpreter's tear-down takes seconds of GPU time, and can hang on a broken process group.
-    os._exit(0 if end["code"] in _ORDERLY else end["code"])
-
-
 if __name__ == "__main__":
-    main()
+    conclude(run)

@@ -20,21 +20,21 @@ def charge(status: RunStatus, job: JobRecord, seconds: float) -> None:
 
 
 def seconds_left(spec: RunSpec, status: RunStatus, gpus: int) -> float:
-    if spec.budget.gpu_hours is None or not gpus:
+    if spec.budget.limit is None or not gpus:
         return math.inf
-    return (spec.budget.gpu_hours - status.gpu_hours) * 3600 / gpus
+    return (spec.budget.limit - status.gpu_hours) * 3600 / gpus
 
 
 def is_spent(spec: RunSpec, status: RunStatus, gpus: int) -> bool:
     left = seconds_left(spec, status, gpus)
     # A job stops a little short of the budget, to save. Another for the remainder would get nothing done.
-    ran_out = (spec.budget.gpu_hours or math.inf) <= (status.work.spent_budget or 0)
+    ran_out = (spec.budget.limit or math.inf) <= (status.work.spent_budget or 0)
     return left < _SHORTEST_JOB_SECONDS or (ran_out and left < math.inf)
 
 
 def was_lowered(spec: RunSpec, job: JobRecord) -> bool:
     assert job.open
-    return job.gpus > 0 and (spec.budget.gpu_hours or math.inf) < (job.open.budget or math.inf)
+    return job.gpus > 0 and (spec.budget.limit or math.inf) < (job.open.budget or math.inf)
 
 
 def whole_minutes(limit_minutes: int, seconds: float) -> int:

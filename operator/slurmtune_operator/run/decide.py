@@ -22,6 +22,7 @@ from slurmtune_operator.run.waiting import why_never
 from slurmtune_operator.slurm.protocol import NotedError, OutageError, RejectedError, SlurmJob
 
 _RETRY_SECONDS = 5.0
+_SECONDS_IN_LINE = 300.0  # only a backstop: a run is woken when its turn comes
 _SECONDS_TO_STOP = 15
 # No placement could have prevented these, so an edit made before them is no request to try again.
 _BEYOND_PLACEMENT = ("Cancelled", "LossNotFinite")
@@ -71,6 +72,8 @@ def decide(
 ) -> Decision:
     """`parent` is the run that model.fromRun names."""
     status = run.status.model_copy(deep=True)
+    tenant = profile.spec.tenant(run.metadata.namespace) if profile else None
+    run.spec.budget.cap(tenant.limits.max_run_gpu_hours if tenant else None)
     if isinstance(seen, OutageError):
         situation = Situation(outage=seen.note, stale=staleness(run, parent, status))
         return Decision(summarise(run, status, situation, now), None, _RETRY_SECONDS)
@@ -105,6 +108,7 @@ def after_submit(run: FineTuneRun, decision: Decision, result: Submission | Note
         situation.outage = result.note
     elif not isinstance(result, RejectedError) or decision.action.recovers:
         situation.obstacle = result.note
+        wake = _SECONDS_IN_LINE if result.note.reason == "TenantLimit" else wake
     elif setbacks.node_strikes:
         setbacks.node_strikes, wake = {}, 0  # the job may need the very nodes that were left out
     else:
@@ -136,7 +140,7 @@ def _steer(run: FineTuneRun, status: RunStatus, job: JobRecord, seen: SlurmJob, 
         # The launcher knows only the old budget. Slurm ends a job up to a minute late, and warns it by TERM.
         minutes = max(1, round(seen.run_seconds + budget.seconds_left(run.spec, status, job.gpus)) // 60 - 1)
         if limit > minutes:
-            job.open.shortened_for = run.spec.budget.gpu_hours
+            job.open.shortened_for = run.spec.budget.limit
             return Shorten(minutes)
     return None
 
@@ -155,7 +159,7 @@ def _must_stop(run: FineTuneRun, status: RunStatus, job: JobRecord, seen: SlurmJ
         setbacks.fatal, setbacks.node_strikes = None if setbacks.node_strikes else never, {}
         return True
     if budget.was_lowered(run.spec, job) and budget.seconds_left(run.spec, status, job.gpus) <= _SECONDS_TO_STOP:
-        status.work.spent_budget = run.spec.budget.gpu_hours
+        status.work.spent_budget = run.spec.budget.limit
         return True
     return (
         run.spec.suspend

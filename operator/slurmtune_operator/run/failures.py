@@ -55,7 +55,9 @@ POLICIES = {
         Then.FAIL, "it cannot write its files", "The Slurm user needs write access and room in the profile's storage."
     ),
     "PythonMissing": Policy(
-        Then.FAIL, "runtime.python is no Python 3.11 or later on its node", "Correct the profile's runtime.python."
+        Then.FAIL,
+        "its node has no such Python 3.11 or later",
+        "Correct the profile's runtime.python or runtime.nodePython.",
     ),
     "SlurmCommandsMissing": Policy(
         Then.FAIL, "srun or scontrol is not on its PATH", "Set PATH in the profile's env to include them."

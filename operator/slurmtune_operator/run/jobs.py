@@ -11,7 +11,7 @@ from slurmtune_api.placement import EnvVar, JobResources, Scheduling
 from slurmtune_api.profile import ProfileSpec, StagePlacement
 from slurmtune_api.recipe import Recipe
 from slurmtune_api.results import Stage
-from slurmtune_api.run import FineTuneRun, RunSpec
+from slurmtune_api.run import CHECKUP_ANNOTATION, FineTuneRun, RunSpec
 from slurmtune_api.status import JobRecord, OpenJob, RunStatus, Work
 from slurmtune_api.units import seconds, size_bytes
 from slurmtune_operator.run import budget
@@ -19,6 +19,7 @@ from slurmtune_operator.run.edits import inputs_of
 from slurmtune_operator.run.names import job_name
 from slurmtune_operator.run.script import code_digest, script
 from slurmtune_operator.run.site import Site
+from slurmtune_operator.run.tenant import check_limits, within
 from slurmtune_operator.slurm.protocol import JobRequest, RejectedError
 
 _KEPT_JOBS = 20
@@ -61,6 +62,8 @@ def plan_submission(
     """`values` are those of `variables_of`. The record's id is still to be filled in."""
     spec, profile, work = run.spec, site.profile, status.work
     gpus = gpus_of(spec, work, stage)
+    if not recovers:
+        check_limits(spec, site.tenant.limits)
     training_nodes = _nodes(spec, profile)  # for every stage, so that an impossible shape is refused at once
     # With only a merge or a push left, evaluate belongs where jobs without GPUs go.
     resources, scheduling = _placement(
@@ -88,10 +91,11 @@ def plan_submission(
         submit_time=now.replace(microsecond=0),
         open=OpenJob(
             connection=site.connection,
+            profile=spec.profile,
             time_limit_minutes=minutes,
             stop_grace_seconds=seconds(profile.stop_grace),
             price_per_hour=profile.gpus.price_per_hour,
-            budget=spec.budget.gpu_hours,
+            budget=spec.budget.limit,
             placement=inputs_of(run).placement,
             recovers=recovers is not None,
         ),
@@ -114,7 +118,7 @@ def plan_submission(
         # A limit that the user never asked for must not get the job refused. It is set at release, if needed.
         time_limit_minutes=minutes if asked_minutes else None,
         warning_seconds=_WARNING_SECONDS if wants_warning else None,
-        scheduling=scheduling,
+        scheduling=within(site.tenant.limits, scheduling),
     )
     return Submission(site, request, record, code)
 
@@ -178,6 +182,8 @@ def _order(
         fingerprint=status.fingerprint if status.work.pinned else None,
         parent=f"{parent.directory}/{parent.fingerprint}" if parent else None,
         recovers=recovers.name if recovers else None,
+        is_checkup=CHECKUP_ANNOTATION in run.metadata.annotations,
+        runtime=site.runtime,
         directory=site.directory,
         scratch=site.scratch,
         cache=site.cache,
@@ -190,6 +196,7 @@ def _order(
         stop_grace_seconds=seconds(site.profile.stop_grace),
         hang_timeout_seconds=seconds(site.profile.hang_timeout),
         budget_seconds=budget_seconds if budget_seconds < math.inf else None,
+        variables=[variable.name for variable in variables_of(run, site)],
         secret_variables=[variable.name for variable in variables_of(run, site) if variable.value_from],
     )
 

@@ -19,7 +19,9 @@ _EXITS_WITH_A_REPORT = set(Exit) - {Exit.NO_PYTHON, Exit.NO_SLURM_COMMANDS, Exit
 def is_ours(job: JobRecord, seen: SlurmJob) -> bool:
     """Ids are reused, a job's user can rename it, and slurmrestd gives no user name if it cannot look one up."""
     assert job.open
-    return seen.user in (job.user, "") and (seen.name == job.name or seen.submit_time == job.open.slurm_submit_time)
+    # A directory may spell its users otherwise than the profile: in another case, or without the domain.
+    is_user = seen.user.casefold().partition("@")[0] in (job.user.casefold().partition("@")[0], "")
+    return is_user and (seen.name == job.name or seen.submit_time == job.open.slurm_submit_time)
 
 
 def live_job(status: RunStatus) -> JobRecord | None:
@@ -41,7 +43,7 @@ def observe(status: RunStatus, job: JobRecord, seen: SlurmJob | None, retries: i
     else:
         job.state, job.reason, job.expected_start_time = "LOST", None, None
     if report and not job.open.recovers:
-        take_progress(status, report)
+        take_progress(status, job, report)
 
     if seen and seen.alive:
         return

@@ -8,14 +8,16 @@ from slurmtune_api.results import Failure
 from slurmtune_api.status import JobRecord, Note, RunStatus
 from slurmtune_operator.run.edits import adopt_fingerprint
 from slurmtune_operator.run.failures import POLICIES, Ending, Policy, Then, classify
+from slurmtune_operator.run.losses import note_steps
 
 _MAY_FOLLOW = {"prepare": ("train", "evaluate", "done"), "train": ("evaluate", "done"), "evaluate": ("done",)}
 _FIRST_BACK_OFF_SECONDS, _LONGEST_BACK_OFF_SECONDS = 10, 600
 
 
-def take_progress(status: RunStatus, report: Report) -> None:
+def take_progress(status: RunStatus, job: JobRecord, report: Report) -> None:
     """What a job says on its way. Its results count only once it has ended."""
-    status.absorb(Report(progress=report.progress, plan=report.plan), "")
+    status.absorb(Report(progress=report.progress, plan=report.plan, checks=report.checks), "")
+    note_steps(status, job, report)
     if report.checkpoint_step is not None:  # it falls if checkpoints were damaged or purged
         if report.checkpoint_step > status.work.checkpoint_step:
             _forgive_interruptions(status)
@@ -25,7 +27,7 @@ def take_progress(status: RunStatus, report: Report) -> None:
 def settle(status: RunStatus, job: JobRecord, ending: Ending, retries: int, now: datetime) -> None:
     assert job.open
     report = ending.report or Report()
-    take_progress(status, report)
+    take_progress(status, job, report)
     if _finished(job, report):
         job.outcome = "Completed"
         _advance(status, job, report)

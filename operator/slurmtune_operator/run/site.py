@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from slurmtune_api.base import digest
-from slurmtune_api.profile import Connection, ProfileSpec, SlurmProfile, Tenant
+from slurmtune_api.meta import Metadata
+from slurmtune_api.profile import Connection, ProfileSpec, SlurmProfile
 from slurmtune_api.run import FineTuneRun
+from slurmtune_api.runtime import Managed, Runtime
 from slurmtune_api.status import Note
+from slurmtune_api.tenancy import Access, Tenant
 
 
 @dataclass(frozen=True)
@@ -17,14 +20,18 @@ class Site:
 
     @classmethod
     def of(cls, run: FineTuneRun, profile: SlurmProfile | None) -> "Site | Note":
-        name, namespace = run.spec.profile, run.metadata.namespace
+        return cls.named(run.metadata, run.spec.profile, profile)
+
+    @classmethod
+    def named(cls, run: Metadata, name: str, profile: SlurmProfile | None) -> "Site | Note":
+        namespace = run.namespace
         if not profile:
             message = f"There is no SlurmProfile {name}. The run starts once there is, or set spec.profile."
             return Note(reason="ProfileNotFound", message=message)
         if not (tenant := profile.spec.tenant(namespace)):
             message = f"The SlurmProfile {name} does not list the namespace {namespace}. Ask its admin to add it."
             return Note(reason="NamespaceNotAllowed", message=message)
-        return cls(profile.spec, tenant, run.metadata.name)
+        return cls(profile.spec, tenant, run.name)
 
     @property
     def connection(self) -> Connection:
@@ -35,8 +42,12 @@ class Site:
         return digest([self.profile.slurm.url, self.tenant.user, self.directory])
 
     @property
+    def namespace_folder(self) -> str:
+        return self._path(self.profile.storage.root, self.tenant.namespace)
+
+    @property
     def directory(self) -> str:
-        return self._path(self.profile.storage.root, self.tenant.namespace, self.run_name)
+        return f"{self.namespace_folder}/{self.run_name}"
 
     @property
     def scratch(self) -> str:
@@ -54,8 +65,20 @@ class Site:
         return self.profile.storage.node_local and self._path(self.profile.storage.node_local)
 
     @property
+    def runtime(self) -> Runtime:
+        given = self.profile.runtime
+        if given.python or given.image:
+            return given.model_copy(update={"mounts": list(map(self._path, given.mounts))})
+        return Runtime(managed=given.managed or Managed())
+
+    @property
     def python(self) -> str:
-        return self._path(self.profile.runtime.python)
+        """The one that starts a job."""
+        return self._path(self.profile.runtime.python or self.profile.runtime.node_python or "python3")
+
+    @property
+    def access(self) -> Access | None:
+        return self.tenant.access or self.profile.access
 
     def _path(self, template: str, *parts: str) -> str:
         return str(PurePosixPath(template.replace("{user}", self.tenant.user), *parts))

@@ -14,6 +14,7 @@ from slurmtune_operator.run.waiting import why_waiting
 _RUNNING: dict[str, State] = {"prepare": "Preparing", "train": "Training", "evaluate": "Evaluating"}
 _WAITING: dict[str, State] = _RUNNING | {"train": "Queued"}
 _HARMLESS_OUTCOMES = ("Completed", "Stopped", "BudgetSpent")
+_PATIENCE = ("WaitingForRun", "TenantLimit")
 
 Headline = tuple[State, str | None, str]
 
@@ -84,6 +85,7 @@ def _between_jobs(run: FineTuneRun, status: RunStatus, situation: Situation, now
     kept = f"at step {work.checkpoint_step}" if work.next == "train" and work.checkpoint_step else f"before {work.next}"
     if blocker := situation.outage or situation.obstacle:
         under_way = situation.outage and work.attempts and work.next != "done"
+        under_way = under_way or (blocker.reason == "TenantLimit" and work.next != "prepare")
         return _WAITING[work.next] if under_way else "Pending", blocker.reason, blocker.message
     if work.next == "done":
         return status.verdict(run.spec.evaluation)
@@ -92,8 +94,10 @@ def _between_jobs(run: FineTuneRun, status: RunStatus, situation: Situation, now
     if run.spec.suspend and not unexplained_job(status):
         return "Suspended", "Suspended", f"Suspended {kept}. Set spec.suspend to false to go on."
     if situation.out_of_budget:
-        spent = f"{status.gpu_hours:.4g} of {run.spec.budget.gpu_hours:g} GPU hours are spent"
-        return "Suspended", "BudgetSpent", f"Suspended {kept}: {spent}. Raise budget.gpuHours to go on."
+        spent = f"{status.gpu_hours:.4g} of {run.spec.budget.limit:g} GPU hours are spent"
+        is_own = run.spec.budget.limit == run.spec.budget.gpu_hours
+        advice = "Raise budget.gpuHours" if is_own else "Ask the profile's admin to raise maxRunGpuHours"
+        return "Suspended", "BudgetSpent", f"Suspended {kept}: {spent}. {advice} to go on."
     if setbacks.last and setbacks.retry_at and setbacks.retry_at > now:
         retry = f"Retry {setbacks.counts['Crashed']} of {run.spec.retries} is at {setbacks.retry_at:%H:%M:%S} UTC."
         return _WAITING[work.next], setbacks.last.reason, f"{setbacks.last.message} {retry}"
@@ -132,6 +136,6 @@ def events(before: RunStatus, after: RunStatus) -> list[Event]:
     if (warning := after.progress and after.progress.warning) and not (before.progress and before.progress.warning):
         found.append(Event("Warning", "SlowTraining", warning))
     if (before.state, before.reason) != (after.state, after.reason):
-        kind = "Warning" if after.state in ("Failed", "Pending") and after.reason != "WaitingForRun" else "Normal"
+        kind = "Warning" if after.state in ("Failed", "Pending") and after.reason not in _PATIENCE else "Normal"
         found.append(Event(kind, after.reason or str(after.state), after.message or ""))
     return found

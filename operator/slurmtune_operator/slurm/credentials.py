@@ -10,6 +10,7 @@ from slurmtune_operator.ports import Kubernetes, Secret
 from slurmtune_operator.slurm.protocol import NotYetError, OutageError
 
 _TOKEN_SECONDS = 300
+_SAME_TOKEN_SECONDS = 60  # each new one restarts pyslurm
 _REREAD_SECONDS = 5
 
 
@@ -22,7 +23,7 @@ class Credentials:
         secret = (await self._secret()).value
         if self._connection.slurm.token_secret_ref:
             return "".join(secret.decode(errors="replace").split()).removeprefix("SLURM_JWT=")
-        now = int(time.time())
+        now = int(time.time()) // _SAME_TOKEN_SECONDS * _SAME_TOKEN_SECONDS
         return jwt.encode({"sun": self._connection.user, "iat": now, "exp": now + _TOKEN_SECONDS}, secret, "HS256")
 
     async def seal(self, namespace: str) -> str:

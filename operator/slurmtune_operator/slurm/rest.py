@@ -1,6 +1,8 @@
 """The slurmrestd client."""
 
+import base64
 import json
+import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -10,49 +12,41 @@ from urllib.parse import quote
 import httpx2
 
 from slurmtune_operator.slurm import wire
-from slurmtune_operator.slurm.protocol import JobRequest, NotYetError, OutageError, RejectedError, SlurmJob, Versions
+from slurmtune_operator.slurm.protocol import JobRequest, OutageError, RejectedError, SlurmJob, Versions
+from slurmtune_operator.slurm.refusals import AGAINST_POLICY, UNKNOWN_JOB, Endpoint, RefusedError
 from slurmtune_operator.slurm.wire import Json
 
 _API_VERSIONS = [f"v0.0.{minor}" for minor in range(45, 39, -1)]
-
-# A refusal comes as HTTP 500 or 422, or even inside a 200, so only Slurm's error number tells what it is.
-_AUTHENTICATION = 1007
-_UNKNOWN_JOB = 2017
-_AGAINST_POLICY = 2050  # both for too many jobs and for a job that is too large
-_NOT_NOW = (11, 2007, _AGAINST_POLICY, 2070)  # the last: its partition is drained
-_OUTAGES = (range(-1, 0), range(1000, 2000), range(5000, 6000), range(7000, 8000))
-_ADVICE = {
-    2000: "Check scheduling.partitions.",
-    2014: "Check resources, scheduling.constraint and scheduling.exclude against what the nodes have.",
-    2018: "Check scheduling.exclude.",
-    2029: "Check scheduling.constraint.",
-    2045: "Check the tenant's user and account in the profile.",
-    2051: "Lower resources.timeLimit.",
-    2053: "Check scheduling.reservation.",
-    2066: "Check scheduling.qos.",
-}
-
-
-class _RefusedError(Exception):
-    def __init__(self, number: int, text: str) -> None:
-        super().__init__(text)
-        self.number = number
 
 
 class _NoSuchRouteError(Exception):
     pass
 
 
-def new_session() -> httpx2.AsyncClient:
+def new_session(ca_bundle: str | None = None) -> httpx2.AsyncClient:
     """Not aiohttp, whose parser gives up when slurmrestd 26.05 follows an error's reply with a second one."""
     # slurmrestd serves few connections at a time, so none is left idle. No proxy gets to see a token.
     limits = httpx2.Limits(max_connections=32, keepalive_expiry=1)
-    return httpx2.AsyncClient(timeout=httpx2.Timeout(30, connect=5), limits=limits, trust_env=False)
+    return httpx2.AsyncClient(
+        timeout=httpx2.Timeout(30, connect=5), limits=limits, trust_env=False, verify=_trust(ca_bundle)
+    )
+
+
+def _trust(ca_bundle: str | None) -> ssl.SSLContext:
+    if not ca_bundle:
+        return ssl.create_default_context()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    with suppress(ValueError, ssl.SSLError):  # it then trusts nothing, which the first request reports
+        context.load_verify_locations(
+            cadata=ca_bundle if "-----" in ca_bundle else base64.b64decode(ca_bundle).decode()
+        )
+    return context
 
 
 class RestClient:
     def __init__(self, session: httpx2.AsyncClient, url: str, user: str, token: Callable[[], Awaitable[str]]):
-        self._session, self._url, self._user, self._token = session, url.rstrip("/"), user, token
+        self._session, self._url, self._token = session, url.rstrip("/"), token
+        self._endpoint = Endpoint(f"at {self._url}", user)
         self._api: str | None = None
 
     async def versions(self) -> Versions:
@@ -68,12 +62,12 @@ class RestClient:
     async def job(self, job_id: int) -> SlurmJob | None:
         try:
             jobs = (await self._call("GET", "slurm", f"job/{job_id}"))["jobs"]
-        except _RefusedError as refusal:
-            if refusal.number == _UNKNOWN_JOB:
+        except RefusedError as refusal:
+            if refusal.number == UNKNOWN_JOB:
                 return None
-            raise self._outage(str(refusal)) from refusal
+            raise self._endpoint.outage(str(refusal)) from refusal
         if not jobs:
-            raise self._outage(f"an empty answer about job {job_id}")
+            raise self._endpoint.outage(f"an empty answer about job {job_id}")
         job = wire.controller_job(jobs[0], datetime.now(UTC))
         if job.state == "PENDING" and "GRES" in job.reason:
             return replace(job, gpu_limit=(await self._qos_limits(jobs[0]["qos"]))[0])
@@ -90,14 +84,10 @@ class RestClient:
     async def submit_held(self, request: JobRequest) -> int:
         try:
             return int((await self._call("POST", "slurm", "job/submit", {"job": wire.held_job(request)}))["job_id"])
-        except _RefusedError as refusal:
-            if refusal.number == _AGAINST_POLICY and request.scheduling.qos:
+        except RefusedError as refusal:
+            if refusal.number == AGAINST_POLICY and request.scheduling.qos:
                 await self._check_qos(request, request.scheduling.qos)
-            if refusal.number in _NOT_NOW:
-                message = f"Slurm takes no such job from {self._user} now: {refusal}. The run will try again."
-                raise NotYetError("SubmitLimit", message) from refusal
-            advice = _ADVICE.get(refusal.number, "Check resources and scheduling.")
-            raise RejectedError("JobRejected", f"Slurm refused the job: {refusal}. {advice}") from refusal
+            raise self._endpoint.rejection(refusal) from refusal
 
     async def release(self, job_id: int, time_limit_minutes: int | None) -> None:
         if time_limit_minutes:
@@ -126,34 +116,31 @@ class RestClient:
 
     async def _ask_accounting(self, path: str) -> Json:
         """Accounting is optional, and everything that it knows can be done without."""
-        with suppress(OutageError, _RefusedError):
+        with suppress(OutageError, RefusedError):
             return await self._call("GET", "slurmdb", path)
         return {}
 
     async def _change(self, method: str, path: str, body: Json | None = None) -> None:
         # The job may have started or ended since it was last seen. The next look at it shows what is left to do.
-        with suppress(_RefusedError):
+        with suppress(RefusedError):
             await self._call(method, "slurm", path, body)
 
     async def _read(self, service: str, path: str) -> Json:
         try:
             return await self._call("GET", service, path)
-        except _RefusedError as refusal:
-            raise self._outage(str(refusal)) from refusal
+        except RefusedError as refusal:
+            raise self._endpoint.outage(str(refusal)) from refusal
 
     async def _call(self, method: str, service: str, path: str, body: Json | None = None) -> Json:
         try:
             reply = await self._request(method, f"{service}/{await self._negotiate()}/{path}", body)
         except _NoSuchRouteError as error:
             self._api = None  # Slurm may have been upgraded
-            raise self._outage(f"it has no route for {service}/{path}") from error
+            raise self._endpoint.outage(f"it has no route for {service}/{path}") from error
+        # A refusal comes as HTTP 500 or 422, or even inside a 200, so only its number tells what it is.
         for problem in reply.get("errors") or []:
-            number, text = problem.get("error_number", -1), problem.get("error") or problem.get("description", "")
-            if number == _AUTHENTICATION:
-                raise self._bad_token()
-            if any(number in outage for outage in _OUTAGES):
-                raise self._outage(text if number > 0 else "slurmrestd cannot reach the controller")
-            raise _RefusedError(number, text)
+            text = problem.get("error") or problem.get("description", "")
+            raise self._endpoint.error(problem.get("error_number", -1), text)
         return reply
 
     async def _negotiate(self) -> str:
@@ -163,7 +150,7 @@ class RestClient:
                 self._api = candidate
                 break
         if not self._api:
-            raise self._outage(f"it serves no API from {_API_VERSIONS[-1]} to {_API_VERSIONS[0]}")
+            raise self._endpoint.outage(f"it serves no API from {_API_VERSIONS[-1]} to {_API_VERSIONS[0]}")
         return self._api
 
     async def _request(self, method: str, path: str, body: Json | None = None) -> Json:
@@ -171,21 +158,13 @@ class RestClient:
         try:
             response = await self._session.request(method, f"{self._url}/{path}", json=body, headers=headers)
         except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeEncodeError) as error:
-            raise self._outage(type(error).__name__) from error
+            untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
+            cause = "its certificate is not trusted; check slurm.caBundle" if untrusted else type(error).__name__
+            raise self._endpoint.outage(cause) from error
         status, text = response.status_code, response.text
         if status in (401, 511):
-            raise self._bad_token()
+            raise self._endpoint.bad_token()
         with suppress(ValueError):
             if isinstance(reply := json.loads(text), dict) and (status == 200 or reply.get("errors")):
                 return reply
-        raise _NoSuchRouteError if status == 404 else self._outage(f"HTTP {status}")
-
-    def _outage(self, cause: str) -> OutageError:
-        return OutageError("SlurmUnreachable", f"Slurm at {self._url} does not answer ({cause}).")
-
-    def _bad_token(self) -> OutageError:
-        return OutageError(
-            "SlurmTokenRejected",
-            f"Slurm at {self._url} rejects the token for {self._user}. It has expired, the key is wrong, or the "
-            "user is unknown. Check the Secret that the profile names.",
-        )
+        raise _NoSuchRouteError if status == 404 else self._endpoint.outage(f"HTTP {status}")

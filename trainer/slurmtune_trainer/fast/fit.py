@@ -57,7 +57,10 @@ def _hides_its_window(config: PreTrainedConfig, layer: torch.nn.Module) -> bool:
 def _unscaled_positions(config: PreTrainedConfig) -> float:
     """Beyond this, every position's rotation changes, so a prefix is no longer the same in all rows."""
     rope = setting(config, "rope_parameters") or {}
-    limits = {"longrope": rope.get("original_max_position_embeddings"), "dynamic": setting(config, "max_position_embeddings")}
+    limits = {
+        "longrope": rope.get("original_max_position_embeddings"),
+        "dynamic": setting(config, "max_position_embeddings"),
+    }
     return float(limits.get(rope.get("rope_type", "")) or math.inf)
 
 

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from slurmtune_api.exits import Exit
-from slurmtune_trainer.errors import explain
+from slurmtune_trainer.errors import StageError, explain
 from slurmtune_trainer.files import Ownership
-from slurmtune_trainer.launcher import allocation, ledger
+from slurmtune_trainer.launcher import allocation, ledger, runtimes
 from slurmtune_trainer.launcher.channel import Message
 from slurmtune_trainer.launcher.secrets import secrets_of
 from slurmtune_trainer.launcher.supervisor import Limits, Supervisor
@@ -27,12 +27,17 @@ def main() -> Exit:
     # One job is one attempt. Requeued by hand, it would spend its budget twice and overwrite its ledger entry.
     if int(os.getenv("SLURM_RESTART_COUNT", "0")):
         return Exit.STOPPED
+    return launch(order)
+
+
+def launch(order: Message) -> Exit:
     # Training can do without scontrol. Prepare cannot, since its report is its result.
     if not shutil.which("srun") or (order["stage"] == "prepare" and not shutil.which("scontrol")):
         return Exit.NO_SLURM_COMMANDS
     try:
         Ownership(Path(order["directory"]), order["job"]).take()
-    except OSError as error:
+        command = [] if order.get("recovers") else runtimes.command(order)
+    except (OSError, StageError) as error:
         if not (known := explain(error)):
             raise
         allocation.post_comment({"final": True, "message": str(known)})
@@ -40,10 +45,10 @@ def main() -> Exit:
     if lost_job := order.get("recovers"):
         allocation.post_comment(ledger.recovered_report(Path(order["directory"]), lost_job))
         return Exit.DONE
-    return _run_stage(order)
+    return _run_stage(order, command)
 
 
-def _run_stage(order: Message) -> Exit:
+def _run_stage(order: Message, command: list[str]) -> Exit:
     clock = allocation.Clock.of_this_job()
     witness = Witness(secrets_of(order))
     supervisor = Supervisor(witness)
@@ -63,7 +68,7 @@ def _run_stage(order: Message) -> Exit:
     chores = [_repeat(write_ledger, finished, clock, 30), _repeat(post_report, finished, clock, 10)]
     limits = _limits(order, clock)
     with allocation.reserve_port() as port:
-        code = supervisor.run(allocation.command(order), _environment(order, port.getsockname()[1], limits), limits)
+        code = supervisor.run(command, _environment(order, port.getsockname()[1], limits), limits)
     finished.set()
     for chore in chores:
         chore.join()

@@ -1,24 +1,13 @@
-"""What Slurm gave this job, and how tasks are started and heard from in it."""
+"""What Slurm gave this job, and how the job is heard from."""
 
 import os
 import socket
 import subprocess
-import sys
 import time
 from dataclasses import dataclass
 
 from slurmtune_api.comment import REPORT_BYTES, REPORT_VERSION, packed
 from slurmtune_trainer.launcher.channel import Message, shortened
-
-
-def command(order: Message) -> list[str]:
-    task = [sys.executable, "-m", "slurmtune_trainer.task"]
-    if order["stage"] == "prepare":
-        return task
-    # Without --gpu-bind=none, some releases show a task only its own GPU, and NCCL needs to see the node's others.
-    shape = [f"--ntasks={order['ranks']}", f"--cpus-per-task={order['cpusPerRank']}", "--gpu-bind=none"]
-    # Without --wait=0, a site's WaitTime would end the first rank while it writes the result alone.
-    return ["srun", *shape, "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", *task]
 
 
 @dataclass(frozen=True)

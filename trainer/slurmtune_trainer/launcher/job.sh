@@ -1,5 +1,5 @@
 #!/bin/sh
-# The script of every job. Nothing that a user wrote is ever part of it.
+# The script of every job. Nothing that a user wrote is ever run as part of it.
 # 66, 67 and 79 are the exit codes FILES_MISSING, NO_PYTHON and NOT_WRITABLE.
 "$SLURMTUNE_PYTHON" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || exit 67
 

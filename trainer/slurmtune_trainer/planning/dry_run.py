@@ -37,7 +37,11 @@ def dry_run(origin: Origin, recipe: Recipe) -> Shape:
         trainable=sum(weight.numel() for weight in trained.values()),
         trained_layers=_kinds(model, list(trained)),
         unshardable=_unshardable(model, recipe),
-        misfits=misfits(without_dropout(model) if recipe.task == "dpo" else model, trains=recipe.task != "evaluate", longest=recipe.data.max_length),
+        misfits=misfits(
+            without_dropout(model) if recipe.task == "dpo" else model,
+            trains=recipe.task != "evaluate",
+            longest=recipe.data.max_length,
+        ),
     )
 
 

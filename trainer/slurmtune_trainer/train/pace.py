@@ -12,13 +12,13 @@ _MARGIN_SECONDS = 1.0
 
 
 class Pace:
-    def __init__(self, every: int | str, deadline: float, checkpoint_bytes: float) -> None:
+    def __init__(self, every: int | str, deadline: float, checkpoint_bytes: float, first_step: int) -> None:
         self._every = every
         self._deadline = deadline
         self._save_seconds = checkpoint_bytes / _SLOW_DISK_BYTES_PER_SECOND  # until a save has been timed
         self._recent: deque[tuple[float, int]] = deque(maxlen=20)
         self._mark = self._saved_at = time.monotonic()
-        self.usage = Usage(first_step_at=round(time.time(), 1), last_step_at=0, step_seconds=0)
+        self.usage = Usage(first_step=first_step, first_step_at=round(time.time(), 1), last_step_at=0, step_seconds=0)
 
     def stepped(self, tokens: int) -> None:
         self._recent.append((duration := self._lap(), tokens))
@@ -53,7 +53,7 @@ class Pace:
         return time.time() + 1.25 * needed + _MARGIN_SECONDS > self._deadline
 
     def progress(self, history: Trained, total_steps: int) -> Progress:
-        progress = Progress(step=len(history.losses), total_steps=total_steps)
+        progress = Progress(step=len(history.losses), total_steps=total_steps, curve=history.curve())
         progress.loss, progress.holdout_loss = history.latest()
         if elapsed := sum(duration for duration, _ in self._recent):
             progress.tokens_per_second = round(sum(tokens for _, tokens in self._recent) / elapsed)

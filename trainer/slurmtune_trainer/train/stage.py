@@ -65,7 +65,7 @@ def _train(job: Job, prepared: Prepared, ranks: Ranks) -> None:
                 state = learner.state()
                 learner.restored(state, checkpoints.load_into(state, step))
         with job.trackers(prepared, first_step=step + 1) as trackers, closing(Gauges(ranks)) as gauges:
-            pace = Pace(job.order.checkpoint.every, job.deadline, state_bytes(prepared) / ranks.count)
+            pace = Pace(job.order.checkpoint.every, job.deadline, state_bytes(prepared) / ranks.count, step)
             Loop(job, prepared, tokens, learner, ranks, checkpoints, pace, gauges, trackers).run()
         if ranks.is_first:
             job.workspace.store(job.workspace.training_file, learner.history)

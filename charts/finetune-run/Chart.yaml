@@ -1,0 +1,5 @@
+apiVersion: v2
+name: finetune-run
+description: FineTuneRuns from values, for GitOps
+type: application
+version: 0.1.0

@@ -1,0 +1,1657 @@
+{{- if .Values.installCrds }}
+# Generated from the models in slurmtune_api by `make crds`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: finetuneruns.slurmtune.dev
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+spec:
+  group: slurmtune.dev
+  scope: Namespaced
+  names:
+    kind: FineTuneRun
+    singular: finetunerun
+    plural: finetuneruns
+    categories:
+    - slurmtune
+    shortNames:
+    - ftr
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: State
+      type: string
+      jsonPath: .status.state
+    - name: Reason
+      type: string
+      jsonPath: .status.reason
+    - name: Progress
+      type: string
+      jsonPath: .status.display.progress
+    - name: GPU-Hours
+      type: string
+      jsonPath: .status.display.gpuHours
+    - name: Accuracy
+      type: string
+      jsonPath: .status.display.accuracy
+    - name: Valid-Calls
+      type: string
+      jsonPath: .status.display.validCalls
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Job
+      type: string
+      jsonPath: .status.display.job
+      priority: 1
+    - name: ETA
+      type: string
+      jsonPath: .status.progress.eta
+      priority: 1
+    - name: Adapter
+      type: string
+      jsonPath: .status.adapterPath
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: Fine-tunes a language model on a Slurm cluster, and scores it against the base model.
+        type: object
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: The recipe, its evaluation and its placement. All of it can be edited.
+            required:
+            - model
+            - datasets
+            type: object
+            x-kubernetes-validations:
+            - message: 'model.fromScratch needs method full: an adapter cannot train random weights'
+              rule: "!has(self.method) || self.method == 'full' || !has(self.model.fromScratch) || !self.model.fromScratch"
+            - message: resources.strategy fsdp works with neither qlora nor adamw8bit
+              rule: "!(has(self.resources) && has(self.resources.strategy) && self.resources.strategy == 'fsdp') || !((has(self.method) && self.method == 'qlora') || (has(self.training) && has(self.training.optimizer) && self.training.optimizer == 'adamw8bit'))"
+            - message: 'task evaluate scores on datasets and pushes nothing: leave out evaluation.datasets and output.hub'
+              rule: "!(has(self.task) && self.task == 'evaluate') || !((has(self.output) && has(self.output.hub)) || (has(self.evaluation) && has(self.evaluation.datasets) && self.evaluation.datasets.size() > 0))"
+            properties:
+              task:
+                description: 'sft: learn the answers. dpo: prefer the chosen answer of each pair. pretrain: learn all text, in packed blocks. evaluate: train nothing, and score on all rows. Default: sft.'
+                enum:
+                - sft
+                - dpo
+                - pretrain
+                - evaluate
+                type: string
+              method:
+                description: 'lora: a low-rank adapter on frozen weights. qlora: the same on 4-bit weights. full: all weights. Default: lora, or full for pretrain and from scratch.'
+                enum:
+                - lora
+                - qlora
+                - full
+                type: string
+              model:
+                description: The model to start from.
+                type: object
+                x-kubernetes-validations:
+                - message: revision applies to a Hub id, not to a path or URL
+                  rule: "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))"
+                - message: set source or fromRun
+                  rule: has(self.source) || has(self.fromRun)
+                - message: set at most one of adapter, fromRun and fromScratch
+                  rule: '[has(self.adapter), has(self.fromRun), has(self.fromScratch) && self.fromScratch].filter(x, x).size() < 2'
+                properties:
+                  source:
+                    description: A Hugging Face Hub id, or the absolute path of a model's folder on the cluster.
+                    maxLength: 1024
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                      rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
+                  revision:
+                    description: 'A branch, tag or commit on the Hub. It is pinned when the run is prepared. Default: main.'
+                    maxLength: 255
+                    minLength: 1
+                    type: string
+                  adapter:
+                    description: A LoRA adapter of that model, as a Hub id or a path, to continue from or to score.
+                    maxLength: 1024
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                      rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
+                  fromRun:
+                    description: A run in this namespace. This one waits for it to succeed, then continues from its result, with its template and LoRA shape. That result is the DPO reference and scores.base.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: 'must be a Kubernetes name: lower-case letters, digits, - and .'
+                      rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                  tokenizer:
+                    description: "A Hub id or a folder to take the tokenizer from. Default: the adapter's if it has one, or the model's."
+                    maxLength: 1024
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                      rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
+                  chatTemplate:
+                    description: "A Hub id, a folder or a .jinja file to take the chat template from. Default: the tokenizer's, or a plain one."
+                    maxLength: 1024
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                      rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
+                  chatTemplateKwargs:
+                    description: Variables for the chat template, such as enable_thinking. Training and scoring both use them.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  fromScratch:
+                    description: "Start from random weights in the source's architecture. Default: false."
+                    type: boolean
+                  trustRemoteCode:
+                    description: 'Run the Python code that comes with the model. Default: false.'
+                    type: boolean
+              datasets:
+                description: The data to train on. Rows of all sources are shuffled together.
+                items:
+                  required:
+                  - source
+                  type: object
+                  x-kubernetes-validations:
+                  - message: revision applies to a Hub id, not to a path or URL
+                    rule: "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))"
+                  properties:
+                    source:
+                      description: A Hugging Face Hub id, an https or s3 URL, or the absolute path of a file, folder or glob on the cluster. Files are JSON, JSON Lines, CSV, Parquet or text.
+                      maxLength: 2048
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a Hub id such as org/name, an https or s3 URL, or an absolute path on the cluster
+                        rule: self.matches(r'^(/[^\x00-\x1f]*|(https?|s3)://[^\x00-\x1f]+|\w[\w.-]*(/\w[\w.-]*)?)$')
+                    config:
+                      description: Which configuration of a Hub data set to read.
+                      maxLength: 255
+                      minLength: 1
+                      type: string
+                    split:
+                      description: 'The split, with an optional slice of rows: train[:200], train[-10%:]. A file is the split train. Default: train.'
+                      maxLength: 128
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a split such as train, train[:200] or train[10%:]
+                        rule: self.matches(r'^([\w.-]+(\[(-?[0-9]+%?)?:(-?[0-9]+%?)?\])?)$')
+                    revision:
+                      description: 'A branch, tag or commit on the Hub. Default: main.'
+                      maxLength: 255
+                      minLength: 1
+                      type: string
+                    format:
+                      description: 'The shape of the rows. Default: detected from their columns.'
+                      enum:
+                      - messages
+                      - xlam
+                      - sharegpt
+                      - alpaca
+                      - completion
+                      - preference
+                      - text
+                      type: string
+                    columns:
+                      additionalProperties:
+                        maxLength: 255
+                        minLength: 1
+                        type: string
+                      description: 'For each column that the format needs, its name in this source, such as {prompt: Q, completion: A}.'
+                      maxProperties: 32
+                      type: object
+                    share:
+                      description: "This source's share of the training rows, reached by repeating or leaving out some. Default: by its size."
+                      exclusiveMinimum: true
+                      maximum: 1
+                      minimum: 0
+                      type: number
+                maxItems: 32
+                minItems: 1
+                type: array
+                x-kubernetes-validations:
+                - message: shares must add up to at most 1, and leave room for the sources that have none
+                  rule: 'self.map(d, has(d.share) ? double(d.share) : 0.0).sum() < (self.all(d, has(d.share)) ? 1.001 : 0.999)'
+              data:
+                description: How rows become tokens, and which are held out.
+                type: object
+                properties:
+                  maxLength:
+                    description: 'The most tokens in a row. A longer row is skipped and counted, never cut. For pretrain, the block length. Default: 4096.'
+                    maximum: 16777216
+                    minimum: 8
+                    type: integer
+                  maxSkipped:
+                    description: 'The share of rows that may be skipped before the run fails in prepare. Default: 0.05.'
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                  holdoutRows:
+                    description: 'Rows kept out of training to score on: a number, or a share such as 5%. Equal prompts stay on one side. Default: 2%, from 20 to 1,000 rows, and at most a fifth.'
+                    maxLength: 8
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a number of rows, or a share such as 5%
+                      rule: "type(self) == int ? self >= 0 : self.matches(r'^([0-9]{1,2}(\\.[0-9]+)?%)$')"
+                  toolFormat:
+                    description: "How calls are written. native: the model's own syntax, or Hermes tags if it has none. json: a bare list. Default: native."
+                    enum:
+                    - native
+                    - json
+                    type: string
+              lora:
+                description: The shape of a new adapter.
+                type: object
+                properties:
+                  rank:
+                    description: 'The rank of each update. Default: 16.'
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                  alpha:
+                    description: 'Updates are scaled by alpha / rank. Default: 32.0.'
+                    exclusiveMinimum: true
+                    minimum: 0
+                    type: number
+                  dropout:
+                    description: "Dropout on the adapter's input. Default: 0.0."
+                    exclusiveMaximum: true
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                  targets:
+                    description: 'Names of the layers to adapt, such as q_proj. Default: all linear layers of the language model but its head.'
+                    items:
+                      maxLength: 128
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    type: array
+                  overrides:
+                    description: Any other field of PEFT's LoraConfig, such as use_rslora.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+              dpo:
+                description: Settings of the task dpo.
+                type: object
+                properties:
+                  beta:
+                    description: 'How closely the model is held to its reference. Higher is closer. Default: 0.1.'
+                    exclusiveMinimum: true
+                    minimum: 0
+                    type: number
+              training:
+                description: The length of training, and the optimiser's settings.
+                type: object
+                x-kubernetes-validations:
+                - message: set epochs or maxSteps, not both
+                  rule: '!(has(self.epochs) && has(self.maxSteps))'
+                properties:
+                  epochs:
+                    description: 'Passes over the training rows. Default: 1.'
+                    exclusiveMinimum: true
+                    maximum: 10000
+                    minimum: 0
+                    type: number
+                  maxSteps:
+                    description: The number of optimiser steps, in place of epochs.
+                    maximum: 1000000000
+                    minimum: 1
+                    type: integer
+                  batchSize:
+                    description: 'Rows per optimiser step, over all GPUs. The result does not depend on how many GPUs share them. Default: 32.'
+                    maximum: 1000000
+                    minimum: 1
+                    type: integer
+                  learningRate:
+                    description: 'The peak learning rate. Default: 2e-4 for an adapter and 2e-5 for full tuning, a twentieth of that for dpo, and 3e-4 from scratch.'
+                    exclusiveMinimum: true
+                    minimum: 0
+                    type: number
+                  schedule:
+                    description: 'How the learning rate falls after the warm-up. Default: cosine.'
+                    enum:
+                    - cosine
+                    - linear
+                    - constant
+                    type: string
+                  warmup:
+                    description: 'The share of the steps over which the learning rate rises. Default: 0.03.'
+                    exclusiveMaximum: true
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                  weightDecay:
+                    description: "AdamW's weight decay. Default: 0.0."
+                    minimum: 0
+                    type: number
+                  optimizer:
+                    description: 'adamw8bit keeps its moments in a quarter of the memory. Default: adamw.'
+                    enum:
+                    - adamw
+                    - adamw8bit
+                    type: string
+                  maxGradNorm:
+                    description: 'Gradients are clipped to this norm; 0 turns clipping off. Default: 1.0.'
+                    minimum: 0
+                    type: number
+                  seed:
+                    description: 'Decides random first weights, the order of the rows and dropout. Default: 42.'
+                    exclusiveMaximum: true
+                    maximum: 2147483648
+                    minimum: 0
+                    type: integer
+              profile:
+                description: 'The SlurmProfile that says which cluster, user and storage to use. Default: default.'
+                maxLength: 253
+                type: string
+                x-kubernetes-validations:
+                - message: 'must be a Kubernetes name: lower-case letters, digits, - and .'
+                  rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+              resources:
+                description: What training asks Slurm for.
+                type: object
+                x-kubernetes-validations:
+                - message: 'nodes cannot exceed gpus: each node needs at least one'
+                  rule: '!has(self.nodes) || self.nodes == 1 || (has(self.gpus) && self.nodes <= self.gpus)'
+                properties:
+                  cpusPerGpu:
+                    description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4."
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                  memoryPerGpu:
+                    description: "Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi."
+                    maxLength: 16
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a size such as 512Mi or 40Gi
+                      rule: self.matches(r'^([1-9][0-9]{0,6}(\.[0-9]{1,3})?[MGT]i?)$')
+                  timeLimit:
+                    description: "The limit for one attempt, in whole minutes. Training that reaches it saves and goes on in a new job. Default: the profile's, or what the partition and QoS give, up to a day."
+                    maxLength: 24
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration such as 90s, 15m or 1h30m
+                      rule: self.matches(r'^([1-9][0-9]{0,4}[dhms]([0-9]{1,4}[hms]){0,3})$')
+                  gpus:
+                    description: 'GPUs in all; 0 trains on CPUs. Default: 1.'
+                    maximum: 65536
+                    minimum: 0
+                    type: integer
+                  nodes:
+                    description: 'How many nodes share the GPUs. Default: the fewest that hold them.'
+                    maximum: 65536
+                    minimum: 1
+                    type: integer
+                  strategy:
+                    description: 'ddp: each GPU holds the whole model. fsdp: each holds a part. auto: ddp if that fits. Default: auto.'
+                    enum:
+                    - auto
+                    - ddp
+                    - fsdp
+                    type: string
+              scheduling:
+                description: "Where in the cluster the jobs queue. Default: the profile's."
+                type: object
+                properties:
+                  partitions:
+                    description: "Partitions that the job may start in. Default: the cluster's."
+                    items:
+                      maxLength: 128
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be one name, with no space or comma
+                        rule: self.matches(r'^([^\s,\x00]+)$')
+                    maxItems: 32
+                    type: array
+                  qos:
+                    description: "The quality of service. Default: the Slurm user's."
+                    maxLength: 128
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be one name, with no space or comma
+                      rule: self.matches(r'^([^\s,\x00]+)$')
+                  exclude:
+                    description: Nodes to stay off, such as node-[0-1]. The profile's are always added.
+                    items:
+                      maxLength: 512
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a node name, or a range such as node-[0-3]
+                        rule: self.matches(r'^([\w.,\[\]-]+)$')
+                    maxItems: 64
+                    type: array
+                  constraint:
+                    description: Features that the nodes must have, as for sbatch --constraint.
+                    maxLength: 512
+                    minLength: 1
+                    type: string
+                  reservation:
+                    description: The reservation to run in.
+                    maxLength: 128
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be one name, with no space or comma
+                      rule: self.matches(r'^([^\s,\x00]+)$')
+                  mail:
+                    description: Mail from Slurm.
+                    required:
+                    - user
+                    type: object
+                    properties:
+                      user:
+                        description: The address that Slurm writes to.
+                        maxLength: 128
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be one name, with no space or comma
+                          rule: self.matches(r'^([^\s,\x00]+)$')
+                      events:
+                        description: 'When Slurm writes, for each job of the run. Default: ["FAIL"].'
+                        items:
+                          enum:
+                          - BEGIN
+                          - END
+                          - FAIL
+                          type: string
+                        maxItems: 3
+                        minItems: 1
+                        type: array
+              checkpoint:
+                description: How often training saves.
+                type: object
+                properties:
+                  every:
+                    description: 'A duration, or a number of steps. A job that is told to stop also saves. Default: 15m.'
+                    maxLength: 24
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a number of steps, or a duration such as 15m
+                      rule: "type(self) == int ? self >= 1 : self.matches(r'^([1-9][0-9]{0,4}[dhms]([0-9]{1,4}[hms]){0,3})$')"
+                  keep:
+                    description: 'How many checkpoints to keep. All are removed once the result is safe. Default: 2.'
+                    maximum: 1000
+                    minimum: 1
+                    type: integer
+              budget:
+                description: A limit on what the run may spend. It holds even while the operator is down.
+                type: object
+                properties:
+                  gpuHours:
+                    description: The most GPU hours for the current recipe. Reaching it suspends the run at a checkpoint; raise it to go on.
+                    exclusiveMinimum: true
+                    minimum: 0
+                    type: number
+              retries:
+                description: 'How often a crashed job is tried again. Preemptions, time limits and failed nodes spend none. Default: 3.'
+                maximum: 100
+                minimum: 0
+                type: integer
+              tracking:
+                description: Where to send losses and scores. All attempts make one run there. Addresses and keys come from env.
+                items:
+                  enum:
+                  - tensorboard
+                  - wandb
+                  - mlflow
+                  type: string
+                maxItems: 3
+                type: array
+              env:
+                description: Environment variables for the jobs, such as HF_TOKEN. They override the profile's.
+                items:
+                  required:
+                  - name
+                  type: object
+                  x-kubernetes-validations:
+                  - message: set exactly one of value and valueFrom
+                    rule: has(self.value) != has(self.valueFrom)
+                  properties:
+                    name:
+                      description: The variable's name.
+                      maxLength: 128
+                      type: string
+                      x-kubernetes-validations:
+                      - message: "must be a variable's name: letters, digits and _"
+                        rule: self.matches(r'^([A-Za-z_][A-Za-z0-9_]*)$')
+                      - message: must not start with SLURMTUNE_, which is reserved
+                        rule: "!self.startsWith('SLURMTUNE_')"
+                    value:
+                      description: 'Its value, passed as it stands: nothing in it is expanded.'
+                      maxLength: 16384
+                      type: string
+                    valueFrom:
+                      description: Where its value comes from.
+                      required:
+                      - secretKeyRef
+                      type: object
+                      properties:
+                        secretKeyRef:
+                          description: Takes the value from a Secret. The run waits until it exists.
+                          required:
+                          - name
+                          - key
+                          type: object
+                          properties:
+                            name:
+                              description: A Secret in the run's own namespace.
+                              maxLength: 253
+                              type: string
+                              x-kubernetes-validations:
+                              - message: 'must be a Kubernetes name: lower-case letters, digits, - and .'
+                                rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                            key:
+                              description: The key in that Secret.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                maxItems: 64
+                type: array
+              evaluation:
+                description: How the base and the tuned model are scored. An edit here scores again without training again.
+                type: object
+                properties:
+                  datasets:
+                    description: 'What to score on. Default: the held-out rows.'
+                    items:
+                      required:
+                      - source
+                      type: object
+                      x-kubernetes-validations:
+                      - message: revision applies to a Hub id, not to a path or URL
+                        rule: "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))"
+                      properties:
+                        source:
+                          description: A Hugging Face Hub id, an https or s3 URL, or the absolute path of a file, folder or glob on the cluster. Files are JSON, JSON Lines, CSV, Parquet or text.
+                          maxLength: 2048
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a Hub id such as org/name, an https or s3 URL, or an absolute path on the cluster
+                            rule: self.matches(r'^(/[^\x00-\x1f]*|(https?|s3)://[^\x00-\x1f]+|\w[\w.-]*(/\w[\w.-]*)?)$')
+                        config:
+                          description: Which configuration of a Hub data set to read.
+                          maxLength: 255
+                          minLength: 1
+                          type: string
+                        split:
+                          description: 'The split, with an optional slice of rows: train[:200], train[-10%:]. A file is the split train. Default: train.'
+                          maxLength: 128
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a split such as train, train[:200] or train[10%:]
+                            rule: self.matches(r'^([\w.-]+(\[(-?[0-9]+%?)?:(-?[0-9]+%?)?\])?)$')
+                        revision:
+                          description: 'A branch, tag or commit on the Hub. Default: main.'
+                          maxLength: 255
+                          minLength: 1
+                          type: string
+                        format:
+                          description: 'The shape of the rows. Default: detected from their columns.'
+                          enum:
+                          - messages
+                          - xlam
+                          - sharegpt
+                          - alpaca
+                          - completion
+                          - preference
+                          - text
+                          type: string
+                        columns:
+                          additionalProperties:
+                            maxLength: 255
+                            minLength: 1
+                            type: string
+                          description: 'For each column that the format needs, its name in this source, such as {prompt: Q, completion: A}.'
+                          maxProperties: 32
+                          type: object
+                        share:
+                          description: "This source's share of the training rows, reached by repeating or leaving out some. Default: by its size."
+                          exclusiveMinimum: true
+                          maximum: 1
+                          minimum: 0
+                          type: number
+                    maxItems: 32
+                    type: array
+                  prompts:
+                    description: 'How many rows get a generated answer from the base and from the tuned model. Default: 200.'
+                    maximum: 1000000
+                    minimum: 0
+                    type: integer
+                  maxNewTokens:
+                    description: 'The longest generated answer. Default: the longest reference, and a quarter more.'
+                    maximum: 1048576
+                    minimum: 1
+                    type: integer
+                  gate:
+                    description: Rules that the scores must meet. A run that breaks one fails, keeps its files, and pushes nothing.
+                    items:
+                      required:
+                      - metric
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set min, max or worseByAtMost
+                        rule: has(self.min) || has(self.max) || has(self.worseByAtMost)
+                      - message: min cannot exceed max
+                        rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
+                      - message: 'min of a share must be from 0 to 1: write 0.8 for 80%'
+                        rule: self.metric in ['loss', 'chatLoss'] || !has(self.min) || double(self.min) <= 1.0
+                      properties:
+                        metric:
+                          description: The metric to judge.
+                          enum:
+                          - loss
+                          - accuracy
+                          - validCalls
+                          - exactCalls
+                          - falseCalls
+                          - chatLoss
+                          - preferenceAccuracy
+                          type: string
+                        min:
+                          description: The tuned model must reach this. Shares are from 0 to 1.
+                          minimum: 0
+                          type: number
+                        max:
+                          description: The tuned model must not exceed this.
+                          minimum: 0
+                          type: number
+                        worseByAtMost:
+                          description: How much worse than the base model it may be, in the metric's own unit. Below 0, it must be that much better.
+                          type: number
+                    maxItems: 16
+                    type: array
+              output:
+                description: What else is made of the result. An edit here trains nothing again.
+                type: object
+                properties:
+                  merge:
+                    description: 'Also write the adapter merged into 16-bit weights, at status.modelPath. Default: false.'
+                    type: boolean
+                  hub:
+                    description: 'Push the result to the Hugging Face Hub once the gate has passed: the whole model if there is one, or else the adapter.'
+                    required:
+                    - repo
+                    type: object
+                    properties:
+                      repo:
+                        description: The model repository. It is created if it does not exist. HF_TOKEN in env must have write access.
+                        maxLength: 193
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a Hub id such as org/name
+                          rule: self.matches(r'^(\w[\w.-]*/\w[\w.-]*)$')
+                      private:
+                        description: 'Whether a repository that is created is private. Default: true.'
+                        type: boolean
+              suspend:
+                description: 'Stops the run at a checkpoint and frees its GPUs. Set it back to false to go on. Default: false.'
+                type: boolean
+          status:
+            description: What has happened so far.
+            type: object
+            properties:
+              state:
+                description: Where the run stands.
+                enum:
+                - Pending
+                - Preparing
+                - Queued
+                - Training
+                - Evaluating
+                - Suspended
+                - Succeeded
+                - Failed
+                type: string
+              reason:
+                description: "One word for why it waits or failed: slurmtune's, or Slurm's own."
+                type: string
+              message:
+                description: A sentence with the cause and what to do.
+                type: string
+              fingerprint:
+                description: Names the recipe together with the content of its data, weights and tokenizer.
+                type: string
+              gpuHours:
+                description: 'GPU hours of every job of this recipe, the running one too. Default: 0.'
+                type: number
+              cost:
+                description: Those hours at the profile's price.
+                type: number
+              accuracy:
+                description: The tuned model's token accuracy on held-out rows, from 0 to 1.
+                type: number
+              adapterPath:
+                description: The adapter's folder on the cluster. PEFT opens it as it is.
+                type: string
+              modelPath:
+                description: The folder of the whole model, after full tuning or a merge. Transformers opens it as it is.
+                type: string
+              reportPath:
+                description: report.html on the cluster.
+                type: string
+              scores:
+                description: The base and the tuned model on the same rows.
+                required:
+                - base
+                - tuned
+                - rows
+                - prompts
+                type: object
+                properties:
+                  base:
+                    description: The model before training.
+                    required:
+                    - loss
+                    - accuracy
+                    type: object
+                    properties:
+                      loss:
+                        description: Loss per answer token, given the reference.
+                        type: number
+                      accuracy:
+                        description: The share of answer tokens predicted right, given the reference.
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      validCalls:
+                        description: 'Of prompts that need a call: the answer parses as it stands, names offered tools and fits their schemas.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      exactCalls:
+                        description: 'Of the same prompts: the calls equal the reference, in any order.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      falseCalls:
+                        description: 'Of prompts that offer tools and need no call: the model made one.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      chatLoss:
+                        description: "Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."
+                        type: number
+                      preferenceAccuracy:
+                        description: 'Of pairs: the chosen answer is the likelier, per token.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      cappedAnswers:
+                        description: 'Generated answers that reached the length limit without ending. Default: 0.'
+                        exclusiveMaximum: true
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      intervals:
+                        additionalProperties:
+                          items:
+                            type: number
+                          maxItems: 2
+                          minItems: 2
+                          type: array
+                        description: For each metric, the two ends of its 95% confidence interval.
+                        type: object
+                  tuned:
+                    description: The result, loaded from disk.
+                    required:
+                    - loss
+                    - accuracy
+                    type: object
+                    properties:
+                      loss:
+                        description: Loss per answer token, given the reference.
+                        type: number
+                      accuracy:
+                        description: The share of answer tokens predicted right, given the reference.
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      validCalls:
+                        description: 'Of prompts that need a call: the answer parses as it stands, names offered tools and fits their schemas.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      exactCalls:
+                        description: 'Of the same prompts: the calls equal the reference, in any order.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      falseCalls:
+                        description: 'Of prompts that offer tools and need no call: the model made one.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      chatLoss:
+                        description: "Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."
+                        type: number
+                      preferenceAccuracy:
+                        description: 'Of pairs: the chosen answer is the likelier, per token.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      cappedAnswers:
+                        description: 'Generated answers that reached the length limit without ending. Default: 0.'
+                        exclusiveMaximum: true
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      intervals:
+                        additionalProperties:
+                          items:
+                            type: number
+                          maxItems: 2
+                          minItems: 2
+                          type: array
+                        description: For each metric, the two ends of its 95% confidence interval.
+                        type: object
+                  rows:
+                    description: Rows behind loss and accuracy.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  prompts:
+                    description: Rows that got a generated answer.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  samples:
+                    additionalProperties:
+                      exclusiveMaximum: true
+                      maximum: 9007199254740992
+                      minimum: 0
+                      type: integer
+                    description: For each metric, the rows, prompts or pairs behind it.
+                    type: object
+              totalGpuHours:
+                description: "GPU hours over the resource's life, earlier recipes too. Default: 0."
+                type: number
+              logPath:
+                description: The newest job's log on the cluster.
+                type: string
+              progress:
+                description: How far training has come.
+                type: object
+                properties:
+                  step:
+                    description: 'Optimiser steps done. Default: 0.'
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  totalSteps:
+                    description: 'Optimiser steps in all. Default: 0.'
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  loss:
+                    description: "The last step's loss: per answer token, or for dpo per pair."
+                    type: number
+                  holdoutLoss:
+                    description: The same on some of the held-out rows, when last measured.
+                    type: number
+                  tokensPerSecond:
+                    description: Real tokens a second over all GPUs, in recent steps.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  eta:
+                    description: How much longer training will take at this rate.
+                    type: string
+                  activity:
+                    description: What the job is doing when it is not taking steps.
+                    type: string
+                  gpuUtilization:
+                    description: The share of recent time in which the GPUs ran kernels, from 0 to 1.
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                  powerWatts:
+                    description: What all the run's GPUs draw together.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  curve:
+                    description: 'The loss so far: the mean of each of up to 24 equal stretches of steps.'
+                    items:
+                      type: number
+                    maxItems: 24
+                    type: array
+                  warning:
+                    description: Says so when GPUs sit idle or one rank holds the others up.
+                    type: string
+              data:
+                description: What prepare found in the data.
+                required:
+                - rows
+                - trainRows
+                - holdoutRows
+                - skippedRows
+                - tokens
+                - supervisedTokens
+                type: object
+                properties:
+                  rows:
+                    description: Rows read. For pretrain, all rows here are blocks.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  trainRows:
+                    description: Rows in one epoch, after shares are applied.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  holdoutRows:
+                    description: Rows kept for scoring.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  skippedRows:
+                    description: Rows that cannot be used. The log of prepare names them.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  tokens:
+                    description: Tokens in the training rows.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  supervisedTokens:
+                    description: How many of those belong to answers, and so are trained.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+              plan:
+                description: What training needs, worked out before any GPU is asked for.
+                required:
+                - strategy
+                - why
+                - trainableParameters
+                - trainedLayers
+                - memoryPerGpuGiB
+                - checkpointGiB
+                - storageGiB
+                - steps
+                - estimatedGpuHours
+                type: object
+                properties:
+                  strategy:
+                    description: 'ddp: each GPU holds the whole model. fsdp: each holds a part.'
+                    enum:
+                    - ddp
+                    - fsdp
+                    type: string
+                  why:
+                    description: The reason for that strategy.
+                    type: string
+                  trainableParameters:
+                    description: Parameters that training changes.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  trainedLayers:
+                    description: The kinds of layer that they belong to.
+                    items:
+                      type: string
+                    type: array
+                  memoryPerGpuGiB:
+                    description: The estimated peak on each GPU.
+                    type: number
+                  checkpointGiB:
+                    description: The size of one checkpoint.
+                    type: number
+                  storageGiB:
+                    description: 'The most that the run has on disk at once: downloads, tokens, checkpoints and results.'
+                    type: number
+                  steps:
+                    description: Optimiser steps.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  estimatedGpuHours:
+                    description: A rough estimate for training, from the arithmetic needed and the kind of GPU.
+                    type: number
+                  savings:
+                    description: How the trainer saves work, for the same loss and gradients.
+                    items:
+                      enum:
+                      - packing
+                      - sharedPrefix
+                      - lastLayer
+                      - chunkedLoss
+                      - fusedLora
+                      - foldedLora
+                      - oneDnn
+                      - flashAttention
+                      - compiledLayers
+                      type: string
+                    type: array
+                  skippedSavings:
+                    additionalProperties:
+                      type: string
+                    description: Savings that do not fit this run, each with the cause. The plain path takes their place.
+                    type: object
+              failure:
+                description: Where the last failure began.
+                type: object
+                properties:
+                  stage:
+                    description: The stage that failed.
+                    enum:
+                    - prepare
+                    - train
+                    - evaluate
+                    type: string
+                  node:
+                    description: The node of the first rank that failed.
+                    pattern: ^[\w.-]{1,128}$
+                    type: string
+                  rank:
+                    description: The first rank that failed.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  exitCode:
+                    description: The job's exit code.
+                    type: integer
+                  exception:
+                    description: The exception or signal that ended that rank.
+                    type: string
+                  location:
+                    description: 'Where: a line of the data, or of the code.'
+                    type: string
+              checks:
+                additionalProperties:
+                  required:
+                  - passed
+                  - detail
+                  type: object
+                  properties:
+                    passed:
+                      description: Whether all is well.
+                      type: boolean
+                    detail:
+                      description: What was found, or the cause and what to do.
+                      type: string
+                description: What a run of slurmtune doctor found.
+                type: object
+              jobs:
+                description: The newest 20 Slurm jobs, oldest first.
+                items:
+                  required:
+                  - id
+                  - name
+                  - sequence
+                  - stage
+                  - attempt
+                  - recipe
+                  - user
+                  - gpus
+                  - submitTime
+                  type: object
+                  properties:
+                    id:
+                      description: Slurm's job id.
+                      type: integer
+                    name:
+                      description: Slurm's job name.
+                      type: string
+                    sequence:
+                      description: The job's place among all jobs of this resource.
+                      type: integer
+                    stage:
+                      description: The stage that it runs.
+                      enum:
+                      - prepare
+                      - train
+                      - evaluate
+                      type: string
+                    attempt:
+                      description: Which try at that stage it is, for its recipe.
+                      type: integer
+                    recipe:
+                      description: A digest of the recipe that it was submitted with.
+                      type: string
+                    user:
+                      description: The Slurm user that it runs as.
+                      type: string
+                    state:
+                      description: "Slurm's state, or LOST if Slurm forgot the job before its end was seen. Default: PENDING."
+                      type: string
+                    reason:
+                      description: Slurm's reason, while the job waits.
+                      type: string
+                    outcome:
+                      description: 'How it ended: Completed, Stopped, or the reason of its failure.'
+                      type: string
+                    gpus:
+                      description: GPUs that it holds.
+                      type: integer
+                    gpuHours:
+                      description: 'GPUs times the time that Slurm allocated. Default: 0.'
+                      type: number
+                    lostGpuHours:
+                      description: 'Of an interrupted job: the hours that went into no step that was kept. Known once the next job trains.'
+                      type: number
+                    firstStep:
+                      description: The step that it went on from.
+                      type: integer
+                    stepSeconds:
+                      description: The mean time of its steps.
+                      type: number
+                    nodes:
+                      description: Nodes that it ran on.
+                      type: string
+                    submitTime:
+                      description: When it was submitted.
+                      format: date-time
+                      type: string
+                    expectedStartTime:
+                      description: When Slurm expects it to start, while it waits.
+                      format: date-time
+                      type: string
+                    startTime:
+                      description: When it started.
+                      format: date-time
+                      type: string
+                    endTime:
+                      description: When it ended.
+                      format: date-time
+                      type: string
+                    open:
+                      description: What the operator needs until the job's outcome and hours are settled.
+                      required:
+                      - connection
+                      - timeLimitMinutes
+                      - stopGraceSeconds
+                      - placement
+                      type: object
+                      properties:
+                        connection:
+                          description: Where and as whom the job was submitted, so that no edit can orphan it.
+                          required:
+                          - slurm
+                          - user
+                          type: object
+                          properties:
+                            slurm:
+                              description: The endpoint and its credentials.
+                              type: object
+                              properties:
+                                backend:
+                                  description: "rest talks to slurmrestd. pyslurm talks to the controller in the operator's own slurm.conf. Default: rest."
+                                  enum:
+                                  - rest
+                                  - pyslurm
+                                  type: string
+                                url:
+                                  description: The address of slurmrestd.
+                                  maxLength: 512
+                                  type: string
+                                caBundle:
+                                  description: "The certificates that vouch for an https URL, as PEM or as PEM in base64. Default: the system's."
+                                  maxLength: 65536
+                                  minLength: 1
+                                  type: string
+                                jwtKeySecretRef:
+                                  description: Slurm's HS256 key. The operator signs a short-lived token for each tenant's user; jobs never see the key.
+                                  required:
+                                  - namespace
+                                  - name
+                                  - key
+                                  type: object
+                                  properties:
+                                    namespace:
+                                      description: The Secret's namespace.
+                                      maxLength: 253
+                                      type: string
+                                    name:
+                                      description: The Secret's name.
+                                      maxLength: 253
+                                      type: string
+                                    key:
+                                      description: The key in that Secret.
+                                      maxLength: 253
+                                      minLength: 1
+                                      type: string
+                                tokenSecretRef:
+                                  description: A ready-made token, which serves one user. It is read again when it changes.
+                                  required:
+                                  - namespace
+                                  - name
+                                  - key
+                                  type: object
+                                  properties:
+                                    namespace:
+                                      description: The Secret's namespace.
+                                      maxLength: 253
+                                      type: string
+                                    name:
+                                      description: The Secret's name.
+                                      maxLength: 253
+                                      type: string
+                                    key:
+                                      description: The key in that Secret.
+                                      maxLength: 253
+                                      minLength: 1
+                                      type: string
+                            user:
+                              description: The Slurm user.
+                              type: string
+                        profile:
+                          description: The profile whose limits it counts against.
+                          type: string
+                        seal:
+                          description: Shows that the operator wrote the connection.
+                          type: string
+                        timeLimitMinutes:
+                          description: The longest that the job may run.
+                          type: integer
+                        stopGraceSeconds:
+                          description: How long the job has to save when it is stopped.
+                          type: integer
+                        pricePerHour:
+                          description: The price of a GPU hour when it was submitted.
+                          type: number
+                        budget:
+                          description: The run's budget when it was submitted.
+                          type: number
+                        shortenedFor:
+                          description: The lower budget for which its time limit was cut.
+                          type: number
+                        placement:
+                          description: A digest of the placement that it was submitted with.
+                          type: string
+                        recovers:
+                          description: 'The job only reads how the one before it ended, because Slurm no longer knows. Default: false.'
+                          type: boolean
+                        slurmSubmitTime:
+                          description: When Slurm took the job. It tells the job from another with the same id, even after a rename.
+                          format: date-time
+                          type: string
+                        stopRequestedAt:
+                          description: When the operator decided to stop it.
+                          format: date-time
+                          type: string
+                type: array
+              history:
+                description: The newest 5 outcomes of earlier recipes, oldest first.
+                items:
+                  type: object
+                  properties:
+                    state:
+                      description: Where the run stands.
+                      enum:
+                      - Pending
+                      - Preparing
+                      - Queued
+                      - Training
+                      - Evaluating
+                      - Suspended
+                      - Succeeded
+                      - Failed
+                      type: string
+                    reason:
+                      description: "One word for why it waits or failed: slurmtune's, or Slurm's own."
+                      type: string
+                    message:
+                      description: A sentence with the cause and what to do.
+                      type: string
+                    fingerprint:
+                      description: Names the recipe together with the content of its data, weights and tokenizer.
+                      type: string
+                    gpuHours:
+                      description: 'GPU hours of every job of this recipe, the running one too. Default: 0.'
+                      type: number
+                    cost:
+                      description: Those hours at the profile's price.
+                      type: number
+                    accuracy:
+                      description: The tuned model's token accuracy on held-out rows, from 0 to 1.
+                      type: number
+                    adapterPath:
+                      description: The adapter's folder on the cluster. PEFT opens it as it is.
+                      type: string
+                    modelPath:
+                      description: The folder of the whole model, after full tuning or a merge. Transformers opens it as it is.
+                      type: string
+                    reportPath:
+                      description: report.html on the cluster.
+                      type: string
+                    scores:
+                      description: The base and the tuned model on the same rows.
+                      required:
+                      - base
+                      - tuned
+                      - rows
+                      - prompts
+                      type: object
+                      properties:
+                        base:
+                          description: The model before training.
+                          required:
+                          - loss
+                          - accuracy
+                          type: object
+                          properties:
+                            loss:
+                              description: Loss per answer token, given the reference.
+                              type: number
+                            accuracy:
+                              description: The share of answer tokens predicted right, given the reference.
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            validCalls:
+                              description: 'Of prompts that need a call: the answer parses as it stands, names offered tools and fits their schemas.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            exactCalls:
+                              description: 'Of the same prompts: the calls equal the reference, in any order.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            falseCalls:
+                              description: 'Of prompts that offer tools and need no call: the model made one.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            chatLoss:
+                              description: "Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."
+                              type: number
+                            preferenceAccuracy:
+                              description: 'Of pairs: the chosen answer is the likelier, per token.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            cappedAnswers:
+                              description: 'Generated answers that reached the length limit without ending. Default: 0.'
+                              exclusiveMaximum: true
+                              maximum: 9007199254740992
+                              minimum: 0
+                              type: integer
+                            intervals:
+                              additionalProperties:
+                                items:
+                                  type: number
+                                maxItems: 2
+                                minItems: 2
+                                type: array
+                              description: For each metric, the two ends of its 95% confidence interval.
+                              type: object
+                        tuned:
+                          description: The result, loaded from disk.
+                          required:
+                          - loss
+                          - accuracy
+                          type: object
+                          properties:
+                            loss:
+                              description: Loss per answer token, given the reference.
+                              type: number
+                            accuracy:
+                              description: The share of answer tokens predicted right, given the reference.
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            validCalls:
+                              description: 'Of prompts that need a call: the answer parses as it stands, names offered tools and fits their schemas.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            exactCalls:
+                              description: 'Of the same prompts: the calls equal the reference, in any order.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            falseCalls:
+                              description: 'Of prompts that offer tools and need no call: the model made one.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            chatLoss:
+                              description: "Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."
+                              type: number
+                            preferenceAccuracy:
+                              description: 'Of pairs: the chosen answer is the likelier, per token.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            cappedAnswers:
+                              description: 'Generated answers that reached the length limit without ending. Default: 0.'
+                              exclusiveMaximum: true
+                              maximum: 9007199254740992
+                              minimum: 0
+                              type: integer
+                            intervals:
+                              additionalProperties:
+                                items:
+                                  type: number
+                                maxItems: 2
+                                minItems: 2
+                                type: array
+                              description: For each metric, the two ends of its 95% confidence interval.
+                              type: object
+                        rows:
+                          description: Rows behind loss and accuracy.
+                          exclusiveMaximum: true
+                          maximum: 9007199254740992
+                          minimum: 0
+                          type: integer
+                        prompts:
+                          description: Rows that got a generated answer.
+                          exclusiveMaximum: true
+                          maximum: 9007199254740992
+                          minimum: 0
+                          type: integer
+                        samples:
+                          additionalProperties:
+                            exclusiveMaximum: true
+                            maximum: 9007199254740992
+                            minimum: 0
+                            type: integer
+                          description: For each metric, the rows, prompts or pairs behind it.
+                          type: object
+                type: array
+              conditions:
+                description: Ready once succeeded; Reconciling while work goes on; Stalled when failed or out of budget; Suspended; SlurmReachable, which is False during an outage; Stale once model.fromRun has been trained anew.
+                items:
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - lastTransitionTime
+                  type: object
+                  properties:
+                    type:
+                      description: What the condition is about.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    message:
+                      description: Why, in a sentence.
+                      type: string
+                    lastTransitionTime:
+                      description: When status last changed.
+                      format: date-time
+                      type: string
+                type: array
+              observedGeneration:
+                description: 'The generation of the spec that this status is about. Default: -1.'
+                type: integer
+              display:
+                description: Values formatted for kubectl get.
+                type: object
+                properties:
+                  progress:
+                    description: The PROGRESS column.
+                    type: string
+                  gpuHours:
+                    description: The GPU-HOURS column.
+                    type: string
+                  accuracy:
+                    description: The ACCURACY column.
+                    type: string
+                  validCalls:
+                    description: The VALID-CALLS column.
+                    type: string
+                  job:
+                    description: The JOB column.
+                    type: string
+              work:
+                description: The operator's own record. It is no part of the API.
+                type: object
+                properties:
+                  inputs:
+                    description: The spec that the work so far belongs to. An edit shows as a difference from it.
+                    type: object
+                    properties:
+                      recipe:
+                        description: A digest of the recipe.
+                        type: string
+                      evaluation:
+                        description: A digest of the evaluation and the output.
+                        type: string
+                      placement:
+                        description: A digest of the placement.
+                        type: string
+                      rerun:
+                        description: The last value of the rerun annotation.
+                        type: string
+                  next:
+                    description: 'The stage to run, or to finish. Default: prepare.'
+                    enum:
+                    - prepare
+                    - train
+                    - evaluate
+                    - done
+                    type: string
+                  pinned:
+                    description: 'Prepare keeps the fingerprint, and reads no input again. Default: false.'
+                    type: boolean
+                  site:
+                    description: A digest of the cluster, user and storage where the run was prepared.
+                    type: string
+                  directory:
+                    description: The run's folder there.
+                    type: string
+                  code:
+                    description: The copy of the trainer that prepare stored with the run.
+                    type: string
+                  parent:
+                    description: What model.fromRun stood for when this run began.
+                    required:
+                    - fingerprint
+                    - directory
+                    type: object
+                    properties:
+                      fingerprint:
+                        description: The result of model.fromRun that this run continues from.
+                        type: string
+                      directory:
+                        description: The folder of that run.
+                        type: string
+                  scoringGpus:
+                    description: 'How many GPUs evaluate needs: none if it has only to merge or push. Default: 1.'
+                    type: integer
+                  failedGate:
+                    description: The gate's verdict before the last edit, for history.
+                    type: string
+                  attempts:
+                    additionalProperties:
+                      type: integer
+                    description: Jobs submitted for each stage of the current recipe.
+                    type: object
+                  checkpointStep:
+                    description: 'The newest checkpoint that a job has reported. Default: 0.'
+                    type: integer
+                  spentBudget:
+                    description: The budget that a job ran up against.
+                    type: number
+                  setbacks:
+                    description: What has gone wrong since the last edit.
+                    type: object
+                    properties:
+                      counts:
+                        additionalProperties:
+                          type: integer
+                        description: How often each reason has ended a job since the last progress.
+                        type: object
+                      nodeStrikes:
+                        additionalProperties:
+                          type: integer
+                        description: How many failed jobs each node is blamed for.
+                        type: object
+                      last:
+                        description: Why the last job has to be repeated.
+                        required:
+                        - reason
+                        - message
+                        type: object
+                        properties:
+                          reason:
+                            description: One word.
+                            type: string
+                          message:
+                            description: A sentence with the cause and what to do.
+                            type: string
+                      retryAt:
+                        description: The end of the back-off.
+                        format: date-time
+                        type: string
+                      fatal:
+                        description: Why the run has given up.
+                        required:
+                        - reason
+                        - message
+                        type: object
+                        properties:
+                          reason:
+                            description: One word.
+                            type: string
+                          message:
+                            description: A sentence with the cause and what to do.
+                            type: string
+            default:
+              observedGeneration: -1
+{{- end }}

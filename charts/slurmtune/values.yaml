@@ -1,0 +1,74 @@
+# The SlurmCluster's name and namespace. slurmrestd's address, Slurm's key and the login Pod follow from them.
+soperator:
+  clusterName: soperator
+  namespace: soperator
+
+# Which namespaces may train, and as whom: kubectl explain slurmprofile.spec.tenants
+#   - {namespace: default, user: trainer, limits: {maxGpus: 16}}
+tenants: []
+
+# Where results go, on storage that all nodes share. {user} is filled in.
+storageRoot: /home/{user}/slurmtune
+
+profile:
+  create: true
+  name: default
+  # Any other field of kubectl explain slurmprofile.spec, such as gpus. slurm and access replace Soperator's.
+  spec: {}
+
+# The only namespaces to watch. The operator then has no right in any other, but to read the profile's key.
+# With none, it watches all, and may read any Secret whose name it is given.
+watchNamespaces: []
+
+installCrds: true
+
+rbac:
+  create: true
+  # Adds the roles for runs to Kubernetes' own view, edit and admin.
+  aggregate: true
+  # Groups that may read profiles, which the command line needs. A profile holds no Secret's value.
+  profileReaders: [system:authenticated]
+
+image:
+  repository: slurmtune-operator
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# One leads, under a Lease. The others take over within leaseSeconds.
+replicas: 2
+leaseSeconds: 15
+pollSeconds: 5
+
+resources:
+  requests: {cpu: 100m, memory: 256Mi}
+  limits: {memory: 1Gi}
+nodeSelector: {}
+tolerations: []
+priorityClassName: ""
+podAnnotations: {}
+# As in a Pod. The pyslurm back end gets its slurm.conf through these.
+env: []
+volumes: []
+volumeMounts: []
+
+# The first two need the Prometheus operator's CRDs, which Soperator's monitoring stack also reads.
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+alerts:
+  enabled: false
+  labels: {}
+dashboard:
+  enabled: false
+  # Soperator's Grafana reads only some namespaces, monitoring-system among them. Default: the release's.
+  namespace: ""
+
+networkPolicy:
+  enabled: false
+  # Namespaces that may scrape the metrics.
+  scrapers: [monitoring-system]
+  # The API server's ports and slurmrestd's. DNS is always allowed.
+  egressPorts: [443, 6443, 6820]

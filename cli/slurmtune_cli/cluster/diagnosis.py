@@ -1,0 +1,92 @@
+"""From what the operator says of a profile and of doctor's run to the check that failed."""
+
+from slurmtune_api.profile import SlurmProfile
+from slurmtune_api.results import Check
+from slurmtune_api.run import FineTuneRun
+from slurmtune_api.status import Note
+from slurmtune_operator.run.site import Site
+
+CHECKS = (
+    "operator",
+    "url",
+    "token",
+    "user",
+    "account",
+    "partition",
+    "storage",
+    "runtime",
+    "hub",
+    "gpus",
+    "all-reduce",
+    "access",
+)
+_NO_OPERATOR = (
+    "No operator has looked at it. See kubectl logs deployment/slurmtune, and that it watches this namespace."
+)
+_BY_REASON = {
+    "SlurmUnreachable": "url",
+    "NoTenants": "user",
+    "NamespaceNotAllowed": "user",
+    "SlurmTokenRejected": "user",  # the profile's first user got through
+    "SubmitLimit": "account",
+    "TenantLimit": "account",
+    "StorageNotWritable": "storage",
+    "DiskFull": "storage",
+    "FilesMissing": "storage",
+    "RendezvousFailed": "all-reduce",
+}
+_URL_ADVICE = (
+    " On Soperator, set slurmNodes.rest.enabled and slurmNodes.accounting.enabled, and check the cluster's name."
+)
+
+
+def of_profile(profile: SlurmProfile) -> dict[str, Check]:
+    status = profile.status
+    if status.observed_generation != profile.metadata.generation:
+        return {"operator": _failed(_NO_OPERATOR)}
+    ready, checks = status.conditions[0], {"operator": _passed("running")}
+    if ready.status == "True":
+        url = _passed(f"Slurm {status.slurm_version}, API {status.api_version}")
+        return checks | {"url": url, "token": _passed(ready.message)}
+    name = {"SlurmUnreachable": "url", "NoTenants": "user"}.get(ready.reason, "token")
+    return checks | {name: _failed(ready.message + (_URL_ADVICE if name == "url" else ""))}
+
+
+def of_run(run: FineTuneRun, site: Site | Note) -> dict[str, Check]:
+    status, checks = run.status, dict[str, Check]()
+    if status.jobs and isinstance(site, Site):
+        checks["user"] = _passed(site.tenant.user)
+        checks["account"] = _passed(site.tenant.account or "the user's default")
+        checks["partition"] = _passed(", ".join(site.profile.scheduling.partitions) or "the cluster's default")
+    checks |= status.checks or {}
+    if status.state == "Succeeded":
+        return checks
+    if not status.state:
+        return {"operator": _failed(_NO_OPERATOR)}
+    name = _culprit(run)
+    advice = " On a cluster of one node, use --nodes 1." if name == "gpus" and status.reason == "JobRejected" else ""
+    waited = "" if status.state in ("Failed", "Pending") else "Gave up waiting; raise --timeout. "
+    log = f" The log is {status.log_path}." if status.failure else ""
+    return checks | {name: _failed(f"{waited}{status.message}{advice}{log}")}
+
+
+def _culprit(run: FineTuneRun) -> str:
+    status, reached = run.status, run.status.checks or {}
+    if name := _BY_REASON.get(status.reason or ""):
+        return name
+    if status.reason == "JobRejected" and "account" in str(status.message):
+        return "account"
+    if "gpus" in reached:
+        return "all-reduce"
+    if "runtime" in reached or "resources.gpus" in str(status.message):
+        return "gpus"
+    has_started = any(job.start_time for job in status.jobs)
+    return "runtime" if has_started or str(status.reason).startswith("Secret") else "partition"
+
+
+def _passed(detail: str) -> Check:
+    return Check(passed=True, detail=detail)
+
+
+def _failed(detail: str) -> Check:
+    return Check(passed=False, detail=detail)

@@ -1,0 +1,85 @@
+"""The cluster's files, through a shell that the profile's `access` leads to."""
+
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from slurmtune_api.meta import Metadata
+from slurmtune_api.run import FineTuneRun
+from slurmtune_api.status import Note
+from slurmtune_cli.cluster.kubectl import CommandError, Kubectl
+from slurmtune_operator.run.site import Site
+from slurmtune_trainer.errors import InputError
+
+
+def site_of(kubectl: Kubectl, profile: str, name: str = "any") -> Site:
+    site = Site.named(Metadata(name=name, namespace=kubectl.namespace), profile, kubectl.profile(profile))
+    if isinstance(site, Note):
+        raise InputError(site.reason, site.message)
+    return site
+
+
+class Files:
+    def __init__(self, kubectl: Kubectl, site: Site) -> None:
+        if not (access := site.access):
+            raise CommandError("the profile has no access, so its files are out of reach. Ask its admin to set one")
+        self._host = access.ssh and access.ssh.replace("{user}", site.tenant.user)
+        self._way = f"ssh {self._host}"
+        self._exec: list[str] = []
+        if pod := access.pod:
+            self._way = f"the Pod {pod.namespace}/{pod.name}"
+            self._exec = [*kubectl.command, "exec", "--stdin", f"--namespace={pod.namespace}", pod.name]
+            self._exec += [*([f"--container={pod.container}"] if pod.container else []), "--"]
+            self._exec += ["chroot", f"--userspec={site.tenant.user}", pod.root] if pod.root else []
+
+    @classmethod
+    def of(cls, kubectl: Kubectl, run: FineTuneRun) -> "Files":
+        return cls(kubectl, site_of(kubectl, run.spec.profile))
+
+    def command(self, script: str, *arguments: str) -> list[str]:
+        """Scripts are constants. Paths reach them as $1 and so on, never as text to be run."""
+        shell = ["sh", "-c", script, "slurmtune", *arguments]
+        return (
+            ["ssh", "-T", "-o", "ConnectTimeout=20", "--", self._host, shlex.join(shell)]
+            if self._host
+            else [*self._exec, *shell]
+        )
+
+    def output(self, script: str, *arguments: str) -> bytes:
+        with self.open(script, *arguments) as (_, output):
+            return output.read()
+
+    @contextmanager
+    def open(self, script: str, *arguments: str, writes: bool = False) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+        """The script's input and output. If it fails, that is the cause of whatever went wrong with them."""
+        with tempfile.TemporaryFile() as errors, self.start(script, *arguments, errors=errors) as process:
+            assert process.stdin and process.stdout
+            try:
+                if not writes:
+                    process.stdin.close()
+                yield process.stdin, process.stdout
+                process.stdin.close()
+                process.stdout.read()
+                process.wait()
+            finally:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(2)
+                code = process.poll()
+                process.kill()
+                with suppress(BrokenPipeError):
+                    process.stdin.close()
+                if code and code > 0:
+                    errors.seek(0)
+                    said = errors.read().decode(errors="replace").strip().splitlines()
+                    lines = [line for line in said if not line.startswith(("command terminated", "Warning: "))]
+                    raise CommandError(f"through {self._way}: {lines[0] if lines else f'exit status {code}'}")
+
+    def start(self, script: str, *arguments: str, errors: IO[bytes] | int) -> subprocess.Popen[bytes]:
+        command, pipe = self.command(script, *arguments), subprocess.PIPE
+        try:
+            return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors)
+        except FileNotFoundError:
+            raise CommandError(f"this needs {command[0]} on PATH") from None

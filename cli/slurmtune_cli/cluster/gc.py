@@ -1,0 +1,99 @@
+"""List the namespace's checkpoints that no run needs, and with --delete remove them.
+
+What a live or suspended run needs is never touched, nor the result that a run's status points to.
+"""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from slurmtune_api.run import FineTuneRun
+from slurmtune_api.units import format_size
+from slurmtune_cli.cluster import kubectl
+from slurmtune_cli.cluster.files import Files, site_of
+from slurmtune_cli.output import print_result
+from slurmtune_trainer.errors import InputError
+
+_FINGERPRINT = "[0-9a-f]" * 16
+_NAME = re.compile("[a-z0-9][a-z0-9.-]*")
+_SIZES = f"""cd -- "$1" 2>/dev/null || exit 0
+for path in $2/{_FINGERPRINT}$3; do [ ! -d "$path" ] || du -sk -- "$path"; done"""
+# A job writes its ledger twice a minute. This also sees jobs from `slurmtune render`, and those of a deleted run.
+_BUSY = """cd -- "$1" 2>/dev/null || exit 0
+find . -mindepth 3 -maxdepth 3 -path './*/jobs/*.json' -mmin -10 -exec grep -l '"exitCode": null' {} + || true"""
+
+
+class Folder(NamedTuple):
+    path: str
+    run: str
+    fingerprint: str
+    size_bytes: int
+    is_result: bool
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--delete", action="store_true", help="remove what is listed")
+    parser.add_argument("--results", nargs="+", default=[], metavar="NAME", help="these runs' results, in their place")
+    parser.add_argument("--profile", default="default", help="the SlurmProfile (%(default)s)")
+    kubectl.add_arguments(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    cluster = kubectl.Kubectl(arguments)
+    site = site_of(cluster, arguments.profile)
+    files, root = Files(cluster, site), site.namespace_folder
+    found = [] if arguments.results else _folders(files, str(PurePosixPath(site.scratch).parent), "*", is_result=False)
+    for name in arguments.results:
+        if not (own := _NAME.fullmatch(name) and _folders(files, root, name, is_result=True)):
+            raise InputError("RunNotFound", f"{root} holds no results of a run {name}")
+        found += own
+    # Asked last, since measuring can take minutes, in which a run may start.
+    busy = {line.split("/")[1] for line in files.output(_BUSY, root).decode().splitlines() if line.startswith("./")}
+    runs = cluster.runs()
+    verdicts = {folder: why_needed(folder, runs, is_busy=folder.run in busy) for folder in found}
+    unneeded = [folder for folder, why in verdicts.items() if not why]
+    for first in range(0, len(unneeded) if arguments.delete else 0, 100):
+        files.output('exec rm -rf -- "$@"', *(folder.path for folder in unneeded[first : first + 100]))
+
+    verb, total = "removed" if arguments.delete else "unneeded", sum(folder.size_bytes for folder in unneeded)
+    lines = [
+        f"{format_size(f.size_bytes):>10}  {f.path}  {f'kept: {why}' if why else verb}" for f, why in verdicts.items()
+    ]
+    lines.append(
+        f"{format_size(total)} {verb}.{' Remove it with --delete.' if unneeded and not arguments.delete else ''}"
+    )
+    listed = [{"path": f.path, "bytes": f.size_bytes, "keptBecause": why} for f, why in verdicts.items()]
+    print_result(
+        {"folders": listed, "unneededBytes": total, "deleted": arguments.delete}, arguments.output, "\n".join(lines)
+    )
+    return 0
+
+
+def why_needed(folder: Folder, runs: Sequence[FineTuneRun], *, is_busy: bool) -> str | None:
+    if own := next((run for run in runs if run.metadata.name == folder.run), None):
+        status = own.status
+        # Until prepare has spoken, any earlier fingerprint may turn out to be the run's own.
+        is_undecided = not own.is_seen or not status.work.pinned
+        is_current = status.fingerprint == folder.fingerprint
+        if _may_go_on(own) and (is_current or is_undecided):
+            return f"{folder.run} is {status.state or 'Pending'}"
+        if folder.is_result and is_current:
+            return f"it is the result of {folder.run}, so delete that run first"
+    elif is_busy:
+        return "a job is writing there"
+    for run in filter(_may_go_on, runs) if folder.is_result else []:
+        if run.spec.model.from_run == folder.run or folder.path in run.spec.model_dump_json():
+            return f"{run.metadata.name} starts from it"
+    return None
+
+
+def _may_go_on(run: FineTuneRun) -> bool:
+    return not run.is_seen or run.status.state not in ("Succeeded", "Failed")
+
+
+def _folders(files: Files, base: str, runs: str, *, is_result: bool) -> list[Folder]:
+    lines = files.output(_SIZES, base, runs, "" if is_result else "/checkpoints").decode(errors="replace").splitlines()
+    found = (re.fullmatch(rf"(\d+)\t(({_NAME.pattern})/({_FINGERPRINT})(/checkpoints)?)", line) for line in lines)
+    return [Folder(f"{base}/{one[2]}", one[3], one[4], 1024 * int(one[1]), is_result) for one in found if one]

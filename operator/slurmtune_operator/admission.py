@@ -1,0 +1,89 @@
+"""A tenant's limits on jobs and GPUs at once. Runs that do not fit wait, and get their turn oldest first."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from slurmtune_api.run import FineTuneRun
+from slurmtune_api.tenancy import Limits
+from slurmtune_operator.ports import Kubernetes, RunKey
+from slurmtune_operator.run.observe import live_job
+from slurmtune_operator.slurm.protocol import NotYetError
+
+
+class _Wish(NamedTuple):
+    since: datetime
+    key: RunKey
+    gpus: int
+
+
+@dataclass
+class _Line:
+    """Of one namespace on one profile."""
+
+    limits: Limits = field(default_factory=Limits)
+    holding: dict[RunKey, int] = field(default_factory=dict)
+    waiting: dict[RunKey, _Wish] = field(default_factory=dict)
+
+    def next_up(self) -> list[RunKey]:
+        """No run overtakes an older one, except that a job without GPUs need not wait for GPUs."""
+        jobs, gpus, found = len(self.holding), sum(self.holding.values()), []
+        for wish in sorted(self.waiting.values()):
+            gpus += wish.gpus
+            if self.limits.max_jobs is not None and jobs >= self.limits.max_jobs:
+                break
+            if not wish.gpus or self.limits.max_gpus is None or gpus <= self.limits.max_gpus:
+                jobs += 1
+                found.append(wish.key)
+        return found
+
+
+class Admission:
+    """For one term as leader, in which only this process submits jobs. So one list a namespace is enough."""
+
+    def __init__(self, kubernetes: Kubernetes, wake: Callable[[RunKey], None]) -> None:
+        self._kubernetes, self._wake = kubernetes, wake
+        self._lines: dict[str, dict[str, _Line]] = defaultdict(lambda: defaultdict(_Line))
+        self._listed: set[str] = set()
+        self._seen: set[RunKey] = set()
+
+    async def claim(self, run: FineTuneRun, limits: Limits, gpus: int) -> None:
+        """Raises NotYetError if the run has to wait. It is then woken when its turn comes."""
+        if limits.max_gpus is None and limits.max_jobs is None:
+            return
+        key = RunKey(run.metadata.namespace, run.metadata.name)
+        if key.namespace not in self._listed:
+            for other in await self._kubernetes.runs(key.namespace):
+                if (own := RunKey(key.namespace, other.metadata.name)) not in self._seen:
+                    self.note(own, other)
+            self._listed.add(key.namespace)
+        line = self._lines[key.namespace][run.spec.profile]
+        line.limits = limits
+        line.holding.pop(key, None)
+        line.waiting[key] = _Wish(run.metadata.creation_timestamp or datetime.min.replace(tzinfo=UTC), key, gpus)
+        admitted = line.next_up()
+        for other_key in set(admitted) - {key}:  # this run's last job may have made room for them
+            self._wake(other_key)
+        if key not in admitted:
+            caps = [f"{cap} {what}" for what, cap in [("jobs", limits.max_jobs), ("GPUs", limits.max_gpus)] if cap]
+            raise NotYetError(
+                "TenantLimit", f"The namespace may have {' and '.join(caps)} in Slurm at once. The run waits its turn."
+            )
+        line.holding[key] = line.waiting.pop(key).gpus
+
+    def note(self, key: RunKey, run: FineTuneRun | None) -> None:
+        """After each pass, with the run as it is stored."""
+        job = live_job(run.status) if run else None
+        (self._seen.add if run else self._seen.discard)(key)
+        waits = run and run.status.reason == "TenantLimit"
+        lines = self._lines[key.namespace]
+        if run and job and job.open:
+            lines[job.open.profile or run.spec.profile].holding[key] = job.gpus
+        for profile, line in lines.items():
+            holds = run and job and job.open and profile == (job.open.profile or run.spec.profile)
+            freed = not holds and line.holding.pop(key, None) is not None
+            left = not (run and waits and profile == run.spec.profile) and line.waiting.pop(key, None) is not None
+            for other in line.next_up() if freed or left else []:
+                self._wake(other)

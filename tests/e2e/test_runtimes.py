@@ -1,0 +1,60 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from localcluster.daemons import wait_until
+from localcluster.machine import JOB_USER, JOBS_PYTHON, run
+from support.bench import PATIENCE_SECONDS
+from support.objects import run_manifest
+from support.tiny import weights_of
+
+# The local Slurm has no pyxis. This notes its options, and starts the task with the image's python3 in their place.
+SRUN = """#!/bin/bash
+for word; do case $word in --container-*|--no-container-*) echo "pyxis $word";; *) rest+=("$word");; esac; done
+PATH={image}:$PATH exec {real} "${{rest[@]}}"
+"""
+
+
+def test_an_image_is_started_through_pyxis_with_the_folders_that_the_run_needs(bench):
+    (shim := bench.storage / "pyxis").mkdir()
+    (shim / "srun").write_text(SRUN.format(image=JOBS_PYTHON.parent, real=bench.cluster.slurm.bin / "srun"))
+    (shim / "srun").chmod(0o755)
+    profile = bench.profile("image", runtime={"image": "registry#team/trainer:1", "mounts": ["/usr/share"]})
+    path = {"name": "PATH", "value": f"{shim}:{bench.cluster.slurm.bin}:/usr/bin:/bin"}
+    contained = bench.apply("contained", profile=profile, env=[path], training={"maxSteps": 2}, resources={"gpus": 1})
+    contained.succeeds()
+    for stage in ("prepare", "train"):
+        options = dict(re.findall(r"pyxis --container-(\w+)=(.*)", contained.logs(stage)))
+        assert options["image"] == "registry#team/trainer:1"
+        assert options["mounts"] == f"{bench.storage}:{bench.storage},/usr/share:/usr/share"
+        assert {"PYTHONPATH", "FAULTS", "PATH"} & set(options["env"].split(",")) == {"PYTHONPATH", "FAULTS"}
+
+
+@pytest.mark.xdist_group("busy")
+def test_a_rendered_script_does_a_whole_run_under_plain_sbatch(bench, tmp_path):
+    spec = {
+        "model": {"source": str(bench.storage / "model")},
+        "datasets": [{"source": str(bench.storage / "xlam.jsonl")}],
+    }
+    spec |= {"training": {"maxSteps": 4}, "resources": {"gpus": 2, "nodes": 2}, "evaluation": {"prompts": 1}}
+    spec["env"] = [{"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "a", "key": "b"}}}]
+    root = bench.storage / "it's 100% $(plain)"
+    profile = bench.cluster.profile(storage={"root": str(root)})
+    del profile["spec"]["slurm"]
+    (tmp_path / "run.yaml").write_text(json.dumps(run_manifest("plain", **spec)))
+    (tmp_path / "profile.yaml").write_text(json.dumps(profile))
+    script = bench.cli("render", tmp_path / "run.yaml", "--profile", tmp_path / "profile.yaml").out
+    shell = {"PATH": "/usr/bin:/bin", "SLURM_CONF": str(bench.cluster.slurm.conf), "TOKEN": "from the shell"}
+    run(bench.cluster.slurm.bin / "sbatch", input=script, env=shell, user=JOB_USER, group=JOB_USER, cwd="/")
+    wait_until(lambda: not bench.queue(), PATIENCE_SECONDS, "the three jobs")
+
+    logs = "".join(path.read_text() for path in root.glob("default/plain/logs/*"))
+    assert (done := re.search("Done. The results and report.html are in (.*)", logs)), logs
+    assert weights_of(Path(done[1], "adapter")) and Path(done[1], "report.html").exists()
+    entries = [
+        json.loads(path.read_text())
+        for path in sorted(root.glob("default/plain/jobs/*"), key=lambda p: p.stat().st_mtime)
+    ]
+    assert [(entry["stage"], entry["gpus"]) for entry in entries] == [("prepare", 0), ("train", 2), ("evaluate", 1)]

@@ -1,0 +1,101 @@
+"""What the commands decide by themselves. tests/e2e/test_without_ssh.py runs them on a cluster."""
+
+import io
+import json
+import tarfile
+
+import pytest
+from rich.console import Console
+
+from slurmtune_cli.cluster.gc import Folder, why_needed
+from slurmtune_cli.cluster.kubectl import CommandError
+from slurmtune_cli.cluster.pull import _unpack
+from slurmtune_cli.cluster.status import view
+from slurmtune_trainer.launcher.environment import _torch_arguments
+from support.commands import slurmtune
+from support.objects import a_run, profile_manifest, run_manifest
+from support.scenario import FINGERPRINT, Scenario, succeeded, training
+
+EARLIER = "b" * 16
+
+
+def failed():
+    return training().exits(74)
+
+
+def other(**spec):
+    run = a_run(**spec)
+    run.metadata.name = "other"
+    return run
+
+
+GC = {
+    "training": ([training().run], FINGERPRINT, False, "is Queued"),
+    "an earlier recipe of a run that trains": ([training().run], EARLIER, False, None),
+    "any of a run that prepares": ([Scenario().run], EARLIER, False, "is Preparing"),
+    "any of a run whose edit is unseen": ([succeeded().edit(training={"seed": 1}).run], EARLIER, False, "is Succeeded"),
+    "failed": ([failed().run], FINGERPRINT, False, None),
+    "failed, and asked to rerun": ([failed().annotate("rerun", "1").run], FINGERPRINT, False, "is Failed"),
+    "deleted": ([], FINGERPRINT, False, None),
+    "the result in status": ([succeeded().run], FINGERPRINT, True, "delete that run first"),
+    "an earlier result": ([succeeded().run], EARLIER, True, None),
+    "a parent's result": ([other(model={"fromRun": "run"})], EARLIER, True, "other starts from it"),
+    "a result named by path": ([other(model={"source": f"/r/run/{EARLIER}/model"})], EARLIER, True, "other starts"),
+}
+
+
+@pytest.mark.parametrize(("runs", "fingerprint", "is_result", "why"), GC.values(), ids=GC)
+def test_what_gc_keeps(runs, fingerprint, is_result, why):
+    found = why_needed(Folder(f"/r/run/{fingerprint}", "run", fingerprint, 0, is_result), runs, is_busy=False)
+    assert why in found if why else found is None
+
+
+def test_gc_keeps_what_a_job_without_a_run_writes_to():
+    assert why_needed(Folder("/r/run/a", "run", FINGERPRINT, 0, False), [], is_busy=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("../up", tarfile.REGTYPE), ("/root", tarfile.REGTYPE), ("link", tarfile.SYMTYPE)]
+)
+def test_pull_writes_nothing_outside_its_folder(tmp_path, name, kind):
+    with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
+        (member := tarfile.TarInfo(name)).type = kind
+        tar.addfile(member)
+    with pytest.raises(CommandError, match="no plain file"):
+        _unpack(io.BytesIO(archive.getvalue()), tmp_path / "to")
+    assert [path.name for path in tmp_path.rglob("*")] == ["to"]
+
+
+def test_status_draws_the_curve_and_takes_no_message_for_markup():
+    progress = {
+        "step": 3,
+        "totalSteps": 9,
+        "eta": "1m",
+        "curve": [4, 2, 1],
+        "warning": "[/bold] [red]",
+        "powerWatts": 90,
+    }
+    console = Console(file=io.StringIO(), width=100)
+    console.print(view(training().sees("RUNNING", 900, {"progress": progress}).run))
+    for words in ["Training", "[/bold] [red]", "3/9, 1m left", "██     4", "████▁▁ 1", "90 W"]:
+        assert words in console.file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ({"scheduling": {"constraint": "a\nreboot"}}, "control character"),
+        ({"model": {"fromRun": "a"}}, "model.adapter"),
+        ({"resources": {"gpus": 9, "nodes": 1}}, "do not fit"),
+    ],
+)
+def test_render_refuses(tmp_path, spec, words):
+    (tmp_path / "both.yaml").write_text("\n---\n".join(map(json.dumps, [run_manifest(**spec), profile_manifest()])))
+    done = slurmtune("render", tmp_path / "both.yaml")
+    assert (done.code, done.out) == (2, "")
+    assert words in done.err
+
+
+def test_torchs_build_follows_cuda():
+    pins = [_torch_arguments("torch==2.13.0", {"cuda": cuda})[0] for cuda in ("13.0", "12.6", "cpu")]
+    assert pins == ["torch===2.13.0", "torch==2.13.0+cu126", "torch==2.13.0+cpu"]

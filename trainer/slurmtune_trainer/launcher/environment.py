@@ -1,0 +1,105 @@
+"""The managed runtime: the locked packages, installed once on shared storage. Run as a module, it is prepare's task."""
+
+import fcntl
+import hashlib
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+
+from slurmtune_api.exits import Exit
+from slurmtune_trainer.errors import StageError
+from slurmtune_trainer.files import remove
+from slurmtune_trainer.launcher.channel import Message
+from slurmtune_trainer.launcher.rank import conclude, tell
+
+_ON_THE_INDEX = "13.0"  # the build that has no suffix
+_TORCH_WHEELS = "https://download.pytorch.org/whl/{}/torch/"
+_ABANDONED_AFTER_SECONDS = 6 * 3600
+
+
+def locked() -> list[str]:
+    lines = files("slurmtune_trainer.launcher").joinpath("requirements.txt").read_text(encoding="utf-8").splitlines()
+    return [line for line in lines if not line.lstrip().startswith("#")]
+
+
+def link_of(cache: str, managed: Message) -> Path:
+    """It appears once the environment is whole. One that was moved would break, so it is built under another name."""
+    identity = [locked(), managed["cuda"], os.path.realpath(sys.executable), sys.version_info[:2], platform.machine()]
+    return Path(cache, "environments", hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16])
+
+
+def ensure(link: Path, managed: Message) -> None:
+    link.parent.mkdir(parents=True, exist_ok=True)
+    with link.with_suffix(".lock").open("w") as lock:
+        with suppress(OSError):  # without locks two jobs build one each, and the first to finish wins
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+        if link.exists():
+            return
+        for folder in link.parent.glob(f"{link.name}-*"):
+            if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                remove(folder)
+        folder = link.with_name(f"{link.name}-{uuid.uuid4().hex[:8]}")
+        try:
+            build(folder, managed)
+            with suppress(FileExistsError):
+                if not link.exists():
+                    link.unlink(missing_ok=True)  # its folder was purged
+                link.symlink_to(folder.name)
+        finally:
+            if link.resolve() != folder.resolve():
+                remove(folder)
+
+
+def build(folder: Path, managed: Message) -> None:
+    """With pip, since a site's index, proxy and certificates are set for it."""
+    print(f"Building the environment {folder}", flush=True)
+    _run([sys.executable, "-m", "venv", str(folder)], "The nodes' Python needs its venv module, as in python3-venv.")
+    torch, others = next(line for line in locked() if line.startswith("torch==")), folder / "requirements.txt"
+    others.write_text("\n".join(line for line in locked() if line != torch), encoding="utf-8")
+    (temporary := folder / "tmp").mkdir()  # a node's own is often too small for CUDA's libraries
+    # Python compiles what it imports. That is a small part, and compiling all would take longer than installing.
+    pip = [str(folder / "bin/python"), "-m", "pip", "install", "--no-compile", "--no-cache-dir", "--progress-bar=off"]
+    advice = "Set the site's index or proxy in pip.conf or in the profile's env, or use another runtime."
+    _run([*pip, "--no-deps", *_torch_arguments(torch, managed)], advice, TMPDIR=str(temporary))
+    _run([*pip, "--requirement", str(others), "torch"], advice, TMPDIR=str(temporary))
+    remove(temporary)
+
+
+def _torch_arguments(pin: str, managed: Message) -> list[str]:
+    cuda, wheels = managed["cuda"], managed.get("torchWheels")
+    if cuda == _ON_THE_INDEX:
+        return [pin.replace("==", "==="), *([f"--find-links={wheels}"] if wheels else [])]
+    build = "cpu" if cuda == "cpu" else f"cu{cuda.replace('.', '')}"
+    return [f"{pin}+{build}", f"--find-links={wheels or _TORCH_WHEELS.format(build)}"]
+
+
+def _run(command: list[str], advice: str, **variables: str) -> None:
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    print(done.stdout, flush=True)
+    if "No space left on device" in done.stdout or "Disk quota exceeded" in done.stdout:
+        raise StageError(Exit.DISK_FULL, "The environment does not fit in storage.cache. It needs about 8 GiB.")
+    if done.returncode:
+        cause = ([line for line in done.stdout.splitlines() if line.lower().startswith("error")] or ["See the log"])[-1]
+        message = f"The environment could not be built. {cause.removeprefix('ERROR: ').rstrip('.')}. {advice}"
+        raise StageError(Exit.CRASHED, message, reason="EnvironmentFailed")
+
+
+def _build_and_prepare() -> None:
+    order = json.loads(os.environ["SLURMTUNE_ORDER"])
+    link = link_of(order["cache"], order["runtime"]["managed"])
+    if not link.exists():
+        tell({"report": {"progress": {"activity": "building the environment, which later runs will share"}}})
+        ensure(link, order["runtime"]["managed"])
+    os.execv(link / "bin/python", [str(link / "bin/python"), "-m", "slurmtune_trainer.task"])
+
+
+if __name__ == "__main__":
+    conclude(_build_and_prepare)

@@ -1,0 +1,71 @@
+"""The command that starts a stage's tasks, in each kind of runtime."""
+
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from slurmtune_api.exits import Exit
+from slurmtune_trainer.errors import StageError
+from slurmtune_trainer.launcher.channel import Message
+from slurmtune_trainer.launcher.environment import link_of
+
+_TASK = ["-m", "slurmtune_trainer.task"]
+
+
+def command(order: Message) -> list[str]:
+    runtime, prepares = order.get("runtime", {}), order["stage"] == "prepare"
+    if runtime.get("image"):
+        return [*_srun(order), *_pyxis(order, runtime), "python3", *_TASK]
+    python = sys.executable
+    if managed := runtime.get("managed"):
+        if prepares:
+            return [python, "-m", "slurmtune_trainer.launcher.environment"]
+        if not Path(python := str(link_of(order["cache"], managed) / "bin/python")).exists():
+            raise StageError(Exit.FILES_MISSING, "The environment that prepare built has gone.")
+    return [python, *_TASK] if prepares else [*_srun(order), python, *_TASK]
+
+
+def _srun(order: Message) -> list[str]:
+    # Without --gpu-bind=none, some releases show a task only its own GPU, and NCCL needs to see the node's others.
+    shape = [f"--ntasks={order['ranks']}", f"--cpus-per-task={order['cpusPerRank']}", "--gpu-bind=none"]
+    # Without --wait=0, a site's WaitTime would end the first rank while it writes the result alone.
+    return ["srun", *shape, "--kill-on-bad-exit=1", "--wait=0", "--export=ALL"]
+
+
+def _pyxis(order: Message, runtime: Message) -> list[str]:
+    own = [Path(order[name]) for name in ("directory", "scratch", "cache")]
+    for folder in own:
+        folder.mkdir(parents=True, exist_ok=True)
+    named = [
+        *runtime.get("mounts", []),
+        *_paths(order),
+        order.get("parent"),
+        order.get("nodeLocal"),
+        os.getenv("HF_HOME"),
+    ]
+    folders = {*own, *(_nearest_folder(Path(path)) for path in named if path)} - {Path("/")}
+    mounts = sorted(str(folder) for folder in folders if not folders & set(folder.parents))
+    if odd := next((mount for mount in mounts if set(mount) & set(",:")), None):
+        raise StageError(Exit.WRONG_INPUT, f"pyxis cannot mount {odd}, for its comma or colon. Rename it.")
+    # An image's own variables win over the job's, unless they are named. Its PATH has to win.
+    variables = sorted({"PYTHONPATH", *order.get("variables", [])} - {"PATH", "LD_LIBRARY_PATH"})
+    return [
+        f"--container-image={runtime['image']}",
+        f"--container-mounts={','.join(f'{mount}:{mount}' for mount in mounts)}",
+        f"--container-env={','.join(variables)}",
+        "--no-container-entrypoint",
+        "--no-container-remap-root",
+    ]
+
+
+def _paths(order: Message) -> Iterator[str]:
+    recipe = order["recipe"]
+    sources = [dataset["source"] for dataset in recipe["datasets"] + order["evaluation"]["datasets"]]
+    sources += [recipe["model"].get(name, "") for name in ("source", "adapter", "tokenizer", "chatTemplate")]
+    return (source for source in sources if source.startswith("/"))
+
+
+def _nearest_folder(path: Path) -> Path:
+    """A file's or a glob's folder. pyxis fails on a mount that does not exist, and the trainer says it better."""
+    return next(folder for folder in (path, *path.parents) if os.path.isdir(folder))  # noqa: PTH112 (never raises)
