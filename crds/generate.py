@@ -8,8 +8,7 @@ from ruamel.yaml import YAML
 from slurmtune_api.crd import definitions
 
 HERE = Path(__file__).parent
-# Among the chart's templates, since Helm never upgrades what is in a chart's crds/.
-CHART = HERE.parent / "charts/slurmtune/templates/crds"
+CHART = HERE.parent / "charts/slurmtune/crds"
 
 yaml = YAML()
 yaml.width = 4096
@@ -17,5 +16,5 @@ yaml.representer.ignore_aliases = lambda _: True
 for name, definition in definitions().items():
     yaml.dump(definition, text := io.StringIO())
     document = f"# Generated from the models in slurmtune_api by `make crds`.\n{text.getvalue()}"
-    (HERE / name).write_text(document, encoding="utf-8")
-    (CHART / name).write_text(f"{{{{- if .Values.installCrds }}}}\n{document}{{{{- end }}}}\n", encoding="utf-8")
+    for folder in (HERE, CHART):
+        (folder / name).write_text(document, encoding="utf-8")

@@ -20,7 +20,8 @@ profile:
 # With none, it watches all, and may read any Secret whose name it is given.
 watchNamespaces: []
 
-installCrds: true
+# Helm itself only installs CRDs. With this, helm upgrade upgrades them too.
+upgradeCrds: true
 
 rbac:
   create: true

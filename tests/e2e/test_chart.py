@@ -55,7 +55,7 @@ def rendered(plane, chart, values):
 
 def test_it_installs_over_nothing_upgrades_its_crds_and_leaves_the_runs(plane, tmp_path):
     older = shutil.copytree(CHART, tmp_path / "older")
-    definition = older / "templates/crds/finetuneruns.yaml"
+    definition = older / "crds/finetuneruns.yaml"
     definition.write_text(definition.read_text().replace("  retries:\n", "  gone:\n"))
     assert "No namespace may train yet" in plane.kubernetes.install_chart(chart=older)
     profile = get(plane, "slurmprofile", "default")

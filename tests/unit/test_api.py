@@ -21,7 +21,7 @@ def test_crds_match_the_models():
     stored = {path.name: YAML(typ="safe").load(path) for path in (PROJECT / "crds").glob("*.yaml")}
     assert stored == definitions(), "run `make crds`"
     for name in stored:
-        assert (PROJECT / "crds" / name).read_text() in (PROJECT / "charts/slurmtune/templates/crds" / name).read_text()
+        assert (PROJECT / "crds" / name).read_text() == (PROJECT / "charts/slurmtune/crds" / name).read_text()
 
 
 def test_the_managed_runtime_has_the_versions_that_are_tested():

@@ -1,4 +1,3 @@
-{{- if .Values.installCrds }}
 # Generated from the models in slurmtune_api by `make crds`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -817,4 +816,3 @@ spec:
                 type: integer
             default:
               observedGeneration: -1
-{{- end }}

@@ -1,4 +1,3 @@
-{{- if .Values.installCrds }}
 # Generated from the models in slurmtune_api by `make crds`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -1654,4 +1653,3 @@ spec:
                             type: string
             default:
               observedGeneration: -1
-{{- end }}
