@@ -365,49 +365,6 @@ spec:
                 x-kubernetes-validations:
                 - message: 'must be a Kubernetes name: lower-case letters, digits, - and .'
                   rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
-              resources:
-                description: What training asks Slurm for.
-                type: object
-                x-kubernetes-validations:
-                - message: 'nodes cannot exceed gpus: each node needs at least one'
-                  rule: '!has(self.nodes) || self.nodes == 1 || (has(self.gpus) && self.nodes <= self.gpus)'
-                properties:
-                  cpusPerGpu:
-                    description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4."
-                    maximum: 1024
-                    minimum: 1
-                    type: integer
-                  memoryPerGpu:
-                    description: "Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi."
-                    maxLength: 16
-                    type: string
-                    x-kubernetes-validations:
-                    - message: must be a size such as 512Mi or 40Gi
-                      rule: self.matches(r'^([1-9][0-9]{0,6}(\.[0-9]{1,3})?[MGT]i?)$')
-                  timeLimit:
-                    description: "The limit for one attempt, in whole minutes. Training that reaches it saves and goes on in a new job. Default: the profile's, or what the partition and QoS give, up to a day."
-                    maxLength: 24
-                    type: string
-                    x-kubernetes-validations:
-                    - message: must be a duration such as 90s, 15m or 1h30m
-                      rule: self.matches(r'^([1-9][0-9]{0,4}[dhms]([0-9]{1,4}[hms]){0,3})$')
-                  gpus:
-                    description: 'GPUs in all; 0 trains on CPUs. Default: 1.'
-                    maximum: 65536
-                    minimum: 0
-                    type: integer
-                  nodes:
-                    description: 'How many nodes share the GPUs. Default: the fewest that hold them.'
-                    maximum: 65536
-                    minimum: 1
-                    type: integer
-                  strategy:
-                    description: 'ddp: each GPU holds the whole model. fsdp: each holds a part. auto: ddp if that fits. Default: auto.'
-                    enum:
-                    - auto
-                    - ddp
-                    - fsdp
-                    type: string
               scheduling:
                 description: "Where in the cluster the jobs queue. Default: the profile's."
                 type: object
@@ -475,28 +432,12 @@ spec:
                         maxItems: 3
                         minItems: 1
                         type: array
-              checkpoint:
-                description: How often training saves.
-                type: object
-                properties:
-                  every:
-                    description: 'A duration, or a number of steps. A job that is told to stop also saves. Default: 15m.'
-                    maxLength: 24
-                    x-kubernetes-int-or-string: true
-                    x-kubernetes-validations:
-                    - message: must be a number of steps, or a duration such as 15m
-                      rule: "type(self) == int ? self >= 1 : self.matches(r'^([1-9][0-9]{0,4}[dhms]([0-9]{1,4}[hms]){0,3})$')"
-                  keep:
-                    description: 'How many checkpoints to keep. All are removed once the result is safe. Default: 2.'
-                    maximum: 1000
-                    minimum: 1
-                    type: integer
               budget:
-                description: A limit on what the run may spend. It holds even while the operator is down.
+                description: A limit on what the jobs may spend. It holds even while the operator is down.
                 type: object
                 properties:
                   gpuHours:
-                    description: The most GPU hours for the current recipe. Reaching it suspends the run at a checkpoint; raise it to go on.
+                    description: "The most GPU hours: of a run's current recipe, or of a sweep's or an endpoint's life. Reaching it suspends the work at a checkpoint; raise it to go on."
                     exclusiveMinimum: true
                     minimum: 0
                     type: number
@@ -505,16 +446,6 @@ spec:
                 maximum: 100
                 minimum: 0
                 type: integer
-              tracking:
-                description: Where to send losses and scores. All attempts make one run there. Addresses and keys come from env.
-                items:
-                  enum:
-                  - tensorboard
-                  - wandb
-                  - mlflow
-                  type: string
-                maxItems: 3
-                type: array
               env:
                 description: Environment variables for the jobs, such as HF_TOKEN. They override the profile's.
                 items:
@@ -552,7 +483,7 @@ spec:
                           type: object
                           properties:
                             name:
-                              description: A Secret in the run's own namespace.
+                              description: A Secret in the same namespace.
                               maxLength: 253
                               type: string
                               x-kubernetes-validations:
@@ -564,6 +495,75 @@ spec:
                               minLength: 1
                               type: string
                 maxItems: 64
+                type: array
+              resources:
+                description: What training asks Slurm for.
+                type: object
+                x-kubernetes-validations:
+                - message: 'nodes cannot exceed gpus: each node needs at least one'
+                  rule: '!has(self.nodes) || self.nodes == 1 || (has(self.gpus) && self.nodes <= self.gpus)'
+                properties:
+                  cpusPerGpu:
+                    description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4."
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                  memoryPerGpu:
+                    description: "Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi."
+                    maxLength: 16
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a size such as 512Mi or 40Gi
+                      rule: self.matches(r'^([1-9][0-9]{0,6}(\.[0-9]{1,3})?[MGT]i?)$')
+                  timeLimit:
+                    description: "The limit for one attempt, in whole minutes. Training that reaches it saves and goes on in a new job. Default: the profile's, or what the partition and QoS give, up to a day."
+                    maxLength: 24
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration such as 90s, 15m or 1h30m
+                      rule: self.matches(r'^([1-9][0-9]{0,4}[dhms]([0-9]{1,4}[hms]){0,3})$')
+                  gpus:
+                    description: 'GPUs in all; 0 trains on CPUs. Default: 1.'
+                    maximum: 65536
+                    minimum: 0
+                    type: integer
+                  nodes:
+                    description: 'How many nodes share the GPUs. Default: the fewest that hold them.'
+                    maximum: 65536
+                    minimum: 1
+                    type: integer
+                  strategy:
+                    description: 'ddp: each GPU holds the whole model. fsdp: each holds a part. auto: ddp if that fits. Default: auto.'
+                    enum:
+                    - auto
+                    - ddp
+                    - fsdp
+                    type: string
+              checkpoint:
+                description: How often training saves.
+                type: object
+                properties:
+                  every:
+                    description: 'A duration, or a number of steps. A job that is told to stop also saves. Default: 15m.'
+                    maxLength: 24
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a number of steps, or a duration such as 15m
+                      rule: "type(self) == int ? self >= 1 : self.matches(r'^([1-9][0-9]{0,4}[dhms]([0-9]{1,4}[hms]){0,3})$')"
+                  keep:
+                    description: 'How many checkpoints to keep. All are removed once the result is safe. Default: 2.'
+                    maximum: 1000
+                    minimum: 1
+                    type: integer
+              tracking:
+                description: Where to send losses and scores. All attempts make one run there. Addresses and keys come from env.
+                items:
+                  enum:
+                  - tensorboard
+                  - wandb
+                  - mlflow
+                  type: string
+                maxItems: 3
                 type: array
               evaluation:
                 description: How the base and the tuned model are scored. An edit here scores again without training again.
@@ -726,162 +726,12 @@ spec:
               message:
                 description: A sentence with the cause and what to do.
                 type: string
-              fingerprint:
-                description: Names the recipe together with the content of its data, weights and tokenizer.
-                type: string
               gpuHours:
-                description: 'GPU hours of every job of this recipe, the running one too. Default: 0.'
+                description: 'GPU hours of every job, the running one too. For a run, only those of this recipe. Default: 0.'
                 type: number
               cost:
                 description: Those hours at the profile's price.
                 type: number
-              accuracy:
-                description: The tuned model's token accuracy on held-out rows, from 0 to 1.
-                type: number
-              adapterPath:
-                description: The adapter's folder on the cluster. PEFT opens it as it is.
-                type: string
-              modelPath:
-                description: The folder of the whole model, after full tuning or a merge. Transformers opens it as it is.
-                type: string
-              reportPath:
-                description: report.html on the cluster.
-                type: string
-              scores:
-                description: The base and the tuned model on the same rows.
-                required:
-                - base
-                - tuned
-                - rows
-                - prompts
-                type: object
-                properties:
-                  base:
-                    description: The model before training.
-                    required:
-                    - loss
-                    - accuracy
-                    type: object
-                    properties:
-                      loss:
-                        description: Loss per answer token, given the reference.
-                        type: number
-                      accuracy:
-                        description: The share of answer tokens predicted right, given the reference.
-                        maximum: 1
-                        minimum: 0
-                        type: number
-                      validCalls:
-                        description: 'Of prompts that need a call: the answer parses as it stands, names offered tools and fits their schemas.'
-                        maximum: 1
-                        minimum: 0
-                        type: number
-                      exactCalls:
-                        description: 'Of the same prompts: the calls equal the reference, in any order.'
-                        maximum: 1
-                        minimum: 0
-                        type: number
-                      falseCalls:
-                        description: 'Of prompts that offer tools and need no call: the model made one.'
-                        maximum: 1
-                        minimum: 0
-                        type: number
-                      chatLoss:
-                        description: "Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."
-                        type: number
-                      preferenceAccuracy:
-                        description: 'Of pairs: the chosen answer is the likelier, per token.'
-                        maximum: 1
-                        minimum: 0
-                        type: number
-                      cappedAnswers:
-                        description: 'Generated answers that reached the length limit without ending. Default: 0.'
-                        exclusiveMaximum: true
-                        maximum: 9007199254740992
-                        minimum: 0
-                        type: integer
-                      intervals:
-                        additionalProperties:
-                          items:
-                            type: number
-                          maxItems: 2
-                          minItems: 2
-                          type: array
-                        description: For each metric, the two ends of its 95% confidence interval.
-                        type: object
-                  tuned:
-                    description: The result, loaded from disk.
-                    required:
-                    - loss
-                    - accuracy
-                    type: object
-                    properties:
-                      loss:
-                        description: Loss per answer token, given the reference.
-                        type: number
-                      accuracy:
-                        description: The share of answer tokens predicted right, given the reference.
-                        maximum: 1
-                        minimum: 0
-                        type: number
-                      validCalls:
-                        description: 'Of prompts that need a call: the answer parses as it stands, names offered tools and fits their schemas.'
-                        maximum: 1
-                        minimum: 0
-                        type: number
-                      exactCalls:
-                        description: 'Of the same prompts: the calls equal the reference, in any order.'
-                        maximum: 1
-                        minimum: 0
-                        type: number
-                      falseCalls:
-                        description: 'Of prompts that offer tools and need no call: the model made one.'
-                        maximum: 1
-                        minimum: 0
-                        type: number
-                      chatLoss:
-                        description: "Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."
-                        type: number
-                      preferenceAccuracy:
-                        description: 'Of pairs: the chosen answer is the likelier, per token.'
-                        maximum: 1
-                        minimum: 0
-                        type: number
-                      cappedAnswers:
-                        description: 'Generated answers that reached the length limit without ending. Default: 0.'
-                        exclusiveMaximum: true
-                        maximum: 9007199254740992
-                        minimum: 0
-                        type: integer
-                      intervals:
-                        additionalProperties:
-                          items:
-                            type: number
-                          maxItems: 2
-                          minItems: 2
-                          type: array
-                        description: For each metric, the two ends of its 95% confidence interval.
-                        type: object
-                  rows:
-                    description: Rows behind loss and accuracy.
-                    exclusiveMaximum: true
-                    maximum: 9007199254740992
-                    minimum: 0
-                    type: integer
-                  prompts:
-                    description: Rows that got a generated answer.
-                    exclusiveMaximum: true
-                    maximum: 9007199254740992
-                    minimum: 0
-                    type: integer
-                  samples:
-                    additionalProperties:
-                      exclusiveMaximum: true
-                      maximum: 9007199254740992
-                      minimum: 0
-                      type: integer
-                    description: For each metric, the rows, prompts or pairs behind it.
-                    type: object
               totalGpuHours:
                 description: "GPU hours over the resource's life, earlier recipes too. Default: 0."
                 type: number
@@ -889,7 +739,7 @@ spec:
                 description: The newest job's log on the cluster.
                 type: string
               progress:
-                description: How far training has come.
+                description: How far the work has come.
                 type: object
                 properties:
                   step:
@@ -939,128 +789,19 @@ spec:
                       type: number
                     maxItems: 24
                     type: array
+                  holdoutCurve:
+                    description: Each measurement of holdoutLoss so far, as its step and its value.
+                    items:
+                      items:
+                        type: number
+                      maxItems: 2
+                      minItems: 2
+                      type: array
+                    maxItems: 24
+                    type: array
                   warning:
                     description: Says so when GPUs sit idle or one rank holds the others up.
                     type: string
-              data:
-                description: What prepare found in the data.
-                required:
-                - rows
-                - trainRows
-                - holdoutRows
-                - skippedRows
-                - tokens
-                - supervisedTokens
-                type: object
-                properties:
-                  rows:
-                    description: Rows read. For pretrain, all rows here are blocks.
-                    exclusiveMaximum: true
-                    maximum: 9007199254740992
-                    minimum: 0
-                    type: integer
-                  trainRows:
-                    description: Rows in one epoch, after shares are applied.
-                    exclusiveMaximum: true
-                    maximum: 9007199254740992
-                    minimum: 0
-                    type: integer
-                  holdoutRows:
-                    description: Rows kept for scoring.
-                    exclusiveMaximum: true
-                    maximum: 9007199254740992
-                    minimum: 0
-                    type: integer
-                  skippedRows:
-                    description: Rows that cannot be used. The log of prepare names them.
-                    exclusiveMaximum: true
-                    maximum: 9007199254740992
-                    minimum: 0
-                    type: integer
-                  tokens:
-                    description: Tokens in the training rows.
-                    exclusiveMaximum: true
-                    maximum: 9007199254740992
-                    minimum: 0
-                    type: integer
-                  supervisedTokens:
-                    description: How many of those belong to answers, and so are trained.
-                    exclusiveMaximum: true
-                    maximum: 9007199254740992
-                    minimum: 0
-                    type: integer
-              plan:
-                description: What training needs, worked out before any GPU is asked for.
-                required:
-                - strategy
-                - why
-                - trainableParameters
-                - trainedLayers
-                - memoryPerGpuGiB
-                - checkpointGiB
-                - storageGiB
-                - steps
-                - estimatedGpuHours
-                type: object
-                properties:
-                  strategy:
-                    description: 'ddp: each GPU holds the whole model. fsdp: each holds a part.'
-                    enum:
-                    - ddp
-                    - fsdp
-                    type: string
-                  why:
-                    description: The reason for that strategy.
-                    type: string
-                  trainableParameters:
-                    description: Parameters that training changes.
-                    exclusiveMaximum: true
-                    maximum: 9007199254740992
-                    minimum: 0
-                    type: integer
-                  trainedLayers:
-                    description: The kinds of layer that they belong to.
-                    items:
-                      type: string
-                    type: array
-                  memoryPerGpuGiB:
-                    description: The estimated peak on each GPU.
-                    type: number
-                  checkpointGiB:
-                    description: The size of one checkpoint.
-                    type: number
-                  storageGiB:
-                    description: 'The most that the run has on disk at once: downloads, tokens, checkpoints and results.'
-                    type: number
-                  steps:
-                    description: Optimiser steps.
-                    exclusiveMaximum: true
-                    maximum: 9007199254740992
-                    minimum: 0
-                    type: integer
-                  estimatedGpuHours:
-                    description: A rough estimate for training, from the arithmetic needed and the kind of GPU.
-                    type: number
-                  savings:
-                    description: How the trainer saves work, for the same loss and gradients.
-                    items:
-                      enum:
-                      - packing
-                      - sharedPrefix
-                      - lastLayer
-                      - chunkedLoss
-                      - fusedLora
-                      - foldedLora
-                      - oneDnn
-                      - flashAttention
-                      - compiledLayers
-                      type: string
-                    type: array
-                  skippedSavings:
-                    additionalProperties:
-                      type: string
-                    description: Savings that do not fit this run, each with the cause. The plain path takes their place.
-                    type: object
               failure:
                 description: Where the last failure began.
                 type: object
@@ -1071,6 +812,7 @@ spec:
                     - prepare
                     - train
                     - evaluate
+                    - serve
                     type: string
                   node:
                     description: The node of the first rank that failed.
@@ -1091,21 +833,6 @@ spec:
                   location:
                     description: 'Where: a line of the data, or of the code.'
                     type: string
-              checks:
-                additionalProperties:
-                  required:
-                  - passed
-                  - detail
-                  type: object
-                  properties:
-                    passed:
-                      description: Whether all is well.
-                      type: boolean
-                    detail:
-                      description: What was found, or the cause and what to do.
-                      type: string
-                description: What a run of slurmtune doctor found.
-                type: object
               jobs:
                 description: The newest 20 Slurm jobs, oldest first.
                 items:
@@ -1136,6 +863,7 @@ spec:
                       - prepare
                       - train
                       - evaluate
+                      - serve
                       type: string
                     attempt:
                       description: Which try at that stage it is, for its recipe.
@@ -1305,6 +1033,475 @@ spec:
                           format: date-time
                           type: string
                 type: array
+              conditions:
+                description: Ready once succeeded, or while serving; Reconciling while work goes on; Stalled when failed or out of budget; Suspended; SlurmReachable, which is False during an outage; Stale once model.fromRun has been trained anew.
+                items:
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - lastTransitionTime
+                  type: object
+                  properties:
+                    type:
+                      description: What the condition is about.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    message:
+                      description: Why, in a sentence.
+                      type: string
+                    lastTransitionTime:
+                      description: When status last changed.
+                      format: date-time
+                      type: string
+                type: array
+              observedGeneration:
+                description: 'The generation of the spec that this status is about. Default: -1.'
+                type: integer
+              display:
+                description: Values formatted for kubectl get.
+                type: object
+                properties:
+                  progress:
+                    description: The PROGRESS column.
+                    type: string
+                  gpuHours:
+                    description: The GPU-HOURS column.
+                    type: string
+                  accuracy:
+                    description: The ACCURACY column.
+                    type: string
+                  validCalls:
+                    description: The VALID-CALLS column.
+                    type: string
+                  job:
+                    description: The JOB column.
+                    type: string
+              work:
+                description: The operator's own record. It is no part of the API.
+                type: object
+                properties:
+                  inputs:
+                    description: The spec that the work so far belongs to. An edit shows as a difference from it.
+                    type: object
+                    properties:
+                      recipe:
+                        description: A digest of the recipe, or of all that an endpoint's job is started with.
+                        type: string
+                      evaluation:
+                        description: A digest of the evaluation and the output, or of the results that an endpoint serves.
+                        type: string
+                      placement:
+                        description: A digest of the placement.
+                        type: string
+                      rerun:
+                        description: The last value of the rerun annotation.
+                        type: string
+                  next:
+                    description: 'The stage to run, or to finish. Default: prepare.'
+                    enum:
+                    - prepare
+                    - train
+                    - evaluate
+                    - serve
+                    - done
+                    type: string
+                  pinned:
+                    description: 'Prepare keeps the fingerprint, and reads no input again. Default: false.'
+                    type: boolean
+                  site:
+                    description: A digest of the cluster, user and storage where the run was prepared.
+                    type: string
+                  directory:
+                    description: The run's folder there.
+                    type: string
+                  code:
+                    description: The copy of the trainer that prepare stored with the run.
+                    type: string
+                  parent:
+                    description: What model.fromRun stood for when this run began.
+                    required:
+                    - fingerprint
+                    - directory
+                    type: object
+                    properties:
+                      fingerprint:
+                        description: The result of another run.
+                        type: string
+                      directory:
+                        description: The folder of that run.
+                        type: string
+                  served:
+                    additionalProperties:
+                      required:
+                      - fingerprint
+                      - directory
+                      type: object
+                      properties:
+                        fingerprint:
+                          description: The result of another run.
+                          type: string
+                        directory:
+                          description: The folder of that run.
+                          type: string
+                    description: The newest result of each run of an endpoint.
+                    type: object
+                  base:
+                    description: The name under which an endpoint serves their base model.
+                    type: string
+                  scoringGpus:
+                    description: 'How many GPUs evaluate needs: none if it has only to merge or push. Default: 1.'
+                    type: integer
+                  failedGate:
+                    description: The gate's verdict before the last edit, for history.
+                    type: string
+                  attempts:
+                    additionalProperties:
+                      type: integer
+                    description: Jobs submitted for each stage of the current recipe.
+                    type: object
+                  checkpointStep:
+                    description: 'The newest checkpoint that a job has reported. Default: 0.'
+                    type: integer
+                  spentBudget:
+                    description: The budget that a job ran up against.
+                    type: number
+                  setbacks:
+                    description: What has gone wrong since the last edit.
+                    type: object
+                    properties:
+                      counts:
+                        additionalProperties:
+                          type: integer
+                        description: How often each reason has ended a job since the last progress.
+                        type: object
+                      nodeStrikes:
+                        additionalProperties:
+                          type: integer
+                        description: How many failed jobs each node is blamed for.
+                        type: object
+                      last:
+                        description: Why the last job has to be repeated.
+                        required:
+                        - reason
+                        - message
+                        type: object
+                        properties:
+                          reason:
+                            description: One word.
+                            type: string
+                          message:
+                            description: A sentence with the cause and what to do.
+                            type: string
+                      retryAt:
+                        description: The end of the back-off.
+                        format: date-time
+                        type: string
+                      fatal:
+                        description: Why the run has given up.
+                        required:
+                        - reason
+                        - message
+                        type: object
+                        properties:
+                          reason:
+                            description: One word.
+                            type: string
+                          message:
+                            description: A sentence with the cause and what to do.
+                            type: string
+              fingerprint:
+                description: Names the recipe together with the content of its data, weights and tokenizer.
+                type: string
+              accuracy:
+                description: The tuned model's token accuracy on held-out rows, from 0 to 1.
+                type: number
+              adapterPath:
+                description: The adapter's folder on the cluster. PEFT opens it as it is.
+                type: string
+              modelPath:
+                description: The folder of the whole model, after full tuning or a merge. Transformers opens it as it is.
+                type: string
+              reportPath:
+                description: report.html on the cluster.
+                type: string
+              scores:
+                description: The base and the tuned model on the same rows.
+                required:
+                - base
+                - tuned
+                - rows
+                - prompts
+                type: object
+                properties:
+                  base:
+                    description: The model before training.
+                    required:
+                    - loss
+                    - accuracy
+                    type: object
+                    properties:
+                      loss:
+                        description: Loss per answer token, given the reference.
+                        type: number
+                      accuracy:
+                        description: The share of answer tokens predicted right, given the reference.
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      validCalls:
+                        description: 'Of prompts that need a call: the answer parses as it stands, names offered tools and fits their schemas.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      exactCalls:
+                        description: 'Of the same prompts: the calls equal the reference, in any order.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      falseCalls:
+                        description: 'Of prompts that offer tools and need no call: the model made one.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      chatLoss:
+                        description: "Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."
+                        type: number
+                      preferenceAccuracy:
+                        description: 'Of pairs: the chosen answer is the likelier, per token.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      cappedAnswers:
+                        description: 'Generated answers that reached the length limit without ending. Default: 0.'
+                        exclusiveMaximum: true
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      intervals:
+                        additionalProperties:
+                          items:
+                            type: number
+                          maxItems: 2
+                          minItems: 2
+                          type: array
+                        description: For each metric, the two ends of its 95% confidence interval.
+                        type: object
+                  tuned:
+                    description: The result, loaded from disk.
+                    required:
+                    - loss
+                    - accuracy
+                    type: object
+                    properties:
+                      loss:
+                        description: Loss per answer token, given the reference.
+                        type: number
+                      accuracy:
+                        description: The share of answer tokens predicted right, given the reference.
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      validCalls:
+                        description: 'Of prompts that need a call: the answer parses as it stands, names offered tools and fits their schemas.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      exactCalls:
+                        description: 'Of the same prompts: the calls equal the reference, in any order.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      falseCalls:
+                        description: 'Of prompts that offer tools and need no call: the model made one.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      chatLoss:
+                        description: "Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."
+                        type: number
+                      preferenceAccuracy:
+                        description: 'Of pairs: the chosen answer is the likelier, per token.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      cappedAnswers:
+                        description: 'Generated answers that reached the length limit without ending. Default: 0.'
+                        exclusiveMaximum: true
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      intervals:
+                        additionalProperties:
+                          items:
+                            type: number
+                          maxItems: 2
+                          minItems: 2
+                          type: array
+                        description: For each metric, the two ends of its 95% confidence interval.
+                        type: object
+                  rows:
+                    description: Rows behind loss and accuracy.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  prompts:
+                    description: Rows that got a generated answer.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  samples:
+                    additionalProperties:
+                      exclusiveMaximum: true
+                      maximum: 9007199254740992
+                      minimum: 0
+                      type: integer
+                    description: For each metric, the rows, prompts or pairs behind it.
+                    type: object
+              data:
+                description: What prepare found in the data.
+                required:
+                - rows
+                - trainRows
+                - holdoutRows
+                - skippedRows
+                - tokens
+                - supervisedTokens
+                type: object
+                properties:
+                  rows:
+                    description: Rows read. For pretrain, all rows here are blocks.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  trainRows:
+                    description: Rows in one epoch, after shares are applied.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  holdoutRows:
+                    description: Rows kept for scoring.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  skippedRows:
+                    description: Rows that cannot be used. The log of prepare names them.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  tokens:
+                    description: Tokens in the training rows.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  supervisedTokens:
+                    description: How many of those belong to answers, and so are trained.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+              plan:
+                description: What training needs, worked out before any GPU is asked for.
+                required:
+                - strategy
+                - why
+                - trainableParameters
+                - trainedLayers
+                - memoryPerGpuGiB
+                - checkpointGiB
+                - storageGiB
+                - steps
+                - estimatedGpuHours
+                type: object
+                properties:
+                  strategy:
+                    description: 'ddp: each GPU holds the whole model. fsdp: each holds a part.'
+                    enum:
+                    - ddp
+                    - fsdp
+                    type: string
+                  why:
+                    description: The reason for that strategy.
+                    type: string
+                  trainableParameters:
+                    description: Parameters that training changes.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  trainedLayers:
+                    description: The kinds of layer that they belong to.
+                    items:
+                      type: string
+                    type: array
+                  memoryPerGpuGiB:
+                    description: The estimated peak on each GPU.
+                    type: number
+                  checkpointGiB:
+                    description: The size of one checkpoint.
+                    type: number
+                  storageGiB:
+                    description: 'The most that the run has on disk at once: downloads, tokens, checkpoints and results.'
+                    type: number
+                  steps:
+                    description: Optimiser steps.
+                    exclusiveMaximum: true
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  estimatedGpuHours:
+                    description: A rough estimate for training, from the arithmetic needed and the kind of GPU.
+                    type: number
+                  savings:
+                    description: How the trainer saves work, for the same loss and gradients.
+                    items:
+                      enum:
+                      - packing
+                      - sharedPrefix
+                      - lastLayer
+                      - chunkedLoss
+                      - fusedLora
+                      - foldedLora
+                      - oneDnn
+                      - flashAttention
+                      - compiledLayers
+                      type: string
+                    type: array
+                  skippedSavings:
+                    additionalProperties:
+                      type: string
+                    description: Savings that do not fit this run, each with the cause. The plain path takes their place.
+                    type: object
+              checks:
+                additionalProperties:
+                  required:
+                  - passed
+                  - detail
+                  type: object
+                  properties:
+                    passed:
+                      description: Whether all is well.
+                      type: boolean
+                    detail:
+                      description: What was found, or the cause and what to do.
+                      type: string
+                description: What a run of slurmtune doctor found.
+                type: object
               history:
                 description: The newest 5 outcomes of earlier recipes, oldest first.
                 items:
@@ -1328,15 +1525,15 @@ spec:
                     message:
                       description: A sentence with the cause and what to do.
                       type: string
-                    fingerprint:
-                      description: Names the recipe together with the content of its data, weights and tokenizer.
-                      type: string
                     gpuHours:
-                      description: 'GPU hours of every job of this recipe, the running one too. Default: 0.'
+                      description: 'GPU hours of every job, the running one too. For a run, only those of this recipe. Default: 0.'
                       type: number
                     cost:
                       description: Those hours at the profile's price.
                       type: number
+                    fingerprint:
+                      description: Names the recipe together with the content of its data, weights and tokenizer.
+                      type: string
                     accuracy:
                       description: The tuned model's token accuracy on held-out rows, from 0 to 1.
                       type: number
@@ -1485,171 +1682,5 @@ spec:
                           description: For each metric, the rows, prompts or pairs behind it.
                           type: object
                 type: array
-              conditions:
-                description: Ready once succeeded; Reconciling while work goes on; Stalled when failed or out of budget; Suspended; SlurmReachable, which is False during an outage; Stale once model.fromRun has been trained anew.
-                items:
-                  required:
-                  - type
-                  - status
-                  - reason
-                  - lastTransitionTime
-                  type: object
-                  properties:
-                    type:
-                      description: What the condition is about.
-                      type: string
-                    status:
-                      description: Whether it holds.
-                      enum:
-                      - 'True'
-                      - 'False'
-                      type: string
-                    reason:
-                      description: Why, in one word.
-                      type: string
-                    message:
-                      description: Why, in a sentence.
-                      type: string
-                    lastTransitionTime:
-                      description: When status last changed.
-                      format: date-time
-                      type: string
-                type: array
-              observedGeneration:
-                description: 'The generation of the spec that this status is about. Default: -1.'
-                type: integer
-              display:
-                description: Values formatted for kubectl get.
-                type: object
-                properties:
-                  progress:
-                    description: The PROGRESS column.
-                    type: string
-                  gpuHours:
-                    description: The GPU-HOURS column.
-                    type: string
-                  accuracy:
-                    description: The ACCURACY column.
-                    type: string
-                  validCalls:
-                    description: The VALID-CALLS column.
-                    type: string
-                  job:
-                    description: The JOB column.
-                    type: string
-              work:
-                description: The operator's own record. It is no part of the API.
-                type: object
-                properties:
-                  inputs:
-                    description: The spec that the work so far belongs to. An edit shows as a difference from it.
-                    type: object
-                    properties:
-                      recipe:
-                        description: A digest of the recipe.
-                        type: string
-                      evaluation:
-                        description: A digest of the evaluation and the output.
-                        type: string
-                      placement:
-                        description: A digest of the placement.
-                        type: string
-                      rerun:
-                        description: The last value of the rerun annotation.
-                        type: string
-                  next:
-                    description: 'The stage to run, or to finish. Default: prepare.'
-                    enum:
-                    - prepare
-                    - train
-                    - evaluate
-                    - done
-                    type: string
-                  pinned:
-                    description: 'Prepare keeps the fingerprint, and reads no input again. Default: false.'
-                    type: boolean
-                  site:
-                    description: A digest of the cluster, user and storage where the run was prepared.
-                    type: string
-                  directory:
-                    description: The run's folder there.
-                    type: string
-                  code:
-                    description: The copy of the trainer that prepare stored with the run.
-                    type: string
-                  parent:
-                    description: What model.fromRun stood for when this run began.
-                    required:
-                    - fingerprint
-                    - directory
-                    type: object
-                    properties:
-                      fingerprint:
-                        description: The result of model.fromRun that this run continues from.
-                        type: string
-                      directory:
-                        description: The folder of that run.
-                        type: string
-                  scoringGpus:
-                    description: 'How many GPUs evaluate needs: none if it has only to merge or push. Default: 1.'
-                    type: integer
-                  failedGate:
-                    description: The gate's verdict before the last edit, for history.
-                    type: string
-                  attempts:
-                    additionalProperties:
-                      type: integer
-                    description: Jobs submitted for each stage of the current recipe.
-                    type: object
-                  checkpointStep:
-                    description: 'The newest checkpoint that a job has reported. Default: 0.'
-                    type: integer
-                  spentBudget:
-                    description: The budget that a job ran up against.
-                    type: number
-                  setbacks:
-                    description: What has gone wrong since the last edit.
-                    type: object
-                    properties:
-                      counts:
-                        additionalProperties:
-                          type: integer
-                        description: How often each reason has ended a job since the last progress.
-                        type: object
-                      nodeStrikes:
-                        additionalProperties:
-                          type: integer
-                        description: How many failed jobs each node is blamed for.
-                        type: object
-                      last:
-                        description: Why the last job has to be repeated.
-                        required:
-                        - reason
-                        - message
-                        type: object
-                        properties:
-                          reason:
-                            description: One word.
-                            type: string
-                          message:
-                            description: A sentence with the cause and what to do.
-                            type: string
-                      retryAt:
-                        description: The end of the back-off.
-                        format: date-time
-                        type: string
-                      fatal:
-                        description: Why the run has given up.
-                        required:
-                        - reason
-                        - message
-                        type: object
-                        properties:
-                          reason:
-                            description: One word.
-                            type: string
-                          message:
-                            description: A sentence with the cause and what to do.
-                            type: string
             default:
               observedGeneration: -1

@@ -4,10 +4,15 @@
 #     datasets: [{source: yahma/alpaca-cleaned}]
 runs: {}
 
-# Under every run's spec. Maps are merged, and a run's own list replaces the one here.
+# The same for sweeps and endpoints: kubectl explain finetunesweep.spec, and finetuneendpoint.spec
+sweeps: {}
+endpoints: {}
+
+# Under every run's spec and every sweep's template. Maps are merged, and a run's own list replaces the one here.
+# Endpoints take only profile, scheduling and env.
 defaults: {}
 
-# By a run's name. A new value has it read its inputs again and do what is left, which also retries a failed run.
+# By name. With a new value, a run or sweep reads its inputs again and does what is left, and an endpoint wakes.
 rerun: {}
 
 labels: {}

@@ -71,5 +71,5 @@ networkPolicy:
   enabled: false
   # Namespaces that may scrape the metrics.
   scrapers: [monitoring-system]
-  # The API server's ports and slurmrestd's. DNS is always allowed.
+  # The API server's ports and slurmrestd's. DNS and the ports of endpoints, 18000 to 18999, are always allowed.
   egressPorts: [443, 6443, 6820]

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from slurmtune_api.base import Model
+from slurmtune_api.base import Model, describe_error
 from slurmtune_api.meta import Metadata
 from slurmtune_api.profile import Gpus, ProfileSpec, SlurmProfile, Storage
 from slurmtune_api.run import FineTuneRun
@@ -106,7 +105,7 @@ def _validated(kind: type[Read], document: dict[str, Any], path: Path) -> Read:
     try:
         return kind.model_validate(document, extra="forbid", by_name=False, by_alias=True)
     except ValidationError as error:
-        raise ManifestError("\n  ".join([f"{path} is wrong:", *map(_describe, error.errors())])) from error
+        raise ManifestError("\n  ".join([f"{path} is wrong:", *map(describe_error, error.errors())])) from error
 
 
 def _without_nulls(value: Any) -> Any:
@@ -123,10 +122,3 @@ def _anchor_paths(spec: Any, folder: Path) -> None:
     for holder, field in places + [(spec.get("model"), field) for field in _MODEL_PATHS]:
         if isinstance(holder, dict) and isinstance(source := holder.get(field), str) and source:
             holder[field] = anchored(source, folder)
-
-
-def _describe(error: ErrorDetails) -> str:
-    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
-    if error["type"] == "extra_forbidden":
-        return f"{field}: unknown field; check its spelling and indentation"
-    return f"{field}: {error['msg'].removeprefix('Value error, ')}"

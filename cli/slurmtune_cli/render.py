@@ -17,7 +17,8 @@ from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import Note, RunStatus
 from slurmtune_cli.manifest import ManifestError, chosen, read_profile, read_runs
 from slurmtune_cli.output import print_result
-from slurmtune_operator.run.jobs import plan_submission, variables_of
+from slurmtune_operator.run.jobs import plan_submission
+from slurmtune_operator.run.orders import variables_of
 from slurmtune_operator.run.site import Site
 from slurmtune_operator.slurm.protocol import JobRequest, RejectedError
 

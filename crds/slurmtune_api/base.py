@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, GetJsonSchemaHandler, model_validator
 from pydantic.alias_generators import to_camel
-from pydantic_core import CoreSchema, core_schema
+from pydantic_core import CoreSchema, ErrorDetails, core_schema
 
 GROUP = "slurmtune.dev"
 VERSION = "v1alpha1"
@@ -78,6 +78,13 @@ class Model(BaseModel):
     def choices(self, of: "type[Model] | None" = None) -> dict[str, Any]:
         """What differs from the defaults, so that a field added by a later release changes no digest."""
         return self.model_dump(mode="json", exclude_defaults=True, include=set(of.model_fields) if of else None)
+
+
+def describe_error(error: ErrorDetails) -> str:
+    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
+    if error["type"] == "extra_forbidden":
+        return f"{field}: unknown field; check its spelling and indentation"
+    return ": ".join(filter(None, [field, error["msg"].removeprefix("Value error, ")]))
 
 
 def digest(value: object) -> str:

@@ -4,8 +4,10 @@ import json
 from typing import Any
 
 from slurmtune_api.base import GROUP, VERSION, Model
+from slurmtune_api.endpoint import FineTuneEndpoint
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
+from slurmtune_api.sweep import FineTuneSweep
 
 Schema = dict[str, Any]
 _NEVER_DELETED = {"helm.sh/resource-policy": "keep", "argocd.argoproj.io/sync-options": "Delete=false,Prune=false"}
@@ -27,6 +29,28 @@ def definitions() -> dict[str, Schema]:
         _column("Adapter", ".status.adapterPath", wide=True),
         _column("Message", ".status.message", wide=True),
     ]
+    sweep_columns = [
+        _column("State", ".status.state"),
+        _column("Reason", ".status.reason"),
+        _column("Runs", ".status.display.runs"),
+        _column("Active", ".status.runs.active"),
+        _column("Failed", ".status.runs.failed"),
+        _column("GPU-Hours", ".status.display.gpuHours"),
+        _column("Best", ".status.best"),
+        _column("Objective", ".status.display.objective"),
+        _AGE,
+        _column("Message", ".status.message", wide=True),
+    ]
+    endpoint_columns = [
+        _column("State", ".status.state"),
+        _column("Reason", ".status.reason"),
+        _column("URL", ".status.url"),
+        _column("GPU-Hours", ".status.display.gpuHours"),
+        _AGE,
+        _column("Job", ".status.display.job", wide=True),
+        _column("Address", ".status.address", wide=True),
+        _column("Message", ".status.message", wide=True),
+    ]
     profile_columns = [
         _column("Ready", '.status.conditions[?(@.type=="Ready")].status'),
         _column("Slurm", ".status.slurmVersion"),
@@ -36,6 +60,8 @@ def definitions() -> dict[str, Schema]:
     ]
     return {
         "finetuneruns.yaml": _definition(FineTuneRun, "Namespaced", ["ftr"], run_columns),
+        "finetunesweeps.yaml": _definition(FineTuneSweep, "Namespaced", ["fts"], sweep_columns),
+        "finetuneendpoints.yaml": _definition(FineTuneEndpoint, "Namespaced", ["fte"], endpoint_columns),
         "slurmprofiles.yaml": _definition(SlurmProfile, "Cluster", [], profile_columns),
     }
 
@@ -63,6 +89,7 @@ def _definition(model: type[Model], scope: str, short_names: list[str], columns:
             "status": status,
         },
     }
+    schema |= {key: source[key] for key in ["x-kubernetes-validations"] if key in source}
     names = {"kind": model.__name__, "singular": singular, "plural": f"{singular}s", "categories": ["slurmtune"]}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
@@ -89,7 +116,8 @@ def _definition(model: type[Model], scope: str, short_names: list[str], columns:
 
 def _structural(node: Schema, shared: Schema) -> Schema:
     """Rewrite pydantic's JSON Schema in the subset that Kubernetes accepts."""
-    node = _one_type(node, shared)
+    if not (node := _one_type(node, shared)):
+        return {"x-kubernetes-preserve-unknown-fields": True}
     node.pop("title", None)
     # Defaults are described, not stored: an object stays as its author wrote it.
     default = node.pop("default", None)

@@ -22,3 +22,4 @@ class Exit(IntEnum):
     NOT_WRITABLE = 79
     SUPERSEDED = 80
     GPU_MEMORY_TIGHT = 81
+    IDLE = 82

@@ -1,10 +1,18 @@
 """The parts of Kubernetes' own types that slurmtune reads and writes."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
 
-from slurmtune_api.base import Model
+from slurmtune_api.base import API_VERSION, GROUP, Model, matching
 from slurmtune_api.units import KubernetesName
+
+RERUN_ANNOTATION = f"{GROUP}/rerun"
+
+
+class Owner(Model):
+    kind: str
+    name: str
+    uid: str
 
 
 class Metadata(Model):
@@ -16,8 +24,27 @@ class Metadata(Model):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     finalizers: list[str] = []
+    owner_references: list[Owner] = []
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
+
+
+class Resource(Model):
+    api_version: Annotated[str, matching(API_VERSION, f"must be {API_VERSION}")] = API_VERSION
+    kind: str
+    metadata: Metadata
+
+    @classmethod
+    def plural(cls) -> str:
+        return f"{cls.__name__.lower()}s"
+
+    def rerun_or(self, last: str) -> str:
+        """Removing the annotation, as a GitOps tool may, asks for nothing."""
+        return self.metadata.annotations.get(RERUN_ANNOTATION, last)
+
+    def has_seen(self, generation: int, rerun: str) -> bool:
+        """Whether a status with these takes in the last edit and the last request to rerun."""
+        return (generation, rerun) == (self.metadata.generation, self.rerun_or(rerun))
 
 
 class Condition(Model):

@@ -4,6 +4,7 @@ import re
 
 from slurmtune_api.aftermath import Evaluation, Output
 from slurmtune_api.base import Model
+from slurmtune_api.endpoint import EndpointSpec, Engine
 from slurmtune_api.placement import Checkpoint, Strategy, Tracker
 from slurmtune_api.profile import Gpus
 from slurmtune_api.recipe import Recipe
@@ -11,6 +12,8 @@ from slurmtune_api.results import Stage
 from slurmtune_api.run import RunSpec
 from slurmtune_api.runtime import Runtime
 from slurmtune_api.units import size_bytes
+
+KEY_VARIABLE = "SLURMTUNE_API_KEY"
 
 
 class Hardware(Model):
@@ -26,10 +29,10 @@ class Hardware(Model):
     has_bf16: bool = True
 
     @classmethod
-    def of(cls, spec: RunSpec, gpus: Gpus) -> "Hardware":
+    def of(cls, spec: RunSpec | EndpointSpec, gpus: Gpus) -> "Hardware":
         return cls(
             gpus=spec.resources.gpus,
-            strategy=spec.resources.strategy,
+            strategy=spec.resources.strategy if isinstance(spec, RunSpec) else "auto",
             per_node=gpus.per_node,
             type=gpus.type,
             memory_bytes=size_bytes(gpus.memory) if gpus.memory and spec.resources.gpus else None,
@@ -37,6 +40,17 @@ class Hardware(Model):
             emulated=gpus.emulated,
             has_bf16=not re.search(r"[PV]100|T4\b", (gpus.type or "").upper()),
         )
+
+
+class Serving(Model):
+    """What the jobs of an endpoint are told besides. With no runs, the model is the recipe's."""
+
+    name: str
+    runs: dict[str, str] = {}
+    """The folder with each one's result."""
+    engine: Engine
+    engine_args: list[str] = []
+    idle_seconds: int
 
 
 class Order(Model):
@@ -54,6 +68,7 @@ class Order(Model):
     """The folder with the result of model.fromRun."""
     recovers: str | None = None
     """The name of a job whose ledger entry is to be reported, in place of running a stage."""
+    serving: Serving | None = None
     is_checkup: bool = False
     """The stage only checks the cluster, for slurmtune doctor."""
 

@@ -76,7 +76,8 @@ class Checkpoint(Model):
 
 class Budget(Model):
     gpu_hours: float | None = Field(None, gt=0)
-    """The most GPU hours for the current recipe. Reaching it suspends the run at a checkpoint; raise it to go on."""
+    """The most GPU hours: of a run's current recipe, or of a sweep's or an endpoint's life. Reaching it suspends the
+    work at a checkpoint; raise it to go on."""
     _ceiling: float | None = PrivateAttr(None)
 
     def cap(self, gpu_hours: float | None) -> None:
@@ -90,7 +91,7 @@ class Budget(Model):
 
 class SecretKeySelector(Model):
     name: KubernetesName
-    """A Secret in the run's own namespace."""
+    """A Secret in the same namespace."""
     key: SecretKey
     """The key in that Secret."""
 
@@ -126,20 +127,25 @@ class EnvVar(Model):
     """Where its value comes from."""
 
 
-class Placement(Model):
+class JobPlacement(Model):
+    """What runs and endpoints have in common."""
+
     profile: KubernetesName = "default"
     """The SlurmProfile that says which cluster, user and storage to use."""
-    resources: Resources = Resources()
-    """What training asks Slurm for."""
     scheduling: Scheduling = Scheduling()
     """Where in the cluster the jobs queue. Default: the profile's."""
-    checkpoint: Checkpoint = Checkpoint()
-    """How often training saves."""
     budget: Budget = Budget()
-    """A limit on what the run may spend. It holds even while the operator is down."""
+    """A limit on what the jobs may spend. It holds even while the operator is down."""
     retries: int = Field(3, ge=0, le=100)
     """How often a crashed job is tried again. Preemptions, time limits and failed nodes spend none."""
-    tracking: list[Tracker] = Field([], max_length=3)
-    """Where to send losses and scores. All attempts make one run there. Addresses and keys come from env."""
     env: list[EnvVar] = Field([], max_length=64)
     """Environment variables for the jobs, such as HF_TOKEN. They override the profile's."""
+
+
+class Placement(JobPlacement):
+    resources: Resources = Resources()
+    """What training asks Slurm for."""
+    checkpoint: Checkpoint = Checkpoint()
+    """How often training saves."""
+    tracking: list[Tracker] = Field([], max_length=3)
+    """Where to send losses and scores. All attempts make one run there. Addresses and keys come from env."""

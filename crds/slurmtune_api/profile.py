@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from slurmtune_api.base import API_VERSION, Model, Rule, matching
-from slurmtune_api.meta import Condition, Metadata
+from slurmtune_api.base import Model, Rule, matching
+from slurmtune_api.meta import Condition, Resource
 from slurmtune_api.placement import EnvVar, JobResources, Scheduling, SecretKey
 from slurmtune_api.runtime import Runtime
 from slurmtune_api.tenancy import Access, Tenant
@@ -143,12 +143,10 @@ class ProfileStatus(Model):
     """The generation of the spec that this status is about."""
 
 
-class SlurmProfile(Model):
+class SlurmProfile(Resource):
     """A Slurm cluster, its storage, and the namespaces that may use it."""
 
-    api_version: Annotated[str, matching(API_VERSION, f"must be {API_VERSION}")] = API_VERSION
     kind: Literal["SlurmProfile"] = "SlurmProfile"
-    metadata: Metadata
     spec: ProfileSpec
     """What the admin declares."""
     status: ProfileStatus = ProfileStatus()

@@ -11,8 +11,11 @@ from pydantic import Field, ValidationError
 from slurmtune_api.base import Model
 from slurmtune_api.comment import unpacked
 from slurmtune_api.results import Check, Count, DataSummary, Failure, Plan, Progress, Scores, Usage
+from slurmtune_api.units import Source
 
 ResultFile = Literal["adapter", "model", "report.html"]
+PORTS = range(18000, 19000)  # so that no forged report can lead a Service to a node's own daemons
+JOB_HEADER = "X-Slurmtune-Job"  # on /health, a digest of the job's name: another job may have had the same port
 
 
 class LedgerEntry(Model):
@@ -25,7 +28,7 @@ class LedgerEntry(Model):
 class Report(Model):
     v: Literal[1] = 1
     final: bool = False
-    next: Literal["train", "evaluate", "done"] | None = None
+    next: Literal["train", "evaluate", "serve", "done"] | None = None
     fingerprint: Annotated[str, Field(pattern="^[0-9a-f]{16}$")] | None = None
     checkpoint_step: Count | None = None
     data: DataSummary | None = None
@@ -37,6 +40,10 @@ class Report(Model):
     usage: Usage | None = None
     scores: Scores | None = None
     checks: dict[str, Check] = {}
+    port: Annotated[int, Field(ge=PORTS.start, lt=PORTS.stop)] | None = None
+    """Where a serve job listens, once it is ready. Its host is Slurm's to say."""
+    base: Source | None = None
+    """From an endpoint's prepare: the name of the base model, if it is served beside the runs."""
     reason: Annotated[str, Field(pattern="^[A-Za-z]{1,48}$")] | None = None
     message: str | None = None
     failure: Failure | None = None

@@ -7,7 +7,7 @@ from pydantic.alias_generators import to_snake
 
 from slurmtune_api.base import Model
 
-Stage = Literal["prepare", "train", "evaluate"]
+Stage = Literal["prepare", "train", "evaluate", "serve"]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Metric = Literal["loss", "accuracy", "validCalls", "exactCalls", "falseCalls", "chatLoss", "preferenceAccuracy"]
@@ -24,7 +24,7 @@ Saving = Literal[
     "compiledLayers",
 ]
 CURVE_POINTS = 24
-Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
+Pair = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
 class DataSummary(Model):
@@ -88,6 +88,8 @@ class Progress(Model):
     """What all the run's GPUs draw together."""
     curve: Annotated[list[float], Field(max_length=CURVE_POINTS)] | None = None
     """The loss so far: the mean of each of up to 24 equal stretches of steps."""
+    holdout_curve: Annotated[list[Pair], Field(max_length=CURVE_POINTS)] | None = None
+    """Each measurement of holdoutLoss so far, as its step and its value."""
     warning: str | None = None
     """Says so when GPUs sit idle or one rank holds the others up."""
 
@@ -127,7 +129,7 @@ class Metrics(Model):
     """Of pairs: the chosen answer is the likelier, per token."""
     capped_answers: Count = 0
     """Generated answers that reached the length limit without ending."""
-    intervals: dict[str, Interval] = {}
+    intervals: dict[str, Pair] = {}
     """For each metric, the two ends of its 95% confidence interval."""
 
     def value(self, metric: Metric) -> float | None:

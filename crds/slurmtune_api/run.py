@@ -1,15 +1,14 @@
 """FineTuneRun: one recipe, trained and scored on a Slurm cluster."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from slurmtune_api.aftermath import Evaluation, Output
-from slurmtune_api.base import API_VERSION, GROUP, Model, Rule, matching
-from slurmtune_api.meta import Metadata
+from slurmtune_api.base import GROUP, Rule
+from slurmtune_api.meta import Resource
 from slurmtune_api.placement import Placement
 from slurmtune_api.recipe import Recipe
 from slurmtune_api.status import RunStatus
 
-RERUN_ANNOTATION = f"{GROUP}/rerun"
 CHECKUP_ANNOTATION = f"{GROUP}/checkup"
 ABANDON_ANNOTATION = f"{GROUP}/abandon"
 
@@ -40,12 +39,10 @@ class RunSpec(Placement, Recipe):
     """Stops the run at a checkpoint and frees its GPUs. Set it back to false to go on."""
 
 
-class FineTuneRun(Model):
+class FineTuneRun(Resource):
     """Fine-tunes a language model on a Slurm cluster, and scores it against the base model."""
 
-    api_version: Annotated[str, matching(API_VERSION, f"must be {API_VERSION}")] = API_VERSION
     kind: Literal["FineTuneRun"] = "FineTuneRun"
-    metadata: Metadata
     spec: RunSpec
     """The recipe, its evaluation and its placement. All of it can be edited."""
     status: RunStatus = RunStatus()
@@ -53,10 +50,7 @@ class FineTuneRun(Model):
 
     @property
     def is_seen(self) -> bool:
-        """The status takes in the last edit and the last request to rerun."""
-        done = self.status.work.inputs.rerun
-        has_rerun = self.metadata.annotations.get(RERUN_ANNOTATION, done) == done
-        return has_rerun and self.status.observed_generation == self.metadata.generation
+        return self.has_seen(self.status.observed_generation, self.status.work.inputs.rerun)
 
     @property
     def is_at_rest(self) -> bool:

@@ -44,5 +44,7 @@ class Runtime(Model):
     """An image with those packages, which srun starts through pyxis: REGISTRY#NAME:TAG, or the path of a .sqsh file."""
     mounts: list[ClusterPath] = Field([], max_length=32)
     """Folders that the image needs besides the profile's storage and the paths in a run. {user} is filled in."""
+    vllm_python: ClusterPath | None = None
+    """A Python that has vLLM, for endpoints. Default: prepare builds one in storage.cache, once."""
     node_python: ClusterPath | None = None
     """For managed and image: the nodes' own Python, 3.11 or later, which starts each job. Default: python3 on PATH."""

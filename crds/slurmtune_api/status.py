@@ -1,4 +1,4 @@
-"""A run's status: what users read, and the operator's own record of where the work stands."""
+"""The status of whatever has jobs: what users read, and the operator's own record of where the work stands."""
 
 from datetime import datetime
 from typing import Literal
@@ -10,7 +10,8 @@ from slurmtune_api.profile import Connection
 from slurmtune_api.report import Report
 from slurmtune_api.results import Check, DataSummary, Failure, Plan, Progress, Scores, Stage
 
-State = Literal["Pending", "Preparing", "Queued", "Training", "Evaluating", "Suspended", "Succeeded", "Failed"]
+RunState = Literal["Pending", "Preparing", "Queued", "Training", "Evaluating", "Suspended", "Succeeded", "Failed"]
+State = RunState | Literal["Starting", "Serving"]
 
 
 class Note(Model):
@@ -94,9 +95,9 @@ class JobRecord(Model):
 
 class Inputs(Model):
     recipe: str = ""
-    """A digest of the recipe."""
+    """A digest of the recipe, or of all that an endpoint's job is started with."""
     evaluation: str = ""
-    """A digest of the evaluation and the output."""
+    """A digest of the evaluation and the output, or of the results that an endpoint serves."""
     placement: str = ""
     """A digest of the placement."""
     rerun: str = ""
@@ -118,7 +119,7 @@ class Setbacks(Model):
 
 class Parent(Model):
     fingerprint: str
-    """The result of model.fromRun that this run continues from."""
+    """The result of another run."""
     directory: str
     """The folder of that run."""
 
@@ -138,6 +139,10 @@ class Work(Model):
     """The copy of the trainer that prepare stored with the run."""
     parent: Parent | None = None
     """What model.fromRun stood for when this run began."""
+    served: dict[str, Parent] = {}
+    """The newest result of each run of an endpoint."""
+    base: str | None = None
+    """The name under which an endpoint serves their base model."""
     scoring_gpus: int = 1
     """How many GPUs evaluate needs: none if it has only to merge or push."""
     failed_gate: str | None = None
@@ -165,19 +170,24 @@ class Display(Model):
     """The JOB column."""
 
 
-class Outcome(Model):
+class Standing(Model):
     state: State | None = None
-    """Where the run stands."""
+    """Where the work stands."""
     reason: str | None = None
     """One word for why it waits or failed: slurmtune's, or Slurm's own."""
     message: str | None = None
     """A sentence with the cause and what to do."""
-    fingerprint: str | None = None
-    """Names the recipe together with the content of its data, weights and tokenizer."""
     gpu_hours: float = 0
-    """GPU hours of every job of this recipe, the running one too."""
+    """GPU hours of every job, the running one too. For a run, only those of this recipe."""
     cost: float | None = None
     """Those hours at the profile's price."""
+
+
+class Outcome(Standing):
+    state: RunState | None = None
+    """Where the run stands."""
+    fingerprint: str | None = None
+    """Names the recipe together with the content of its data, weights and tokenizer."""
     accuracy: float | None = None
     """The tuned model's token accuracy on held-out rows, from 0 to 1."""
     adapter_path: str | None = None
@@ -190,28 +200,20 @@ class Outcome(Model):
     """The base and the tuned model on the same rows."""
 
 
-class RunStatus(Outcome):
+class WorkloadStatus(Standing):
     total_gpu_hours: float = 0
     """GPU hours over the resource's life, earlier recipes too."""
     log_path: str | None = None
     """The newest job's log on the cluster."""
     progress: Progress | None = None
-    """How far training has come."""
-    data: DataSummary | None = None
-    """What prepare found in the data."""
-    plan: Plan | None = None
-    """What training needs, worked out before any GPU is asked for."""
+    """How far the work has come."""
     failure: Failure | None = None
     """Where the last failure began."""
-    checks: dict[str, Check] | None = None
-    """What a run of slurmtune doctor found."""
     jobs: list[JobRecord] = []
     """The newest 20 Slurm jobs, oldest first."""
-    history: list[Outcome] = []
-    """The newest 5 outcomes of earlier recipes, oldest first."""
     conditions: list[Condition] = []
-    """Ready once succeeded; Reconciling while work goes on; Stalled when failed or out of budget; Suspended;
-    SlurmReachable, which is False during an outage; Stale once model.fromRun has been trained anew."""
+    """Ready once succeeded, or while serving; Reconciling while work goes on; Stalled when failed or out of budget;
+    Suspended; SlurmReachable, which is False during an outage; Stale once model.fromRun has been trained anew."""
     observed_generation: int = -1
     """The generation of the spec that this status is about."""
     display: Display = Display()
@@ -219,10 +221,16 @@ class RunStatus(Outcome):
     work: Work = Work()
     """The operator's own record. It is no part of the API."""
 
-    @property
-    def open_job(self) -> JobRecord | None:
-        """The newest job whose outcome is not settled yet."""
-        return next((job for job in reversed(self.jobs) if job.open), None)
+
+class RunStatus(Outcome, WorkloadStatus):
+    data: DataSummary | None = None
+    """What prepare found in the data."""
+    plan: Plan | None = None
+    """What training needs, worked out before any GPU is asked for."""
+    checks: dict[str, Check] | None = None
+    """What a run of slurmtune doctor found."""
+    history: list[Outcome] = []
+    """The newest 5 outcomes of earlier recipes, oldest first."""
 
     def absorb(self, report: Report, directory: str) -> None:
         """Take over what a job reported. Paths are derived, since a report could forge one."""
@@ -240,7 +248,7 @@ class RunStatus(Outcome):
             self.accuracy = report.scores.tuned.accuracy if report.scores else None
             self.work.scoring_gpus = self.work.scoring_gpus if report.scoring_gpus is None else report.scoring_gpus
 
-    def verdict(self, evaluation: Evaluation) -> tuple[State, str | None, str]:
+    def verdict(self, evaluation: Evaluation) -> tuple[RunState, str | None, str]:
         """The state, reason and message of a run that has nothing left to do."""
         if breaches := evaluation.breaches(self.scores):
             return "Failed", "GateFailed", f"The gate failed: {'; '.join(breaches)}. The run's files are kept."

@@ -6,16 +6,18 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from slurmtune_api.endpoint import FineTuneEndpoint
+from slurmtune_api.kinds import Workload
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.tenancy import Limits
-from slurmtune_operator.ports import Kubernetes, RunKey
+from slurmtune_operator.ports import Key, Kubernetes
 from slurmtune_operator.run.observe import live_job
 from slurmtune_operator.slurm.protocol import NotYetError
 
 
 class _Wish(NamedTuple):
     since: datetime
-    key: RunKey
+    key: Key
     gpus: int
 
 
@@ -24,10 +26,10 @@ class _Line:
     """Of one namespace on one profile."""
 
     limits: Limits = field(default_factory=Limits)
-    holding: dict[RunKey, int] = field(default_factory=dict)
-    waiting: dict[RunKey, _Wish] = field(default_factory=dict)
+    holding: dict[Key, int] = field(default_factory=dict)
+    waiting: dict[Key, _Wish] = field(default_factory=dict)
 
-    def next_up(self) -> list[RunKey]:
+    def next_up(self) -> list[Key]:
         """No run overtakes an older one, except that a job without GPUs need not wait for GPUs."""
         jobs, gpus, found = len(self.holding), sum(self.holding.values()), []
         for wish in sorted(self.waiting.values()):
@@ -43,21 +45,22 @@ class _Line:
 class Admission:
     """For one term as leader, in which only this process submits jobs. So one list a namespace is enough."""
 
-    def __init__(self, kubernetes: Kubernetes, wake: Callable[[RunKey], None]) -> None:
+    def __init__(self, kubernetes: Kubernetes, wake: Callable[[Key], None]) -> None:
         self._kubernetes, self._wake = kubernetes, wake
         self._lines: dict[str, dict[str, _Line]] = defaultdict(lambda: defaultdict(_Line))
         self._listed: set[str] = set()
-        self._seen: set[RunKey] = set()
+        self._seen: set[Key] = set()
 
-    async def claim(self, run: FineTuneRun, limits: Limits, gpus: int) -> None:
+    async def claim(self, run: Workload, limits: Limits, gpus: int) -> None:
         """Raises NotYetError if the run has to wait. It is then woken when its turn comes."""
         if limits.max_gpus is None and limits.max_jobs is None:
             return
-        key = RunKey(run.metadata.namespace, run.metadata.name)
+        key = Key.of(run)
         if key.namespace not in self._listed:
-            for other in await self._kubernetes.runs(key.namespace):
-                if (own := RunKey(key.namespace, other.metadata.name)) not in self._seen:
-                    self.note(own, other)
+            others: list[Workload] = [*await self._kubernetes.all(FineTuneRun, key.namespace)]
+            for other in [*others, *await self._kubernetes.all(FineTuneEndpoint, key.namespace)]:
+                if Key.of(other) not in self._seen:
+                    self.note(Key.of(other), other)
             self._listed.add(key.namespace)
         line = self._lines[key.namespace][run.spec.profile]
         line.limits = limits
@@ -69,11 +72,11 @@ class Admission:
         if key not in admitted:
             caps = [f"{cap} {what}" for what, cap in [("jobs", limits.max_jobs), ("GPUs", limits.max_gpus)] if cap]
             raise NotYetError(
-                "TenantLimit", f"The namespace may have {' and '.join(caps)} in Slurm at once. The run waits its turn."
+                "TenantLimit", f"The namespace may have {' and '.join(caps)} in Slurm at once. This job waits its turn."
             )
         line.holding[key] = line.waiting.pop(key).gpus
 
-    def note(self, key: RunKey, run: FineTuneRun | None) -> None:
+    def note(self, key: Key, run: Workload | None) -> None:
         """After each pass, with the run as it is stored."""
         job = live_job(run.status) if run else None
         (self._seen.add if run else self._seen.discard)(key)

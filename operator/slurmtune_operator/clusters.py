@@ -12,8 +12,9 @@ import httpx2
 
 from slurmtune_api.profile import Connection
 from slurmtune_operator.poller import Followed, Poller
-from slurmtune_operator.ports import Kubernetes, RunKey
+from slurmtune_operator.ports import Key, Kubernetes
 from slurmtune_operator.slurm.credentials import Credentials
+from slurmtune_operator.slurm.gentle import gentle
 from slurmtune_operator.slurm.native import PyslurmClient
 from slurmtune_operator.slurm.protocol import SlurmClient
 from slurmtune_operator.slurm.rest import RestClient, new_session
@@ -36,7 +37,7 @@ class SlurmClusters:
     def __init__(
         self,
         kubernetes: Kubernetes,
-        wake: Callable[[RunKey], None],
+        wake: Callable[[Key], None],
         clock: Callable[[], datetime],
         measured: Callable[[SlurmClient], SlurmClient],
     ) -> None:
@@ -51,7 +52,7 @@ class SlurmClusters:
     async def seal(self, connection: Connection, namespace: str) -> str:
         return await self._cluster(connection).credentials.seal(namespace)
 
-    def follow(self, key: RunKey, connection: Connection | None, job_id: int | None, state: str | None) -> None:
+    def follow(self, key: Key, connection: Connection | None, job_id: int | None, state: str | None) -> None:
         for cluster in self._clusters.values():
             cluster.poller.followed.pop(key, None)
         if connection:
@@ -73,7 +74,7 @@ class SlurmClusters:
     def _cluster(self, connection: Connection) -> _Cluster:
         if connection not in self._clusters:
             credentials = Credentials(self._kubernetes, connection)
-            client = self._measured(self._new_client(connection, credentials))
+            client = gentle(self._measured(self._new_client(connection, credentials)))
             poller = Poller(client, self._kubernetes, self._wake, self._clock)
             self._clusters[connection] = _Cluster(credentials, client, poller)
         return self._clusters[connection]

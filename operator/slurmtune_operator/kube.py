@@ -1,8 +1,8 @@
-"""Reads and writes through the API server."""
+"""Reads and writes through the API server, as plain JSON: the client's own models cost more than the requests."""
 
 import base64
+import json
 import os
-from collections.abc import Awaitable
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,18 +10,18 @@ from typing import Any
 
 import aiohttp
 from kubernetes.aio import client, config
-from kubernetes.aio.client.exceptions import ApiException
 
-from slurmtune_api.base import API_VERSION, GROUP, VERSION
-from slurmtune_api.profile import ProfileStatus, SlurmProfile
+from slurmtune_api.base import API_VERSION, Model
+from slurmtune_api.meta import Resource
+from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
-from slurmtune_api.status import RunStatus
-from slurmtune_operator.ports import ConflictError, Event, RunKey, Secret
+from slurmtune_api.sweep import SWEEP_LABEL
+from slurmtune_operator.ports import BusyError, ConflictError, Event, Secret, Stored
 from slurmtune_operator.slurm.protocol import NotYetError
 
-RUNS, PROFILES = "finetuneruns", "slurmprofiles"
-_OPTIONS: dict[str, Any] = {"_request_timeout": 20.0}
+Json = dict[str, Any]
 _ACCOUNT_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_PAGE = 200
 
 
 async def connect() -> tuple[client.ApiClient, str]:
@@ -36,94 +36,113 @@ async def connect() -> tuple[client.ApiClient, str]:
     return client.ApiClient(), namespace
 
 
+def path_of(kind: type[Resource], namespace: str | None, name: str | None = None) -> str:
+    place = f"/namespaces/{namespace}" if namespace and kind is not SlurmProfile else ""
+    return f"/apis/{API_VERSION}{place}/{kind.plural()}{f'/{name}' if name else ''}"
+
+
+def _own_path(subject: Resource) -> str:
+    return path_of(type(subject), subject.metadata.namespace, subject.metadata.name)
+
+
 class KubernetesApi:
     def __init__(self, api: client.ApiClient) -> None:
-        self._objects, self._core = client.CustomObjectsApi(api), client.CoreV1Api(api)
+        self._api = api
+        self.watched_profiles: dict[str, SlurmProfile] = {}
 
-    async def run(self, key: RunKey) -> FineTuneRun | None:
-        request = self._objects.get_namespaced_custom_object(GROUP, VERSION, key.namespace, RUNS, key.name, **_OPTIONS)
-        found = await _read(request)
-        return FineTuneRun.model_validate(found) if found else None
+    async def get(self, kind: type[Stored], namespace: str, name: str) -> Stored | None:
+        found = await self.request("GET", path_of(kind, namespace, name))
+        return kind.model_validate(found) if found else None
 
-    async def runs(self, namespace: str) -> list[FineTuneRun]:
-        found = await _read(self._objects.list_namespaced_custom_object(GROUP, VERSION, namespace, RUNS, **_OPTIONS))
-        return list(map(FineTuneRun.model_validate, found["items"]))
+    async def all(self, kind: type[Stored], namespace: str, sweep: str | None = None) -> list[Stored]:
+        query = {"limit": _PAGE} | ({"labelSelector": f"{SWEEP_LABEL}={sweep}"} if sweep else {})
+        found: list[Stored] = []
+        while page := await self.request("GET", path_of(kind, namespace), query=query):
+            found += map(kind.model_validate, page["items"])
+            if not page["metadata"].get("continue"):
+                break
+            query["continue"] = page["metadata"]["continue"]
+        return found
 
     async def profile(self, name: str) -> SlurmProfile | None:
-        found = await _read(self._objects.get_cluster_custom_object(GROUP, VERSION, PROFILES, name, **_OPTIONS))
-        return SlurmProfile.model_validate(found) if found else None
+        return self.watched_profiles.get(name) or await self.get(SlurmProfile, "", name)
 
     async def secret(self, namespace: str, name: str, key: str) -> Secret:
         try:
-            found = await _read(self._core.read_namespaced_secret(name, namespace, **_OPTIONS))
+            found = await self.request("GET", f"/api/v1/namespaces/{namespace}/secrets/{name}")
         except PermissionError as error:
             raise NotYetError("SecretForbidden", f"The operator may not read the Secret {namespace}/{name}.") from error
-        if not (found and key in (found.data or {})):
+        if not (found and key in found.get("data", {})):
             what = f"has no key {key}" if found else "does not exist"
             raise NotYetError("SecretNotFound", f"The Secret {namespace}/{name} {what}. Work goes on once it does.")
-        return Secret(base64.b64decode(found.data[key]), found.metadata.uid)
+        return Secret(base64.b64decode(found["data"][key]), found["metadata"]["uid"])
 
-    async def write_status(self, run: FineTuneRun, status: RunStatus) -> FineTuneRun:
-        where = (GROUP, VERSION, run.metadata.namespace, RUNS, run.metadata.name)
-        body = _identity(run) | {"status": status.wire()}
-        request = self._objects.replace_namespaced_custom_object_status(*where, body, **_OPTIONS)
-        return FineTuneRun.model_validate(await _write(request))
+    async def write_status(self, subject: Stored, status: Model) -> Stored:
+        metadata = {"name": subject.metadata.name, "resourceVersion": subject.metadata.resource_version}
+        body = {"apiVersion": API_VERSION, "kind": subject.kind, "metadata": metadata, "status": status.wire()}
+        return subject.model_validate(await self._write("PUT", f"{_own_path(subject)}/status", body))
 
-    async def write_finalizers(self, run: FineTuneRun, finalizers: list[str]) -> FineTuneRun:
-        where = (GROUP, VERSION, run.metadata.namespace, RUNS, run.metadata.name)
-        body = {"metadata": {"resourceVersion": run.metadata.resource_version, "finalizers": finalizers}}
-        request = self._objects.patch_namespaced_custom_object(
-            *where, body, _content_type="application/merge-patch+json", **_OPTIONS
-        )
-        return FineTuneRun.model_validate(await _write(request))
+    async def write_finalizers(self, subject: Stored, finalizers: list[str]) -> Stored:
+        return subject.model_validate(await self._patch(subject, {"/metadata/finalizers": finalizers}))
 
-    async def write_profile_status(self, profile: SlurmProfile, status: ProfileStatus) -> None:
-        where = (GROUP, VERSION, PROFILES, profile.metadata.name)
-        body = _identity(profile) | {"status": status.wire()}
-        await _write(self._objects.replace_cluster_custom_object_status(*where, body, **_OPTIONS))
+    async def write_run(self, run: FineTuneRun) -> None:
+        metadata, spec = run.metadata, run.spec.choices()
+        owners = [owner.wire() | {"apiVersion": API_VERSION, "controller": True} for owner in metadata.owner_references]
+        own = {"labels": metadata.labels, "annotations": metadata.annotations, "ownerReferences": owners}
+        if metadata.resource_version:
+            await self._patch(run, {"/spec": spec} | {f"/metadata/{field}": value for field, value in own.items()})
+        else:
+            body = {"apiVersion": API_VERSION, "kind": run.kind, "metadata": own | {"name": metadata.name}}
+            await self._write("POST", path_of(FineTuneRun, metadata.namespace), body | {"spec": spec})
 
-    async def announce(self, run: FineTuneRun, event: Event) -> None:
+    async def delete_run(self, run: FineTuneRun) -> None:
+        options = {"preconditions": {"resourceVersion": run.metadata.resource_version}}
+        await self.request("DELETE", _own_path(run), options)
+
+    async def announce(self, subject: Resource, event: Event) -> None:
         """Not through kopf, which posts events only from inside a handler."""
-        metadata, now = run.metadata, datetime.now(UTC)
-        body = client.CoreV1Event(
-            metadata=client.V1ObjectMeta(generate_name=f"{metadata.name[:200].rstrip('.-')}-"),
-            involved_object=client.V1ObjectReference(
-                api_version=API_VERSION,
-                kind=run.kind,
-                name=metadata.name,
-                namespace=metadata.namespace,
-                uid=metadata.uid,
-            ),
-            source=client.V1EventSource(component="slurmtune"),
-            first_timestamp=now,
-            last_timestamp=now,
-            **event._asdict(),
-        )
+        metadata, now = subject.metadata, f"{datetime.now(UTC):%FT%TZ}"
+        about = {"name": metadata.name, "namespace": metadata.namespace, "uid": metadata.uid}
+        body = {
+            "metadata": {"generateName": f"{metadata.name[:200].rstrip('.-')}-"},
+            "involvedObject": about | {"apiVersion": API_VERSION, "kind": subject.kind},
+            "source": {"component": "slurmtune"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+        }
         with suppress(OSError):  # status has the same news, and a namespace that is being deleted takes no events
-            await _read(self._core.create_namespaced_event(metadata.namespace, body, **_OPTIONS))
+            await self.request("POST", f"/api/v1/namespaces/{metadata.namespace}/events", body | event._asdict())
 
+    async def _patch(self, subject: Resource, values: Json) -> Json:
+        values = {"/metadata/resourceVersion": subject.metadata.resource_version} | values
+        steps = [{"op": "add", "path": path, "value": value} for path, value in values.items()]
+        return await self._write("PATCH", _own_path(subject), steps)
 
-def _identity(subject: FineTuneRun | SlurmProfile) -> dict[str, Any]:
-    metadata = {"name": subject.metadata.name, "resourceVersion": subject.metadata.resource_version}
-    return {"apiVersion": API_VERSION, "kind": subject.kind, "metadata": metadata}
+    async def _write(self, method: str, path: str, body: Any) -> Json:
+        if (stored := await self.request(method, path, body)) is None:
+            raise ConflictError
+        return stored
 
-
-async def _read(request: Awaitable[Any]) -> Any:
-    try:
-        return await request
-    except ApiException as error:
+    async def request(self, method: str, path: str, body: Any = None, query: Json | None = None) -> Json | None:
+        """None if there is no such object."""
+        kind = "application/json-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Content-Type": kind, "Accept": "application/json"}
+        try:
+            call = await self._api.param_serialize(
+                method, path, query_params=query, header_params=headers, auth_settings=["BearerToken"]
+            )
+            response = await self._api.call_api(*call[:3], body, _request_timeout=20.0)
+            text = await response.read()
+        except aiohttp.ClientError as error:
+            raise ConnectionError(f"Kubernetes does not answer: {error}") from error
+        if response.status < 300:
+            return dict(json.loads(text))
         # A server that is starting answers 404 for routes that it has yet to load; then the body names no object.
-        if error.status == 404 and '"name"' in (error.body or ""):
+        if response.status == 404 and b'"name"' in text:
             return None
-        if error.status == 409:
-            raise ConflictError from error
-        kind = PermissionError if error.status == 403 else ConnectionError
-        raise kind(f"Kubernetes answered {error.status}: {(error.body or '')[:500]}") from error
-    except aiohttp.ClientError as error:
-        raise ConnectionError(f"Kubernetes does not answer: {error}") from error
-
-
-async def _write(request: Awaitable[Any]) -> Any:
-    if (stored := await _read(request)) is None:
-        raise ConflictError
-    return stored
+        if response.status == 409:
+            raise ConflictError
+        if response.status == 429:
+            raise BusyError(float(response.headers.get("Retry-After", 1)))
+        problem = {403: PermissionError, 404: FileNotFoundError}.get(response.status, ConnectionError)
+        raise problem(f"Kubernetes answered {response.status}: {text[:500].decode(errors='replace')}")

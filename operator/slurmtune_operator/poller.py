@@ -1,18 +1,20 @@
 """Asks Slurm what has changed, in one request a round however many runs there are, and wakes the runs concerned."""
 
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 
-from slurmtune_operator.ports import Kubernetes, RunKey
+from slurmtune_operator.ports import Key, Kubernetes, workload
 from slurmtune_operator.run.names import origin
 from slurmtune_operator.run.strays import is_stray
 from slurmtune_operator.slurm.protocol import OutageError, SlurmClient
 
 log = logging.getLogger(__name__)
 # The list of states has no reasons and no names. Those cost a request a job, so each round gets only so many.
-_WAITING_JOBS_PER_ROUND = 10
+# That also bounds how often progress is written.
+_UNCHANGED_JOBS_PER_ROUND = {"PENDING": 10, "RUNNING": 50}
 _UNKNOWN_JOBS_PER_ROUND = 20
 
 
@@ -26,11 +28,11 @@ class Poller:
     """For one user on one endpoint, since Slurm may show users only their own jobs."""
 
     def __init__(
-        self, client: SlurmClient, kubernetes: Kubernetes, wake: Callable[[RunKey], None], clock: Callable[[], datetime]
+        self, client: SlurmClient, kubernetes: Kubernetes, wake: Callable[[Key], None], clock: Callable[[], datetime]
     ) -> None:
-        self.followed: dict[RunKey, Followed] = {}
+        self.followed: dict[Key, Followed] = {}
         self._client, self._kubernetes, self._wake, self._clock = client, kubernetes, wake, clock
-        self._turn = 0
+        self._turns: Counter[str] = Counter()
         self._down = False
         self._harmless: set[int] = set()
         self._suspects: dict[int, datetime] = {}
@@ -38,26 +40,27 @@ class Poller:
     async def poll(self) -> None:
         try:
             states = await self._client.states()
-            self._down = False
             self._wake_runs(states)
+            self._down = False
             await self._cancel_strays(states)
         except OutageError as outage:
             if not self._down:
                 log.warning("%s", outage)
+                for key in self.followed:  # once: each then looks again by itself
+                    self._wake(key)
             self._down = True
-            for key in self.followed:
-                self._wake(key)
 
     def _wake_runs(self, states: dict[int, str]) -> None:
-        waiting = []
+        unchanged = defaultdict(list)
         for key, job in self.followed.items():
-            if states.get(job.job_id) == job.state == "PENDING":
-                waiting.append(key)
+            if states.get(job.job_id) == job.state and job.state in _UNCHANGED_JOBS_PER_ROUND and not self._down:
+                unchanged[job.state].append(key)
             else:
-                self._wake(key)  # it changed, or it runs and so has new progress and hours
-        for _ in range(min(len(waiting), _WAITING_JOBS_PER_ROUND)):
-            self._turn += 1
-            self._wake(waiting[self._turn % len(waiting)])
+                self._wake(key)
+        for state, keys in unchanged.items():
+            for _ in range(min(len(keys), _UNCHANGED_JOBS_PER_ROUND[state])):
+                self._turns[state] += 1
+                self._wake(keys[self._turns[state] % len(keys)])
 
     async def _cancel_strays(self, states: dict[int, str]) -> None:
         pending = {job_id for job_id, state in states.items() if state == "PENDING"}
@@ -72,7 +75,7 @@ class Poller:
                 continue
             since = self._suspects.setdefault(job_id, self._clock())
             try:
-                run = await self._kubernetes.run(source.run)
+                run = await workload(self._kubernetes, source.run)
             except PermissionError:  # that namespace is another operator's
                 self._harmless.add(job_id)
                 continue

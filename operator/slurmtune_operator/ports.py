@@ -1,16 +1,29 @@
-"""What the reconciler needs from the world. The real ones and the simulation's both fit."""
+"""What the reconcilers need from the world. The real ones and the simulation's both fit."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
+from slurmtune_api.base import Model
+from slurmtune_api.endpoint import FineTuneEndpoint
+from slurmtune_api.kinds import Workload
+from slurmtune_api.meta import Resource
 from slurmtune_api.profile import Connection, SlurmProfile
 from slurmtune_api.run import FineTuneRun
-from slurmtune_api.status import RunStatus
 from slurmtune_operator.slurm.protocol import SlurmClient
 
+Stored = TypeVar("Stored", bound=Resource)
 
-class RunKey(NamedTuple):
+
+class Key(NamedTuple):
     namespace: str
     name: str
+    kind: str = FineTuneRun.__name__
+
+    @classmethod
+    def of(cls, subject: Resource) -> "Key":
+        return cls(subject.metadata.namespace, subject.metadata.name, subject.kind)
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.namespace}/{self.name}"
 
 
 class Event(NamedTuple):
@@ -24,27 +37,56 @@ class Secret(NamedTuple):
     uid: str
 
 
+class Address(NamedTuple):
+    ip: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.ip}]:{self.port}" if ":" in self.ip else f"{self.ip}:{self.port}"
+
+
 class ConflictError(Exception):
     """The object changed, or went, after it was read."""
 
 
+class BusyError(ConnectionError):
+    """The API server asks for a pause."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"Kubernetes asks to wait {seconds:g} s")
+        self.seconds = seconds
+
+
 class Kubernetes(Protocol):
-    """Writes raise ConflictError unless the run is still exactly as given."""
+    """Writes raise ConflictError unless their subject is still exactly as given."""
 
-    async def run(self, key: RunKey) -> FineTuneRun | None: ...
+    async def get(self, kind: type[Stored], namespace: str, name: str) -> Stored | None: ...
 
-    async def runs(self, namespace: str) -> list[FineTuneRun]: ...
+    async def all(self, kind: type[Stored], namespace: str, sweep: str | None = None) -> list[Stored]: ...
 
     async def profile(self, name: str) -> SlurmProfile | None: ...
 
     async def secret(self, namespace: str, name: str, key: str) -> Secret:
         """Raises NotYetError if it is missing."""
 
-    async def write_status(self, run: FineTuneRun, status: RunStatus) -> FineTuneRun: ...
+    async def write_status(self, subject: Stored, status: Model) -> Stored: ...
 
-    async def write_finalizers(self, run: FineTuneRun, finalizers: list[str]) -> FineTuneRun: ...
+    async def write_finalizers(self, subject: Stored, finalizers: list[str]) -> Stored: ...
 
-    async def announce(self, run: FineTuneRun, event: Event) -> None: ...
+    async def write_run(self, run: FineTuneRun) -> None:
+        """Its spec, annotations and owners. One that has no resource version is created."""
+
+    async def delete_run(self, run: FineTuneRun) -> None: ...
+
+    async def announce(self, subject: Resource, event: Event) -> None: ...
+
+
+class Network(Protocol):
+    async def find(self, host: str, port: int, job: str) -> Address | None:
+        """Where that job, and no other, answers."""
+
+    async def route(self, endpoint: FineTuneEndpoint, address: Address | None) -> None:
+        """Have its Service lead there. Raises NotYetError if another's Service has its name."""
 
 
 class Clusters(Protocol):
@@ -52,5 +94,11 @@ class Clusters(Protocol):
 
     async def seal(self, connection: Connection, namespace: str) -> str: ...
 
-    def follow(self, key: RunKey, connection: Connection | None, job_id: int | None, state: str | None) -> None:
-        """Wake the run when there may be news of that job. With no connection, stop."""
+    def follow(self, key: Key, connection: Connection | None, job_id: int | None, state: str | None) -> None:
+        """Wake the key when there may be news of that job. With no connection, stop."""
+
+
+async def workload(kubernetes: Kubernetes, key: Key) -> Workload | None:
+    if key.kind == FineTuneEndpoint.__name__:
+        return await kubernetes.get(FineTuneEndpoint, key.namespace, key.name)
+    return await kubernetes.get(FineTuneRun, key.namespace, key.name)

@@ -3,17 +3,16 @@
 from datetime import datetime
 
 from slurmtune_api.meta import condition
-from slurmtune_api.profile import Connection, ProfileStatus
-from slurmtune_operator.kube import KubernetesApi
-from slurmtune_operator.ports import Clusters
+from slurmtune_api.profile import Connection, ProfileStatus, SlurmProfile
+from slurmtune_operator.ports import Clusters, Kubernetes
 from slurmtune_operator.slurm.protocol import OutageError
 
 _SECONDS_WHILE_READY, _SECONDS_WHILE_NOT = 60, 10
 
 
-async def check_profile(name: str, kubernetes: KubernetesApi, clusters: Clusters, now: datetime) -> float | None:
+async def check_profile(name: str, kubernetes: Kubernetes, clusters: Clusters, now: datetime) -> float | None:
     """Returns in how many seconds to check again."""
-    if not (profile := await kubernetes.profile(name)):
+    if not (profile := await kubernetes.get(SlurmProfile, "", name)):
         return None
     status = ProfileStatus(observed_generation=profile.metadata.generation)
     ready, reason, message = False, "NoTenants", "No namespace may use this profile. List some in tenants."
@@ -26,5 +25,5 @@ async def check_profile(name: str, kubernetes: KubernetesApi, clusters: Clusters
         reason, message = outage.note.reason, outage.note.message
     status.conditions = [condition("Ready", ready, reason, message, profile.status.conditions, now)]
     if status.wire() != profile.status.wire():
-        await kubernetes.write_profile_status(profile, status)
+        await kubernetes.write_status(profile, status)
     return _SECONDS_WHILE_READY if ready else _SECONDS_WHILE_NOT

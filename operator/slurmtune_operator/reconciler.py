@@ -1,26 +1,27 @@
-"""One pass over one run: observe, decide, record, act."""
+"""One pass over one run or endpoint: observe, decide, record, act."""
 
-import logging
 from collections.abc import Callable
 from datetime import datetime
 
-from slurmtune_api.base import GROUP
-from slurmtune_api.placement import EnvVar
+from slurmtune_api.endpoint import FineTuneEndpoint
+from slurmtune_api.kinds import Workload
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
-from slurmtune_api.status import JobRecord, RunStatus
+from slurmtune_api.status import JobRecord, WorkloadStatus
 from slurmtune_operator.admission import Admission
-from slurmtune_operator.ports import Clusters, Kubernetes, RunKey
+from slurmtune_operator.crowds import Crowds
+from slurmtune_operator.endpoint.exposure import Exposure
+from slurmtune_operator.ports import Clusters, Key, Kubernetes, Network, workload
+from slurmtune_operator.records import record
 from slurmtune_operator.run import decide as decisions
-from slurmtune_operator.run.decide import Decision, JobAction, Seen, Submit, after_submit, decide, needs_finalizer
-from slurmtune_operator.run.jobs import plan_submission, variables_of
+from slurmtune_operator.run.decide import JobAction, Seen, Submit, decide, needs_finalizer
+from slurmtune_operator.run.lineage import runs_named_by
 from slurmtune_operator.run.observe import is_ours, live_job
 from slurmtune_operator.run.site import Site
 from slurmtune_operator.run.summary import events
-from slurmtune_operator.slurm.protocol import NotedError, NotYetError, OutageError
+from slurmtune_operator.slurm.protocol import OutageError
+from slurmtune_operator.submission import FINALIZER, Submitter
 
-log = logging.getLogger(__name__)
-FINALIZER = f"{GROUP}/job"
 _SECONDS_FOR_SLURM_TO_ACT = 1.0
 _UNKNOWN_CONNECTION = "UnknownConnection"
 
@@ -30,44 +31,61 @@ class Reconciler:
         self,
         kubernetes: Kubernetes,
         clusters: Clusters,
+        network: Network,
         clock: Callable[[], datetime],
-        wake: Callable[[RunKey], None] = lambda _: None,
-        on_stored: Callable[[str, RunStatus, RunStatus], None] = lambda *_: None,
+        wake: Callable[[Key], None] = lambda _: None,
+        on_stored: Callable[[str, WorkloadStatus, WorkloadStatus], None] = lambda *_: None,
     ) -> None:
         self._kubernetes, self._clusters, self._clock, self._on_stored = kubernetes, clusters, clock, on_stored
-        self._admission = Admission(kubernetes, wake)
+        self._admission, self._exposure, self._crowds = (
+            Admission(kubernetes, wake),
+            Exposure(network, clusters),
+            Crowds(),
+        )
+        self._submitter = Submitter(kubernetes, clusters, self._admission, clock)
 
-    async def reconcile(self, key: RunKey) -> float | None:
+    async def reconcile(self, key: Key) -> float | None:
         """Returns in how many seconds to look again, even if nothing happens."""
-        run = await self._kubernetes.run(key)
-        if not run:
+        self._crowds.leave(key)
+        if not (run := await workload(self._kubernetes, key)):
             self._clusters.follow(key, None, None, None)
             self._admission.note(key, None)
+            self._exposure.forget(key)
             return None
-        profile = await self._kubernetes.profile(run.spec.profile)
-        parent_name = run.spec.model.from_run
-        parent = await self._kubernetes.run(RunKey(key.namespace, parent_name)) if parent_name else None
-        seen = await self._observe(run, profile)
-        decision = decide(run, profile, seen, self._clock(), parent)
-        if isinstance(decision.action, Submit):
-            run, decision = await self._submit(run, decision, decision.action)
-
-        # The order is the guarantee: a job is acted on, and so released, only once a stored status names it.
-        run = await self._record(run, decision.status)
-        self._admission.note(key, run)
-        job = live_job(run.status)
-        is_forged = isinstance(seen, OutageError) and seen.note.reason == _UNKNOWN_CONNECTION
-        self._follow(key, run, profile, None if is_forged else job)
-        wake = decision.wake_after_seconds
-        if job and decision.action and not isinstance(decision.action, Submit):
-            wake = await self._act(job, decision.action)
-        if FINALIZER in run.metadata.finalizers and not needs_finalizer(run, run.status):
-            await self._kubernetes.write_finalizers(
-                run, [name for name in run.metadata.finalizers if name != FINALIZER]
-            )
+        run, wake = await self._pass(key, run)
+        if wake == 0:  # a job was submitted, and can be released with no wait in the queue
+            run, wake = await self._pass(key, run)
         return wake
 
-    async def _observe(self, run: FineTuneRun, profile: SlurmProfile | None) -> Seen:
+    async def _pass(self, key: Key, run: Workload) -> tuple[Workload, float | None]:
+        profile, runs = await self._kubernetes.profile(run.spec.profile), await self._runs_named_by(run)
+        seen = await self._observe(run, profile)
+        reach = await self._exposure.keep(run, seen) if isinstance(run, FineTuneEndpoint) else None
+        decision = decide(run, profile, seen, self._clock(), runs, reach)
+        if isinstance(decision.action, Submit):
+            run, decision = await self._submitter.submit(run, decision, decision.action)
+
+        # The order is the guarantee: a job is acted on, and so released, only once a stored status names it.
+        run, before = await record(self._kubernetes, run, run.status, decision.status, events), run.status
+        self._on_stored(key.namespace, before, run.status)
+        self._admission.note(key, run)
+        job, wake = live_job(run.status), decision.wake_after_seconds
+        is_forged = isinstance(seen, OutageError) and seen.note.reason == _UNKNOWN_CONNECTION
+        self._follow(key, run, profile, None if is_forged else job)
+        if job and decision.action and not isinstance(decision.action, Submit):
+            wake = await self._act(job, decision.action)
+        elif wake and run.status.reason:
+            wake = self._crowds.join(key, run.status.reason, wake)
+        if FINALIZER in run.metadata.finalizers and not needs_finalizer(run, run.status):
+            others = [name for name in run.metadata.finalizers if name != FINALIZER]
+            run = await self._kubernetes.write_finalizers(run, others)
+        return run, wake
+
+    async def _runs_named_by(self, run: Workload) -> dict[str, FineTuneRun]:
+        found = [await self._kubernetes.get(FineTuneRun, run.metadata.namespace, name) for name in runs_named_by(run)]
+        return {other.metadata.name: other for other in found if other}
+
+    async def _observe(self, run: Workload, profile: SlurmProfile | None) -> Seen:
         if not (job := live_job(run.status)):
             return None
         assert job.open
@@ -80,7 +98,7 @@ class Reconciler:
         except OutageError as outage:
             return outage
 
-    async def _check_connection(self, run: FineTuneRun, profile: SlurmProfile | None, job: JobRecord) -> None:
+    async def _check_connection(self, run: Workload, profile: SlurmProfile | None, job: JobRecord) -> None:
         """Whoever could forge a status must not get the operator to send Slurm's key to an address of theirs."""
         assert job.open
         site = Site.of(run, profile)
@@ -96,41 +114,7 @@ class Reconciler:
                 "earlier profile back until the job has ended.",
             )
 
-    async def _submit(self, run: FineTuneRun, decision: Decision, submit: Submit) -> tuple[FineTuneRun, Decision]:
-        site, namespace = submit.site, run.metadata.namespace
-        try:
-            values = {variable.name: await self._value(namespace, variable) for variable in variables_of(run, site)}
-            job = plan_submission(run, decision.status, site, submit.stage, submit.recovers, values, self._clock())
-            assert job.record.open
-            await self._admission.claim(run, site.tenant.limits, job.record.gpus)
-            job.record.open.seal = await self._clusters.seal(site.connection, namespace)
-            if FINALIZER not in run.metadata.finalizers:
-                run = await self._kubernetes.write_finalizers(run, [*run.metadata.finalizers, FINALIZER])
-            job.record.id = await self._clusters.client(site.connection).submit_held(job.request)
-        except NotedError as error:
-            return run, after_submit(run, decision, error, self._clock())
-        return run, after_submit(run, decision, job, self._clock())
-
-    async def _value(self, namespace: str, variable: EnvVar) -> str:
-        if not variable.value_from:
-            return variable.value or ""
-        source = variable.value_from.secret_key_ref
-        try:
-            return (await self._kubernetes.secret(namespace, source.name, source.key)).value.decode()
-        except UnicodeDecodeError:
-            raise NotYetError("SecretNotText", f"{source.key} in the Secret {source.name} is not UTF-8 text.") from None
-
-    async def _record(self, run: FineTuneRun, status: RunStatus) -> FineTuneRun:
-        if status.wire() == run.status.wire():
-            return run
-        stored = await self._kubernetes.write_status(run, status)
-        self._on_stored(run.metadata.namespace, run.status, status)
-        for event in events(run.status, status):
-            log.info("%s/%s: %s", run.metadata.namespace, run.metadata.name, event.message)
-            await self._kubernetes.announce(stored, event)
-        return stored
-
-    def _follow(self, key: RunKey, run: FineTuneRun, profile: SlurmProfile | None, job: JobRecord | None) -> None:
+    def _follow(self, key: Key, run: Workload, profile: SlurmProfile | None, job: JobRecord | None) -> None:
         if job and job.open:
             self._clusters.follow(key, job.open.connection, job.id, job.state)
         else:

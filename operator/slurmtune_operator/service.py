@@ -5,27 +5,29 @@ import logging
 from contextlib import aclosing
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
 
-import aiohttp
 import kopf
 import prometheus_client
-from kubernetes.aio import client, config
-from kubernetes.aio.client.exceptions import ApiException
+from kubernetes.aio import config
 
-from slurmtune_api.base import GROUP, VERSION
+from slurmtune_api.kinds import KINDS
+from slurmtune_api.profile import SlurmProfile
+from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_operator import kube, watches
 from slurmtune_operator.clusters import SlurmClusters
+from slurmtune_operator.endpoint.network import ClusterNetwork
 from slurmtune_operator.leader import Lease
 from slurmtune_operator.metrics.counters import Counters
 from slurmtune_operator.metrics.fleet import Fleet
-from slurmtune_operator.ports import RunKey
+from slurmtune_operator.news import Json, News, key_of
+from slurmtune_operator.ports import Key
 from slurmtune_operator.profiles import check_profile
 from slurmtune_operator.reconciler import Reconciler
+from slurmtune_operator.sweep.reconciler import reconcile_sweep
 from slurmtune_operator.work_queue import WorkQueue
 
 log = logging.getLogger(__name__)
-_WORKERS = 16
+_WORKERS_PER_PROFILE = 16
 
 
 def now() -> datetime:
@@ -42,37 +44,58 @@ class Options:
     metrics: tuple[str, int] | None
 
 
+class _Operator:
+    def __init__(self, kubernetes: kube.KubernetesApi, options: Options) -> None:
+        self._kubernetes, self._options, self._news = kubernetes, options, News()
+        self._queue = WorkQueue(self._news.profile_of)
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._counters, self._fleet = Counters(prometheus_client.REGISTRY), Fleet(self._queue.depth)
+        prometheus_client.REGISTRY.register(self._fleet)
+        self.clusters = SlurmClusters(kubernetes, self._queue.add, now, self._counters.measured)
+
+    def saw(self, kind: str, found: Json, is_gone: bool) -> None:
+        key = key_of(kind, found)
+        if kind == SlurmProfile.__name__:
+            self._kubernetes.watched_profiles.pop(key.name, None)
+            if not is_gone:
+                self._kubernetes.watched_profiles[key.name] = SlurmProfile.model_validate(found)
+        self._fleet.saw(key, None if is_gone else found.get("status", {}))
+        self._news.spread(key, found, is_gone, self._queue.add)
+
+    async def lead(self) -> None:
+        kubernetes, clusters, counters = self._kubernetes, self.clusters, self._counters
+        reconciler = Reconciler(kubernetes, clusters, ClusterNetwork(kubernetes), now, self._queue.add, counters.stored)
+
+        async def handle(key: Key) -> float | None:
+            with counters.reconciling():
+                if key.kind == SlurmProfile.__name__:
+                    return await check_profile(key.name, kubernetes, clusters, now())
+                if key.kind == FineTuneSweep.__name__:
+                    return await reconcile_sweep(key, kubernetes, now())
+                return await reconciler.reconcile(key)
+
+        self._fleet.is_leader = True
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._queue.serve(handle, _WORKERS_PER_PROFILE))
+                group.create_task(clusters.poll(self._options.poll_seconds))
+        finally:
+            self._fleet.is_leader = False
+
+
 async def serve(options: Options) -> None:
     try:
         api, namespace = await kube.connect()
     except config.ConfigException as error:
         raise SystemExit("Found no Kubernetes to talk to. Set KUBECONFIG, or run in a Pod.") from error
-    kubernetes, queue = kube.KubernetesApi(api), WorkQueue[RunKey | str]()
-    counters, fleet = _metrics(options.metrics, queue)
-    clusters = SlurmClusters(kubernetes, queue.add, now, counters.measured)
-
-    async def work() -> None:
-        reconciler = Reconciler(kubernetes, clusters, now, queue.add, counters.stored)
-
-        async def handle(key: RunKey | str) -> float | None:
-            with counters.reconciling():
-                if isinstance(key, RunKey):
-                    return await reconciler.reconcile(key)
-                return await check_profile(key, kubernetes, clusters, now())
-
-        fleet.is_leader = True
-        try:
-            async with asyncio.TaskGroup() as group:
-                group.create_task(queue.serve(handle, _WORKERS))
-                group.create_task(clusters.poll(options.poll_seconds))
-        finally:
-            fleet.is_leader = False
-
-    async with api, aclosing(clusters):
-        await _wait_for_definitions(api, options.namespaces)
+    operator = _Operator(kubernetes := kube.KubernetesApi(api), options)
+    if options.metrics:
+        prometheus_client.start_http_server(options.metrics[1], options.metrics[0])
+    async with api, aclosing(operator.clusters):
+        await _wait_for_definitions(kubernetes, options.namespaces)
         stop, lease = asyncio.Event(), Lease(api, namespace, options.lease_seconds)
         await kopf.operator(
-            registry=watches.registry(queue.add, fleet, lambda: lease.lead(work), stop),
+            registry=watches.registry(operator.saw, lambda: lease.lead(operator.lead), stop),
             settings=watches.settings(),
             standalone=True,
             clusterwide=not options.namespaces,
@@ -82,28 +105,14 @@ async def serve(options: Options) -> None:
         )
 
 
-def _metrics(address: tuple[str, int] | None, queue: WorkQueue[RunKey | str]) -> tuple[Counters, Fleet]:
-    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-    registry = prometheus_client.REGISTRY
-    registry.register(fleet := Fleet(queue.depth))
-    if address:
-        prometheus_client.start_http_server(address[1], address[0])
-    return Counters(registry), fleet
-
-
-async def _wait_for_definitions(api: client.ApiClient, namespaces: list[str]) -> None:
-    objects = client.CustomObjectsApi(api)
-    quickly: dict[str, Any] = {"limit": 1, "_request_timeout": 20.0}
-    while True:
+async def _wait_for_definitions(kubernetes: kube.KubernetesApi, namespaces: list[str]) -> None:
+    paths = [kube.path_of(kind, namespace) for kind in KINDS.values() for namespace in namespaces or [""]]
+    while paths:
         try:
-            for plural in [kube.PROFILES] if namespaces else [kube.PROFILES, kube.RUNS]:
-                await objects.list_cluster_custom_object(GROUP, VERSION, plural, **quickly)
-            for namespace in namespaces:
-                await objects.list_namespaced_custom_object(GROUP, VERSION, namespace, kube.RUNS, **quickly)
-            return
-        except ApiException as error:
-            advice = "Install them: kubectl apply --server-side -f crds/" if error.status == 404 else error.reason
-            log.warning("Cannot list runs and profiles (HTTP %s). %s", error.status, advice)
-        except (aiohttp.ClientError, TimeoutError) as error:
-            log.warning("Kubernetes does not answer: %r", error)
-        await asyncio.sleep(3)
+            await kubernetes.request("GET", paths[-1], query={"limit": 1})
+            paths.pop()
+        except OSError as error:
+            is_missing = isinstance(error, FileNotFoundError)
+            advice = "Install the CRDs: kubectl apply --server-side -f crds/" if is_missing else repr(error)
+            log.warning("Cannot list %s. %s", paths[-1], advice)
+            await asyncio.sleep(3)

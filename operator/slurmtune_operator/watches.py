@@ -1,8 +1,8 @@
-"""kopf's part: it watches runs and profiles, and only ever puts their keys in the work queue."""
+"""kopf's part: it watches every kind, and only ever puts keys in the work queue."""
 
 import asyncio
 import itertools
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -11,9 +11,7 @@ from typing import Any
 import kopf
 
 from slurmtune_api.base import GROUP, VERSION
-from slurmtune_operator.kube import PROFILES, RUNS
-from slurmtune_operator.metrics.fleet import Fleet
-from slurmtune_operator.ports import RunKey
+from slurmtune_api.kinds import KINDS
 
 # The server ends each watch after a minute, so one that is open for longer has gone silent.
 _WATCH_SECONDS = 60
@@ -32,12 +30,9 @@ def settings() -> kopf.OperatorSettings:
 
 
 def registry(
-    wake: Callable[[RunKey | str], None],
-    fleet: Fleet,
-    background: Callable[[], Coroutine[Any, Any, None]],
-    stop: asyncio.Event,
+    saw: Callable[[str, Any, bool], None], background: Callable[[], Coroutine[Any, Any, None]], stop: asyncio.Event
 ) -> kopf.OperatorRegistry:
-    """`background` runs for as long as kopf does. If it ends, so does kopf."""
+    """`saw` gets a kind, an object and whether it is gone. `background` runs for as long as kopf does, and ends it."""
     handlers = kopf.OperatorRegistry()
     tasks: list[asyncio.Task[None]] = []
 
@@ -58,49 +53,9 @@ def registry(
         with suppress(asyncio.CancelledError):
             await tasks[0]
 
-    @kopf.index(GROUP, VERSION, RUNS, id="runs_by_profile", registry=handlers)
-    async def runs_by_profile(namespace: str | None, name: str, spec: kopf.Spec, **_: Any) -> dict[str, RunKey]:
-        return {spec.get("profile", "default"): RunKey(str(namespace), name)}
+    async def on_event(event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
+        saw(param, event["object"], event["type"] == "DELETED")
 
-    @kopf.index(GROUP, VERSION, RUNS, id="runs_by_parent", registry=handlers)
-    async def runs_by_parent(namespace: str | None, name: str, spec: kopf.Spec, **_: Any) -> dict[RunKey, RunKey]:
-        parent = spec["model"].get("fromRun")
-        return {RunKey(str(namespace), parent): RunKey(str(namespace), name)} if parent else {}
-
-    @kopf.on.event(GROUP, VERSION, RUNS, registry=handlers)
-    async def on_run(namespace: str | None, name: str, event: kopf.RawEvent, memo: Any, **indexes: Any) -> None:
-        key = RunKey(str(namespace), name)
-        fleet.saw_run(key, _status_of(event))
-        if _is_news(event, memo):
-            wake(key)
-        if _is_news_to_children(event, memo):
-            for child in indexes["runs_by_parent"].get(key, []):
-                wake(child)
-
-    @kopf.on.event(GROUP, VERSION, PROFILES, registry=handlers)
-    async def on_profile(name: str, event: kopf.RawEvent, memo: Any, **indexes: Any) -> None:
-        fleet.saw_profile(name, _status_of(event))
-        if _is_news(event, memo):
-            for key in [name, *indexes["runs_by_profile"].get(name, [])]:
-                wake(key)
-
+    for name, kind in KINDS.items():
+        kopf.on.event(GROUP, VERSION, kind.plural(), id=name, param=name, registry=handlers)(on_event)
     return handlers
-
-
-def _status_of(event: kopf.RawEvent) -> Mapping[str, Any] | None:
-    return None if event["type"] == "DELETED" else event["object"].get("status", {})
-
-
-def _is_news(event: kopf.RawEvent, memo: Any) -> bool:
-    """Not for the operator's own status writes, each of which would otherwise cause the next."""
-    metadata = event["object"]["metadata"]
-    intent = hash(str([metadata.get(part) for part in ("generation", "annotations", "deletionTimestamp")]))
-    known, memo["intent"] = memo.get("intent"), intent
-    return bool(intent != known or event["type"] == "DELETED")
-
-
-def _is_news_to_children(event: kopf.RawEvent, memo: Any) -> bool:
-    status = event["object"].get("status", {})
-    outcome = [status.get(part) for part in ("state", "fingerprint", "observedGeneration")]
-    known, memo["outcome"] = memo.get("outcome"), outcome
-    return bool(outcome != known or event["type"] == "DELETED")

@@ -2,24 +2,44 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Hashable
-from typing import Generic, TypeVar
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 
-from slurmtune_operator.ports import ConflictError
+from slurmtune_operator.ports import BusyError, ConflictError, Key
 from slurmtune_operator.slurm.protocol import OutageError
 
 log = logging.getLogger(__name__)
-Key = TypeVar("Key", bound=Hashable)
+Handler = Callable[[Key], Awaitable[float | None]]
 _LONGEST_BACK_OFF_SECONDS = 15
 
 
-class WorkQueue(Generic[Key]):
-    def __init__(self) -> None:
-        self._ready: asyncio.Queue[Key] = asyncio.Queue()
+@dataclass
+class _Pool:
+    """Namespaces take turns, so that a flood in one holds up no other."""
+
+    lines: dict[str, deque[Key]] = field(default_factory=dict)
+    busy: int = 0
+
+    def take(self) -> Key:
+        line = self.lines.pop(namespace := next(iter(self.lines)))
+        key = line.popleft()
+        if line:
+            self.lines[namespace] = line
+        return key
+
+
+class WorkQueue:
+    def __init__(self, pool_of: Callable[[Key], str] = lambda _: "") -> None:
+        """Each pool has workers of its own, so that a Slurm that hangs holds up no other."""
+        self._pool_of = pool_of
+        self._pools: dict[str, _Pool] = defaultdict(_Pool)
+        self._stirred = asyncio.Event()
         self._wanted: set[Key] = set()
         self._active: set[Key] = set()
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._errors: dict[Key, int] = {}
+        self._pause = 0.0
 
     def depth(self) -> int:
         return len(self._wanted)
@@ -28,38 +48,55 @@ class WorkQueue(Generic[Key]):
         if key not in self._wanted:
             self._wanted.add(key)
             if key not in self._active:
-                self._ready.put_nowait(key)
+                self._line_up(key)
 
-    async def serve(self, handle: Callable[[Key], Awaitable[float | None]], workers: int) -> None:
+    def _line_up(self, key: Key) -> None:
+        self._pools[self._pool_of(key)].lines.setdefault(key.namespace, deque()).append(key)
+        self._stirred.set()
+
+    async def serve(self, handle: Handler, workers: int) -> None:
         """`handle` returns in how many seconds its key is due again, if at all. Cancelling this loses no key."""
         async with asyncio.TaskGroup() as group:
-            for _ in range(workers):
-                group.create_task(self._work(handle))
+            while True:
+                pause, self._pause = self._pause, 0
+                await asyncio.sleep(pause)
+                self._stirred.clear()
+                for pool in self._pools.values():
+                    while pool.lines and pool.busy < workers:
+                        self._start(group, pool, handle)
+                await self._stirred.wait()
 
-    async def _work(self, handle: Callable[[Key], Awaitable[float | None]]) -> None:
-        while True:
-            key = await self._ready.get()
-            self._wanted.discard(key)
-            self._active.add(key)
-            if timer := self._timers.pop(key, None):
-                timer.cancel()
-            delay: float | None = 0
-            try:
-                delay = await handle(key)
-                self._errors.pop(key, None)
-            except ConflictError:
-                delay = 0.1
-            except Exception as error:
-                self._errors[key] = self._errors.get(key, 0) + 1
-                delay = min(2 ** min(self._errors[key] - 1, 10), _LONGEST_BACK_OFF_SECONDS)
-                log.warning("%s: %r. Trying again in %d s", key, error, delay, exc_info=not _is_outage(error))
-            finally:
-                self._active.discard(key)
-                if key in self._wanted:
-                    self._ready.put_nowait(key)
-                elif delay is not None:
-                    self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
+    def _start(self, group: asyncio.TaskGroup, pool: _Pool, handle: Handler) -> None:
+        self._wanted.discard(key := pool.take())
+        self._active.add(key)
+        pool.busy += 1
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
 
+        def finish(task: asyncio.Task[float | None]) -> None:
+            self._active.discard(key)
+            pool.busy -= 1
+            self._stirred.set()
+            if key in self._wanted:
+                self._line_up(key)
+            elif (delay := 0 if task.cancelled() else task.result()) is not None:
+                self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
 
-def _is_outage(error: Exception) -> bool:
-    return isinstance(error, OSError | OutageError)
+        group.create_task(self._work(key, handle)).add_done_callback(finish)
+
+    async def _work(self, key: Key, handle: Handler) -> float | None:
+        try:
+            delay = await handle(key)
+        except ConflictError:
+            return 0.1
+        except BusyError as busy:
+            self._pause = busy.seconds
+            return busy.seconds
+        except Exception as error:
+            self._errors[key] = self._errors.get(key, 0) + 1
+            pause: int = min(2 ** min(self._errors[key] - 1, 10), _LONGEST_BACK_OFF_SECONDS)
+            is_outage = isinstance(error, OSError | OutageError)
+            log.warning("%s: %r. Trying again in %d s", key, error, pause, exc_info=not is_outage)
+            return pause
+        self._errors.pop(key, None)
+        return delay

@@ -15,7 +15,7 @@ from localcluster.cluster import Cluster
 from localcluster.daemons import wait_until
 from localcluster.machine import PROJECT, TOOLS, ClusterError, run
 from slurmtune_operator.main import parser
-from support.objects import KEY_REF, a_run, run_manifest
+from support.objects import KEY_REF, a_run, endpoint_manifest, run_manifest
 from support.scenario import Scenario, succeeded, training
 
 pytestmark = pytest.mark.xdist_group("chart")
@@ -160,6 +160,16 @@ def test_the_run_chart_merges_defaults_and_keeps_text_as_text(plane):
     )
     assert found["spec"] == defaults | own | {"training": defaults["training"] | {"seed": 0}}
     assert (found["metadata"]["name"], found["metadata"]["annotations"]) == ("1", {"slurmtune.dev/rerun": "2"})
+
+
+def test_the_run_chart_gives_sweeps_and_endpoints_the_defaults_that_fit_them(plane):
+    defaults = run_manifest(profile="other", resources={"gpus": 8, "nodes": 2})["spec"]
+    sweep = {"parameters": [{"path": "lora.rank", "values": [8, 16]}], "template": {"retries": 1}}
+    values = {"defaults": defaults, "sweeps": {"a": sweep}, "endpoints": {"a": endpoint_manifest()["spec"]}}
+    found = {one["kind"]: one for one in rendered(plane, PROJECT / "charts/finetune-run", values)}
+    assert found["FineTuneSweep"]["spec"] == sweep | {"template": defaults | {"retries": 1}}
+    assert found["FineTuneEndpoint"]["spec"] == endpoint_manifest(profile="other")["spec"]
+    assert plane.kubectl("create", "--dry-run=server", "-f", "-", input="".join(map(json.dumps, found.values())))
 
 
 @pytest.mark.parametrize(

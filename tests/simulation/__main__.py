@@ -5,17 +5,18 @@ import sys
 from collections import Counter
 from multiprocessing import Pool
 
-from simulation.history import History
+from simulation.kinds import KINDS
 
 
 def play(seed):
+    kind = list(KINDS)[seed % len(KINDS)]
     try:
-        history = History(seed).play()
+        history = KINDS[kind](seed).play()
     except AssertionError as error:
-        print(f"seed {seed}: {error}", flush=True)
+        print(f"{kind}, seed {seed}: {error}", flush=True)
         return Counter(violations=1)
-    run = history.kubernetes.stored
-    return Counter({run.status.state if run else "deleted": 1, "jobs": len(history.slurm.jobs)})
+    state = history.subject.status.state if history.subject else "deleted"
+    return Counter({f"{kind}s {state}": 1, "jobs": len(history.slurm.jobs)})
 
 
 if __name__ == "__main__":
@@ -24,5 +25,5 @@ if __name__ == "__main__":
     with Pool() as pool:
         tally = sum(pool.imap_unordered(play, range(count), chunksize=20), Counter())
     violations = tally.pop("violations", 0)
-    print(f"{count} histories, {violations} violations:", ", ".join(f"{n} {what}" for what, n in tally.most_common()))
+    print(f"{count} histories, {violations} violations:", ", ".join(f"{n} {what}" for what, n in sorted(tally.items())))
     sys.exit(violations > 0)

@@ -3,74 +3,43 @@
 from collections import Counter
 
 from simulation.kubernetes import ModelKubernetes
+from simulation.network import ModelNetwork
+from simulation.operator import Operator
 from simulation.slurm import ModelSlurm
 from simulation.world import World
-from slurmtune_api.run import RERUN_ANNOTATION
-from slurmtune_operator.poller import Followed, Poller
-from slurmtune_operator.ports import ConflictError, RunKey
+from slurmtune_api.meta import RERUN_ANNOTATION
+from slurmtune_operator.ports import Key
 from slurmtune_operator.reconciler import Reconciler
 from slurmtune_operator.run.names import origin
-from slurmtune_operator.slurm.protocol import OutageError
+from support.objects import a_run
 
-KEY = RunKey("default", "run")
-_STORM_SECONDS, _CALM_SECONDS = 700, 3000
-
-
-class Operator:
-    """One process, woken only as the real one is. Dropping it is kill -9."""
-
-    def __init__(self, history):
-        self._world, self._slurm = history.world, history.slurm
-        self._reconciler = history.reconciler(history.kubernetes, self, self._world.now)
-        self._poller = Poller(self._slurm, history.kubernetes, self.wake, self._world.now)
-        self._pass = self._poll = None
-        self._due, self._next_poll = 0, 0
-
-    def wake(self, _key=None):
-        self._due = 0
-
-    def client(self, connection):
-        return self._slurm
-
-    async def seal(self, connection, namespace):
-        return "sealed"
-
-    def follow(self, key, connection, job_id, state):
-        self._poller.followed = {key: Followed(job_id, state)} if job_id else {}
-
-    def take_turn(self):
-        now = self._world.seconds
-        if not self._pass and self._due <= now:
-            self._pass, self._due = self._reconciler.reconcile(KEY), float("inf")
-        if not self._poll and self._next_poll <= now:
-            self._poll, self._next_poll = self._poller.poll(), now + 5
-        if self._poll:
-            try:
-                self._poll.send(None)
-            except StopIteration:
-                self._poll = None
-        if self._pass:
-            try:
-                self._pass.send(None)
-            except StopIteration as done:
-                self._pass, self._due = None, min(self._due, float("inf") if done.value is None else now + done.value)
-            except (ConflictError, ConnectionError, OutageError):
-                self._pass, self._due = None, 0
+RUN = Key("default", "run")
+_STORM_SECONDS, _CALM_SECONDS = 700, 4000
+_QUIET_ROUNDS = 6  # in which a sweep hears of its last run
 
 
 class History:
+    """Of one run. Those of the other kinds change `KEY`, what is created and edited, and what else is checked."""
+
+    KEY, BUDGETS = RUN, (None, 0.03, 0.09)
+
     def __init__(self, seed, reconciler=Reconciler):
         self.world, self.reconciler = World(seed), reconciler
-        self.kubernetes = ModelKubernetes(self.world)
+        self.kubernetes = ModelKubernetes(self.world, self._tell_operators)
         self.slurm = ModelSlurm(self.world, self._check_release)
-        self._budget = self.world.random.choice([None, 0.03, 0.09])
+        self.network = ModelNetwork(self.world, self.slurm)
+        self.budget = self.world.random.choice(self.BUDGETS)
         self._operators = [Operator(self) for _ in range(self.world.random.choice([1, 1, 2]))]
         self._dead_until = 0
-        self._create()
+        self.create()
+
+    @property
+    def subject(self):
+        return self.kubernetes.stored.get(self.KEY)
 
     def play(self):
-        world = self.world
-        while world.stormy or not self._is_over():
+        world, quiet_rounds = self.world, 0
+        while world.stormy or quiet_rounds < _QUIET_ROUNDS:
             assert world.seconds < _STORM_SECONDS + _CALM_SECONDS, "the run never ends, or a job is orphaned"
             world.seconds += world.random.randint(1, 20)
             world.stormy = world.seconds < _STORM_SECONDS
@@ -81,75 +50,85 @@ class History:
             for _ in range(world.random.randint(0, 14) if world.seconds > self._dead_until else 0):
                 self._take_turn()
             if world.mishap(0.08):
-                self._meddle()
-            self._check_spending()
-        self._check_the_end()
+                self.meddle()
+            self.check_meanwhile()
+            quiet_rounds = quiet_rounds + 1 if self._is_over() and world.seconds > self._dead_until else 0
+        self.check_the_end()
         return self
+
+    def create(self):
+        self.kubernetes.create(a_run(resources={"gpus": 2}, budget={"gpuHours": self.budget}, retries=2))
+
+    def edits(self, pick):
+        return [
+            {"training": {"seed": pick([1, 2, 42])}},
+            {"evaluation": {"prompts": pick([10, 200])}},
+            {"resources": {"gpus": pick([1, 2, 4]), "timeLimit": pick(["1m", "1h"])}},
+        ]
+
+    def meddle(self):
+        if not self.subject:
+            return self.create()
+        pick, rerun = self.world.random.choice, {"annotations": {RERUN_ANNOTATION: str(self.world.seconds)}}
+        self.budget = self.budget and self.budget + pick([0, 0, 0.03])
+        if (edit := pick([*self.edits(pick), {"suspend": True}, rerun, {}, None])) is None:
+            return self.kubernetes.delete(self.KEY)
+        return self.kubernetes.edit(self.KEY, **{"budget": {"gpuHours": self.budget}, "suspend": False} | edit)
+
+    def account_of(self, job):
+        """What the job's hours count towards, if it is a budget of `KEY`."""
+        return origin(job.request.name).uid, job.trainer.fingerprint
+
+    def check_meanwhile(self):
+        spent = Counter()
+        for job in self.slurm.jobs.values():
+            if job.trainer and (account := self.account_of(job)):
+                spent[account] += self.slurm.gpu_hours(job)
+        assert not self.budget or max(spent.values(), default=0) <= self.budget * 1.02, "the budget is overspent"
+
+    def check_the_end(self):
+        jobs = self.slurm.jobs.values()
+        done = Counter(j.trainer.fingerprint for j in jobs if j.state == "COMPLETED" and "_train-" in j.request.name)
+        assert max(done.values(), default=0) <= 1, "finished training was paid for again"
+        for key, subject in self.kubernetes.stored.items():
+            status = subject.status
+            assert status.state != "Failed" or status.reason == "Crashed", f"failed: {status.message}"
+            if key.kind != "FineTuneSweep":
+                own = [job for job in jobs if origin(job.request.name).uid == subject.metadata.uid]
+                true = sum(map(self.slurm.gpu_hours, own))
+                assert abs(status.total_gpu_hours - true) <= true * 0.02, "the hours are wrong"
+            if key.kind == "FineTuneRun" and status.state == "Succeeded":
+                assert status.fingerprint in self.slurm.disk.adapters, "no adapter"
 
     def _take_turn(self):
         index = self.world.random.randrange(len(self._operators))
         if self.world.mishap(0.02):
             self._operators[index] = Operator(self)
         if self.kubernetes.served_stale:  # a stale cache is followed by the event that refreshes it
-            self.kubernetes.served_stale = False
-            self._announce()
+            self.kubernetes.served_stale = set()
+            for operator in self._operators:
+                for key in self.kubernetes.stored:
+                    operator.wake(key)
         self._operators[index].take_turn()
 
-    def _create(self):
-        self.kubernetes.create(resources={"gpus": 2}, budget={"gpuHours": self._budget}, retries=2)
-
-    def _meddle(self):
-        kubernetes, pick = self.kubernetes, self.world.random.choice
-        if not kubernetes.stored:
-            self._create()
-        else:
-            self._budget = self._budget and self._budget + pick([0, 0, 0.03])
-            edits = [
-                {"training": {"seed": pick([1, 2, 42])}},
-                {"evaluation": {"prompts": pick([10, 200])}},
-                {"resources": {"gpus": pick([1, 2, 4]), "timeLimit": pick(["1m", "1h"])}},
-                {"suspend": True},
-                {"annotations": {RERUN_ANNOTATION: str(self.world.seconds)}},
-                {},
-            ]
-            always = {"budget": {"gpuHours": self._budget}, "suspend": False}
-            edit = pick([*edits, None])
-            kubernetes.delete() if edit is None else kubernetes.edit(**always | edit)
-        self._announce()
-
-    def _announce(self):
+    def _tell_operators(self, subject, is_gone):
+        found = subject.wire()
         for operator in self._operators:
-            operator.wake()
+            operator.saw(Key.of(subject), found, is_gone)
 
     def _is_over(self):
-        run = self.kubernetes.stored
-        at_rest = not run or (
-            run.status.state in ("Succeeded", "Failed", "Suspended")
-            and run.status.observed_generation == run.metadata.generation
-            and not (run.metadata.finalizers or run.metadata.deletion_timestamp)
-        )
-        return at_rest and not any(map(self.slurm.is_alive, self.slurm.jobs.values()))
+        def is_settled(subject):
+            return subject.is_at_rest and not (subject.metadata.finalizers or subject.metadata.deletion_timestamp)
+
+        has_jobs = any(map(self.slurm.is_alive, self.slurm.jobs.values()))
+        return all(map(is_settled, self.kubernetes.stored.values())) and not has_jobs
 
     def _check_release(self, job):
-        run = self.kubernetes.stored
-        assert run and job.id in [record.id for record in run.status.jobs], "a job runs that no status names"
+        key = origin(job.request.name).run
+        subject = self.kubernetes.stored.get(key)
+        assert subject and job.id in [record.id for record in subject.status.jobs], "a job runs that no status names"
         running = [other for other in self.slurm.jobs.values() if other.released and self.slurm.is_alive(other)]
-        assert running == [job], "two jobs of one run are alive"
+        assert [other for other in running if origin(other.request.name).run == key] == [job], (
+            "two jobs of one run are alive"
+        )
         assert job.limit_minutes, "a job has no time limit"
-
-    def _check_spending(self):
-        spent = Counter()
-        for job in self.slurm.jobs.values():
-            if job.trainer:
-                spent[origin(job.request.name).uid, job.trainer.fingerprint] += self.slurm.gpu_hours(job)
-        assert not self._budget or max(spent.values(), default=0) <= self._budget * 1.02, "the budget is overspent"
-
-    def _check_the_end(self):
-        jobs = self.slurm.jobs.values()
-        done = Counter(j.trainer.fingerprint for j in jobs if j.state == "COMPLETED" and "_train-" in j.request.name)
-        assert max(done.values(), default=0) <= 1, "finished training was paid for again"
-        if run := self.kubernetes.stored:
-            true = sum(self.slurm.gpu_hours(job) for job in jobs if origin(job.request.name).uid == run.metadata.uid)
-            assert abs(run.status.total_gpu_hours - true) <= true * 0.02, "the hours are wrong"
-            assert run.status.state != "Failed" or run.status.reason == "Crashed", f"failed: {run.status.message}"
-            assert run.status.state != "Succeeded" or run.status.fingerprint in self.slurm.disk.adapters, "no adapter"

@@ -1,70 +1,97 @@
-"""An API server that holds one run, with versions, finalizers, stale reads and lost replies."""
+"""An API server with versions, finalizers, owners, stale reads and lost replies."""
+
+from collections import defaultdict
 
 from simulation.world import Turn
-from slurmtune_api.run import RunSpec
-from slurmtune_operator.ports import ConflictError
-from support.objects import a_profile, a_run
+from slurmtune_api.sweep import SWEEP_LABEL
+from slurmtune_operator.ports import ConflictError, Key, Secret
+from support.objects import a_profile
 
 
 class ModelKubernetes:
-    def __init__(self, world):
-        self._world = world
+    def __init__(self, world, on_change):
+        self._world, self._on_change = world, on_change
         self._profile = a_profile()
         self._writes = 0
-        self._earlier = []
-        self.stored = None
-        self.served_stale = False
+        self._earlier = defaultdict(list)
+        self.stored = {}
+        self.served_stale = set()
 
-    def create(self, **spec):
-        run = a_run(**spec)
-        run.metadata.uid = f"{self._writes:08d}"
-        self._store(run)
+    def create(self, subject):
+        self._change(subject, {}, uid=f"{self._writes:08d}", generation=1)
 
-    def edit(self, annotations=None, **changes):
-        run = self.stored
-        spec = RunSpec.model_validate(run.spec.wire() | changes)
-        self._change(run, {"spec": spec}, generation=run.metadata.generation + 1, annotations=annotations or {})
+    def edit(self, key, annotations=None, **changes):
+        subject = self.stored[key]
+        spec = subject.spec.model_validate(subject.spec.wire() | changes)
+        kept = {name: value for name, value in subject.metadata.annotations.items() if not name.endswith("/rerun")}
+        generation = subject.metadata.generation + 1
+        self._change(subject, {"spec": spec}, generation=generation, annotations=kept | (annotations or {}))
 
-    def delete(self):
-        self._change(self.stored, {}, deletion_timestamp=self._world.now())
+    def delete(self, key):
+        subject = self._change(self.stored[key], {}, deletion_timestamp=self._world.now())
+        for other in list(self.stored.values()):
+            if subject.metadata.uid in [owner.uid for owner in other.metadata.owner_references]:
+                self.delete(Key.of(other))
 
-    def _change(self, run, parts, **metadata):
-        return self._store(run.model_copy(update=parts | {"metadata": run.metadata.model_copy(update=metadata)}))
-
-    def _store(self, run):
+    def _change(self, subject, parts, **metadata):
         self._writes += 1
-        run.metadata.resource_version = str(self._writes)
-        self._earlier = [*self._earlier[-2:], run]
-        self.stored = None if run.metadata.deletion_timestamp and not run.metadata.finalizers else run
-        return run
+        metadata = subject.metadata.model_copy(update=metadata | {"resource_version": str(self._writes)})
+        key, subject = Key.of(subject), subject.model_copy(update=parts | {"metadata": metadata})
+        self._earlier[key] = [*self._earlier[key][-2:], subject]
+        self.stored[key] = subject
+        if is_gone := bool(metadata.deletion_timestamp and not metadata.finalizers):
+            del self.stored[key]
+        self._on_change(subject, is_gone)
+        return subject
 
-    async def run(self, key):
+    async def get(self, kind, namespace, name):
         await Turn()
-        if self._world.mishap(0.05):
-            self.served_stale = True
-            return self._world.random.choice(self._earlier)
-        return self.stored
+        key = Key(namespace, name, kind.__name__)
+        if self._earlier[key] and kind.__name__ != "FineTuneSweep" and self._world.mishap(0.05):
+            self.served_stale.add(key)
+            return self._world.random.choice(self._earlier[key])
+        return self.stored.get(key)
+
+    async def all(self, kind, namespace, sweep):
+        await Turn()
+        return [found for found in self.stored.values() if found.metadata.labels.get(SWEEP_LABEL) == sweep]
 
     async def profile(self, name):
         return self._profile
 
-    async def write_status(self, run, status):
-        return await self._write(run, {"status": status})
+    async def secret(self, namespace, name, key):
+        return Secret(b"key", "uid")
 
-    async def write_finalizers(self, run, finalizers):
-        return await self._write(run, {}, finalizers=finalizers)
+    async def write_status(self, subject, status):
+        return await self._write(subject, lambda stored: self._change(stored, {"status": status}))
 
-    async def _write(self, run, parts, **metadata):
+    async def write_finalizers(self, subject, finalizers):
+        return await self._write(subject, lambda stored: self._change(stored, {}, finalizers=finalizers))
+
+    async def write_run(self, run):
+        def write(stored):
+            if not stored:
+                return self.create(run)
+            generation = stored.metadata.generation + (run.spec.choices() != stored.spec.choices())
+            return self._change(run.model_copy(update={"status": stored.status}), {}, generation=generation)
+
+        await self._write(run, write)
+
+    async def delete_run(self, run):
+        await self._write(run, lambda _: self.delete(Key.of(run)))
+
+    async def _write(self, subject, effect):
         await Turn()
         if self._world.mishap(0.02):
             raise ConnectionError("the request was lost")
-        if not self.stored or self.stored.metadata.resource_version != run.metadata.resource_version:
+        stored = self.stored.get(Key.of(subject))
+        if (stored.metadata.resource_version if stored else "") != subject.metadata.resource_version:
             raise ConflictError
-        stored = self._change(self.stored, parts, **metadata)
+        result = effect(stored)
         await Turn()
         if self._world.mishap(0.02):
             raise ConnectionError("the reply was lost")
-        return stored
+        return result
 
-    async def announce(self, run, event):
+    async def announce(self, subject, event):
         pass

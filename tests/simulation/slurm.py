@@ -59,7 +59,7 @@ class ModelSlurm:
         if self._world.mishap(0.05):
             return self._end(job, "CANCELLED", None)  # its prolog failed
         order = Order.model_validate_json(job.request.environment["SLURMTUNE_ORDER"])
-        job.state, job.trainer = "RUNNING", ModelTrainer(order, self.disk)
+        job.state, job.trainer = "RUNNING", ModelTrainer(order, self.disk, job.id)
         job.trainer.write_ledger(0, None)
         job.comment = job.trainer.report.model_dump_json()
         return None
@@ -137,6 +137,9 @@ class ModelSlurm:
         job = self.jobs[job_id]
         record = replace(self._view(job), comment="", from_accounting=True, cancelled_by_user=job.cancelled)
         return await self._exchange(lambda: [record] if self._has_accounting else [])
+
+    async def node_address(self, node):
+        return await self._exchange(lambda: node)
 
     async def submit_held(self, request):
         late = self._world.mishap(0.04)

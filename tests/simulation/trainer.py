@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from slurmtune_api.base import digest
 from slurmtune_api.exits import Exit
-from slurmtune_api.report import LedgerEntry, Report
+from slurmtune_api.report import PORTS, LedgerEntry, Report
 from slurmtune_api.results import Metrics, Progress, Scores
 
 STEPS = 12
@@ -20,15 +20,16 @@ class Disk:
     adapters: set = field(default_factory=set)
     scores: set = field(default_factory=set)
     ledger: dict = field(default_factory=dict)
+    idle_seconds: int = 0
 
 
 class ModelTrainer:
-    def __init__(self, order, disk):
-        self._order, self._disk = order, disk
+    def __init__(self, order, disk, job_id):
+        self._order, self._disk, self._port = order, disk, PORTS[job_id]
         self.fingerprint = order.fingerprint or digest(order.recipe.choices())
         self._scores_key = (self.fingerprint, digest(order.evaluation.choices()))
         self._first_step = self._step = disk.checkpoints[self.fingerprint]
-        self.report = Report()
+        self._idle_before, self.report = disk.idle_seconds, Report()
 
     def run_until(self, seconds):
         """Returns the exit code, and the job's age then, if it has ended by that age."""
@@ -37,6 +38,8 @@ class ModelTrainer:
             entry, report = self._disk.ledger.get(order.recovers, (LedgerEntry(), Report()))
             self.report = report.model_copy(update={"recovered": entry})
             return Exit.DONE, min(seconds, 1)
+        if order.stage == "serve":
+            return self._serve(seconds, budget)
         needed = _SECONDS.get(order.stage, (STEPS - self._first_step) * _SECONDS_PER_STEP)
         if order.stage == "train" and self.fingerprint in self._disk.adapters:
             needed = 1
@@ -45,11 +48,19 @@ class ModelTrainer:
             self._step = self._first_step + seconds // _SECONDS_PER_STEP
             if self._step - self._disk.checkpoints[self.fingerprint] >= 4:
                 self._save()
-            self.report.progress = Progress(step=self._step, total_steps=STEPS)
+            self.report.progress = Progress(step=self._step, total_steps=STEPS, holdout_loss=self._step)
+            self.report.progress.holdout_curve = [[step + 1, order.recipe.learning_rate] for step in range(self._step)]
         if seconds == needed:
             self._finish()
             return Exit.DONE, seconds
         return (self.stop(Exit.BUDGET_SPENT), seconds) if seconds == budget else None
+
+    def _serve(self, seconds, budget):
+        self.report.port = self._port if seconds >= _SECONDS_PER_STEP else None
+        idle_at = max(self._order.serving.idle_seconds - self._idle_before, 0)
+        self._disk.idle_seconds = self._idle_before + seconds
+        end = min(budget, idle_at)
+        return (Exit.IDLE if end == idle_at else Exit.BUDGET_SPENT, end) if seconds >= end else None
 
     def stop(self, code):
         if self._order.stage == "train":
@@ -64,6 +75,9 @@ class ModelTrainer:
         self._disk.checkpoints[self.fingerprint] = self.report.checkpoint_step = min(self._step, STEPS - 1)
 
     def _finish(self):
+        if self._order.serving:
+            self.report.next, self._disk.idle_seconds = "serve", 0
+            return
         if self._order.stage == "train":
             self._disk.adapters.add(self.fingerprint)
         if self._order.stage == "evaluate":

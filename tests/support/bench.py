@@ -74,22 +74,24 @@ class Bench:
         self.cluster.kubernetes.start()
         self.cluster.slurm.start()
         self.start_operator()
-        self.kubectl("delete", "finetuneruns", "--all", "--all-namespaces", "--wait=false")
+        self.kubectl("delete", "fts,fte,ftr", "--all", "--all-namespaces", "--wait=false")
         self.cluster.slurm.cancel_jobs()
-        self.kubectl("delete", "finetuneruns", "--all", "--all-namespaces", "--timeout=120s")
+        self.kubectl("delete", "fte,ftr", "--all", "--all-namespaces", "--timeout=120s")
 
 
 class Run:
-    def __init__(self, bench, name, namespace):
-        self._bench, self.name, self._namespace = bench, name, namespace
+    """Or a sweep, or an endpoint."""
+
+    def __init__(self, bench, name, namespace="default", kind="run"):
+        self._bench, self.name, self._namespace, self._plural = bench, name, namespace, f"finetune{kind}s"
         self.switches = bench.storage / "switches" / name
         self.last = {}
 
     def kubectl(self, verb, *arguments):
-        return self._bench.kubectl(verb, "finetunerun", self.name, f"--namespace={self._namespace}", *arguments)
+        return self._bench.kubectl(verb, self._plural, self.name, f"--namespace={self._namespace}", *arguments)
 
     def get(self):
-        path = f"/apis/slurmtune.dev/v1alpha1/namespaces/{self._namespace}/finetuneruns/{self.name}"
+        path = f"/apis/slurmtune.dev/v1alpha1/namespaces/{self._namespace}/{self._plural}/{self.name}"
         return self._bench.cluster.kubernetes.get(path)
 
     def edit(self, **spec):

@@ -1,7 +1,7 @@
 """Small valid objects for tests to vary."""
 
+from slurmtune_api.kinds import KINDS
 from slurmtune_api.profile import SlurmProfile
-from slurmtune_api.run import FineTuneRun
 
 KEY_REF = {"namespace": "slurm", "name": "jwt", "key": "key"}
 
@@ -26,10 +26,35 @@ def profile_manifest(**spec):
     return identity | {"spec": least | spec}
 
 
+def sweep_manifest(rates=(1e-4, 1e-3), template=None, name="sweep", **spec):
+    least = {
+        "template": run_manifest(**template or {})["spec"],
+        "parameters": [{"path": "training.learningRate", "values": list(rates)}],
+    }
+    return run_manifest(name) | {"kind": "FineTuneSweep", "spec": least | spec}
+
+
+def endpoint_manifest(name="endpoint", **spec):
+    least = {"apiKeySecretRef": {"name": "endpoint", "key": "key"}} | ({} if "model" in spec else {"runs": ["run"]})
+    return run_manifest(name) | {"kind": "FineTuneEndpoint", "spec": least | spec}
+
+
+def _stored(manifest):
+    subject = KINDS[manifest["kind"]].model_validate(manifest)
+    subject.metadata.uid, subject.metadata.generation = "0123abcd-0000", 1
+    return subject
+
+
 def a_run(**spec):
-    run = FineTuneRun.model_validate(run_manifest(**spec))
-    run.metadata.uid, run.metadata.generation = "0123abcd-0000", 1
-    return run
+    return _stored(run_manifest(**spec))
+
+
+def a_sweep(*arguments, **spec):
+    return _stored(sweep_manifest(*arguments, **spec))
+
+
+def an_endpoint(**spec):
+    return _stored(endpoint_manifest(**spec))
 
 
 def a_profile(**spec):

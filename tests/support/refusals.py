@@ -1,6 +1,6 @@
 """Specs that pydantic and the API server must both refuse, with words that the refusal has to hold."""
 
-from support.objects import KEY_REF, profile_manifest, run_manifest
+from support.objects import KEY_REF, endpoint_manifest, profile_manifest, run_manifest, sweep_manifest
 
 _SECRET = {"secretKeyRef": {"name": "s", "key": "k"}}
 _TWO_USERS = [{"namespace": "a", "user": "one"}, {"namespace": "b", "user": "two"}]
@@ -40,6 +40,17 @@ REFUSALS = {
     "a rule in percent": (run_manifest(evaluation={"gate": [{"metric": "accuracy", "min": 80}]}), "write 0.8"),
     "min over max": (run_manifest(evaluation={"gate": [{"metric": "loss", "min": 2, "max": 1.5}]}), "cannot exceed"),
     "pushing a score": (run_manifest(task="evaluate", output={"hub": {"repo": "a/b"}}), "pushes nothing"),
+    "random with no end": (sweep_manifest(search="random"), "needs maxRuns"),
+    "QoS shares over 1": (sweep_manifest(qos={"high": 0.5, "low": 1}), "add up to 1"),
+    "no values": (sweep_manifest([]), "values"),
+    "a path with a space": (sweep_manifest(parameters=[{"path": "a b", "values": [1]}]), "must be a path"),
+    "a wrong template": (sweep_manifest(template={"training": {"epochs": 1, "maxSteps": 5}}), "epochs or maxSteps"),
+    "a sweep's long name": (sweep_manifest(name="s" * 64), "up to 63"),
+    "runs and a model": (endpoint_manifest(runs=["a"], model={"source": "/m"}), "exactly one of runs"),
+    "random weights served": (endpoint_manifest(model={"source": "/m", "fromScratch": True}), "trained weights"),
+    "vllm on CPUs": (endpoint_manifest(resources={"gpus": 0}), "vllm needs a GPU"),
+    "options for no vllm": (endpoint_manifest(engine="transformers", engineArgs=["-x"]), "only to vllm"),
+    "a Service with a dot": (endpoint_manifest(name="a.b"), "names a Service"),
     "no address": (profile_manifest(slurm={"tokenSecretRef": KEY_REF}), "set url"),
     "two runtimes": (profile_manifest(runtime={"python": "/p", "image": "i"}), "at most one of managed"),
     "mounts with no image": (profile_manifest(runtime={"mounts": ["/data"]}), "only to image"),

@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 from slurmtune_api.exits import Exit
 from slurmtune_api.order import Order
 from slurmtune_api.report import Report
-from slurmtune_api.run import RunSpec
 from slurmtune_operator.run.decide import Submit, after_submit, decide
 from slurmtune_operator.run.jobs import plan_submission
+from slurmtune_operator.run.lineage import runs_named_by
 from slurmtune_operator.slurm.protocol import SlurmJob
 from support.objects import a_profile, a_run
 
@@ -16,9 +16,10 @@ SCORES = {"base": {"loss": 2, "accuracy": 0.5}, "tuned": {"loss": 1, "accuracy":
 
 
 class Scenario:
-    def __init__(self, profile=None, parent=None, **spec):
-        self.parent = parent
-        self.run, self.profile = a_run(**spec), a_profile(**profile or {})
+    def __init__(self, profile=None, parent=None, subject=None, **spec):
+        """`parent` is the scenario of the run that this one starts from, or serves."""
+        self.parent, self.reach = parent, None
+        self.run, self.profile = subject or a_run(**spec), a_profile(**profile or {})
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.action = self.request = None
         self.look(None)
@@ -41,7 +42,8 @@ class Scenario:
 
     def look(self, seen=None, refusal=None):
         """One pass. A job that is decided on is submitted, unless Slurm answers with `refusal`."""
-        decision = decide(self.run, self.profile, seen, self.now, self.parent and self.parent.run)
+        runs = dict.fromkeys(runs_named_by(self.run), self.parent.run) if self.parent else {}
+        decision = decide(self.run, self.profile, seen, self.now, runs, self.reach)
         self.action = submit = decision.action
         if isinstance(submit, Submit):
             job = plan_submission(self.run, decision.status, submit.site, submit.stage, submit.recovers, {}, self.now)
@@ -71,7 +73,7 @@ class Scenario:
         return self.exits(Exit.DONE, seconds, **results, **options)
 
     def edit(self, **changes):
-        self.run.spec = RunSpec.model_validate(self.run.spec.wire() | changes)
+        self.run.spec = self.run.spec.model_validate(self.run.spec.wire() | changes)
         self.run.metadata.generation += 1
         return self
 

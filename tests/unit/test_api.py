@@ -8,13 +8,10 @@ from ruamel.yaml import YAML
 
 from localcluster.machine import PROJECT
 from slurmtune_api.crd import definitions
-from slurmtune_api.profile import SlurmProfile
-from slurmtune_api.run import FineTuneRun
+from slurmtune_api.kinds import KINDS
 from slurmtune_api.units import format_duration, seconds, size_bytes
 from slurmtune_trainer.launcher.environment import locked
 from support.refusals import REFUSALS
-
-KINDS = {"FineTuneRun": FineTuneRun, "SlurmProfile": SlurmProfile}
 
 
 def test_crds_match_the_models():

@@ -10,7 +10,7 @@ from rich.console import Console
 from slurmtune_cli.cluster.gc import Folder, why_needed
 from slurmtune_cli.cluster.kubectl import CommandError
 from slurmtune_cli.cluster.pull import _unpack
-from slurmtune_cli.cluster.status import view
+from slurmtune_cli.cluster.views import view
 from slurmtune_trainer.launcher.environment import _torch_arguments
 from support.commands import slurmtune
 from support.objects import a_run, profile_manifest, run_manifest

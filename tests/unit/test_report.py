@@ -1,8 +1,6 @@
 import html
-import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -16,45 +14,15 @@ from slurmtune_trainer.publish.chart import MOST_POINTS, loss_curves
 from slurmtune_trainer.publish.facts import comparisons
 from slurmtune_trainer.publish.report import render_report
 from slurmtune_trainer.records import Answer, Attempt, Trained
+from support.browser import in_browser
 from support.story import answers, recipe, story, trained
 
 HOSTILE = "</pre></title></style>\"'><script>document.title='ran'</script><img src=x><marquee>{{ 7 * 7 }}&amp;"
-BROWSER_FLAGS = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync"
-)
-# The report forbids scripts, so a page around it measures it, at the width of a phone.
-PROBE = """<meta charset=utf-8><iframe width=360 height=800 srcdoc="{page}" onload="
-  const page = this.contentDocument, all = selector => [...page.querySelectorAll(selector)];
-  all('details').forEach(details => details.open = true);
-  const script = page.createElement('script');
-  script.textContent = 'document.title = 1';
-  page.head.append(script);
-  script.remove();
-  document.body.textContent = JSON.stringify({{
-    title: page.title,
-    tags: all('*').map(element => element.localName),
-    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-    answers: all('.example pre').map(element => element.textContent),
-    curve: all('polyline.training')[0].getBoundingClientRect().width,
-    requests: this.contentWindow.performance.getEntriesByType('resource').length,
-  }})"></iframe>"""
 
 
 def words(section, **changes):
     found = re.search(rf'<section id="{section}".*?</section>', render_report(story(**changes)), re.DOTALL)
     return found and " ".join(html.unescape(re.sub("<[^>]*>", " ", found[0])).split())
-
-
-def in_browser(page, folder):
-    browser = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not browser:
-        (pytest.fail if os.getenv("CI") else pytest.skip)("chromium is not on PATH")
-    (folder / "probe.html").write_text(PROBE.format(page=html.escape(page)), encoding="utf-8")
-    flags = [*BROWSER_FLAGS.split(), f"--user-data-dir={folder}/profile", *["--no-sandbox"] * (os.geteuid() == 0)]
-    command = [browser, *flags, "--dump-dom", (folder / "probe.html").as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    return json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
 
 
 def test_in_a_browser_hostile_text_stays_text_and_fits_a_phone(tmp_path):
@@ -150,6 +118,7 @@ def test_it_renders_from_a_zip_without_torch(tmp_path):
 import sys
 from slurmtune_trainer import tracking
 from slurmtune_trainer.publish import card, push, report
+from support.browser import in_browser
 from support.story import story
 assert "code.zip" in report.__file__ and not {"torch", "transformers", "wandb", "mlflow"} & set(sys.modules)
 print(report.render_report(story()).count("Passed the gate"), card.render_card(story(), "model").count("## Use"))

@@ -1,19 +1,33 @@
 import pytest
 
 from simulation.history import History
+from simulation.kinds import KINDS
 from slurmtune_operator.reconciler import Reconciler
 from slurmtune_operator.slurm.protocol import OutageError
+from slurmtune_operator.sweep import allowances
 
 
-@pytest.mark.parametrize("first", range(0, 300, 50))
-def test_every_history_keeps_the_invariants(first):
-    runs = [History(seed).play().kubernetes.stored for seed in range(first, first + 50)]
-    assert {run and run.status.state for run in runs} >= {"Succeeded", "Suspended", None}
+@pytest.mark.parametrize(("kind", "count"), [("run", 150), ("sweep", 40), ("endpoint", 40)])
+def test_every_history_keeps_the_invariants(kind, count):
+    subjects = [KINDS[kind](seed).play().subject for seed in range(count)]
+    reasons = {subject and (subject.status.reason or subject.status.state) for subject in subjects}
+    assert reasons >= {"Idle" if kind == "endpoint" else "Succeeded", "Suspended", "BudgetSpent", None}
+
+
+def test_a_sweep_that_hands_out_its_budget_twice_is_caught(monkeypatch):
+    monkeypatch.setattr(allowances, "unspent", lambda _: 0)
+    with pytest.raises(AssertionError, match="overspent"):
+        for seed in range(100):
+            KINDS["sweep"](seed).play()
 
 
 class ReleasesBeforeRecording(Reconciler):
-    async def _submit(self, run, decision, submit):
-        run, decision = await super()._submit(run, decision, submit)
+    def __init__(self, *parts):
+        super().__init__(*parts)
+        self._submit, self._submitter.submit = self._submitter.submit, self._submit_and_release
+
+    async def _submit_and_release(self, run, decision, submit):
+        run, decision = await self._submit(run, decision, submit)
         if len(decision.status.jobs) > len(run.status.jobs):
             await self._clusters.client(submit.site.connection).release(decision.status.jobs[-1].id, 60)
         return run, decision

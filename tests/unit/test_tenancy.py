@@ -16,7 +16,7 @@ from slurmtune_api.tenancy import Limits
 from slurmtune_operator.admission import Admission
 from slurmtune_operator.metrics.counters import Counters
 from slurmtune_operator.metrics.fleet import MOST_RUNS_WITH_SERIES, Fleet
-from slurmtune_operator.ports import RunKey
+from slurmtune_operator.ports import Key
 from slurmtune_operator.run.observe import is_ours
 from slurmtune_operator.slurm.protocol import NotYetError, SlurmJob
 from support.objects import a_run
@@ -45,7 +45,7 @@ def test_a_directory_may_spell_the_user_otherwise():
 
 
 class NoOthers:
-    async def runs(self, _namespace):
+    async def all(self, _kind, _namespace):
         return []
 
 
@@ -56,7 +56,7 @@ HOLDING = training().status
 def test_limits_are_never_exceeded_and_every_run_is_woken_for_its_turn(demands, max_jobs, chance):
     limits, woken, holding = Limits(max_gpus=4, max_jobs=max_jobs), set(), {}
     admission = Admission(NoOthers(), woken.add)
-    left = {RunKey("default", f"run-{number}"): list(jobs) for number, jobs in enumerate(demands)}
+    left = {Key("default", f"run-{number}"): list(jobs) for number, jobs in enumerate(demands)}
 
     async def one_pass(key):
         run = a_run()
@@ -119,9 +119,9 @@ def test_hours_cost_waits_and_interruptions_are_counted_once():
 def test_only_the_leader_shows_runs_and_only_so_many_that_train_have_series():
     fleet, live = Fleet(lambda: 0), {"loss": 1.5, "gpuUtilization": 0.9, "powerWatts": 700}
     for number in range(2 * MOST_RUNS_WITH_SERIES):
-        fleet.saw_run(RunKey("a", str(number)), {"state": "Training", "progress": live})
-    fleet.saw_run(RunKey("a", "0"), {"state": "Succeeded", "progress": live})
-    fleet.saw_run(RunKey("a", "1"), None)
+        fleet.saw(Key("a", str(number)), {"state": "Training", "progress": live})
+    fleet.saw(Key("a", "0"), {"state": "Succeeded", "progress": live})
+    fleet.saw(Key("a", "1"), None)
     assert [family.name for family in fleet.collect()] == ["slurmtune_leader"]
     fleet.is_leader = True
     found = {family.name.removeprefix("slurmtune_"): family.samples for family in fleet.collect()}

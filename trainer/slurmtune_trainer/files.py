@@ -1,9 +1,11 @@
 """Writing to storage that other jobs read, and may still write. Standard library only."""
 
 import errno
+import fcntl
 import hashlib
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -40,6 +42,23 @@ def publishing(target: Path, before_rename: Callable[[], None] = lambda: None, w
         sync(target.parent)
     finally:
         remove(draft)
+
+
+@contextmanager
+def in_turn(target: Path, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """So that jobs which need the same thing make it once. On storage that has no locks, each makes its own."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with target.with_suffix(".lock").open("w") as lock:
+        while True:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EAGAIN, errno.EACCES):
+                    while_waiting()
+                    time.sleep(0.5)
+                    continue
+            break
+        yield
 
 
 def write_text(target: Path, text: str) -> None:

@@ -4,7 +4,7 @@ import logging
 from importlib.util import find_spec
 from pathlib import Path
 
-from slurmtune_api.run import RERUN_ANNOTATION
+from slurmtune_api.meta import RERUN_ANNOTATION
 from slurmtune_trainer import fingerprint, inputs, origin
 from slurmtune_trainer.data.store import Tokens
 from slurmtune_trainer.errors import InputError

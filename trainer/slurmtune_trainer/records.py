@@ -72,6 +72,9 @@ class Trained(Model):
         training, held = self.losses[-1:], list(self.holdout_losses.values())[-1:]
         return round(training[0], 4) if training else None, round(held[0], 4) if held else None
 
+    def holdout_curve(self) -> list[list[float]] | None:
+        return [[step, float(f"{loss:.4g}")] for step, loss in self.holdout_losses.items()][-CURVE_POINTS:] or None
+
     def curve(self) -> list[float] | None:
         points = min(len(self.losses), CURVE_POINTS)
         ends = [len(self.losses) * point // points for point in range(points + 1)] if points else []

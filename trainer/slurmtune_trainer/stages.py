@@ -1,4 +1,4 @@
-"""The three stages. Each imports its libraries only when it runs, since that takes seconds."""
+"""The stages. Each imports its libraries only when it runs, since that takes seconds."""
 
 import os
 
@@ -12,6 +12,14 @@ def run_stage(job: Job) -> None:
             from slurmtune_trainer import checkup
 
             (checkup.before_gpus if stage == "prepare" else checkup.on_gpus)(job)
+        case "prepare" if job.order.serving:
+            from slurmtune_trainer.serve import prepare as menu
+
+            menu.prepare(job)
+        case "serve":
+            from slurmtune_trainer.serve.stage import serve
+
+            serve(job)
         case "prepare":
             from slurmtune_trainer.prepare import prepare
 

@@ -18,6 +18,7 @@ _PACKAGES = (
     "jsonschema",
     "jinja2",
     "httpx2",
+    "aiohttp",
     "yaml",
 )
 

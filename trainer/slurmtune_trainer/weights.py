@@ -78,14 +78,18 @@ def write_random(like: Path, recipe: Recipe, to: Path) -> None:
 def complete(folder: Path, base: Path, tokens: Tokens) -> None:
     """Add the tokenizer and template of training, and have generation stop at the token that training taught."""
     shutil.copytree(tokens.tokenizer_folder, folder, dirs_exist_ok=True)
+    write_end_tokens(folder, base, tokens.contents.stop_token_id)
+    for path in folder.glob("*.safetensors"):  # safetensors writes for the owner alone, whatever the umask
+        shutil.copymode(folder / "generation_config.json", path)
+
+
+def write_end_tokens(folder: Path, base: Path, taught: int) -> None:
     has_own = (base / "generation_config.json").exists()
     generation = GenerationConfig.from_pretrained(base) if has_own else GenerationConfig()
     ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-    generation.eos_token_id = [*dict.fromkeys(end for end in [tokens.contents.stop_token_id, *ends] if end is not None)]
+    generation.eos_token_id = [*dict.fromkeys(end for end in [taught, *ends] if end is not None)]
     generation._from_model_config = False  # or Transformers would rebuild it from the model's config
     generation.to_json_file(folder / "generation_config.json")
-    for path in folder.glob("*.safetensors"):  # safetensors writes for the owner alone, whatever the umask
-        shutil.copymode(folder / "generation_config.json", path)
 
 
 def _kept_on_disk(model: PreTrainedModel, folder: Path) -> PreTrainedModel:

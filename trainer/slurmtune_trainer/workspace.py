@@ -147,7 +147,7 @@ class Workspace:
         progress.step = prepared.total_steps
         if trained := load(Trained, self.training_file):
             progress.loss, progress.holdout_loss = trained.latest()
-            progress.curve = trained.curve()
+            progress.curve, progress.holdout_curve = trained.curve(), trained.holdout_curve()
         exam, report.scores = load(Exam, self.exam_file), self.scores()
         must_score = not exam or bool(exam.rows and not report.scores)
         report.next = "evaluate" if must_score or self.must_merge(prepared) or self.to_push(prepared) else "done"

@@ -1,13 +1,20 @@
+{{- $kinds := dict "runs" "FineTuneRun" "sweeps" "FineTuneSweep" "endpoints" "FineTuneEndpoint" }}
 {{- range $name, $_ := .Values.rerun }}
-{{- if not (hasKey $.Values.runs $name) }}{{ fail (printf "rerun names %s, which is not among runs" $name) }}{{ end }}
+{{- if not (or (hasKey $.Values.runs $name) (hasKey $.Values.sweeps $name) (hasKey $.Values.endpoints $name)) }}
+{{- fail (printf "rerun names %s, which is not among runs, sweeps or endpoints" $name) }}
+{{- end }}
 {{- end }}
 {{- /* Nothing here depends on the time, the revision or the chart's version, so a resync changes nothing. */}}
-{{- range $name, $spec := .Values.runs }}
+{{- range $section, $kind := $kinds }}
+{{- range $name, $own := get $.Values $section }}
 {{- $annotations := deepCopy $.Values.annotations }}
 {{- with get $.Values.rerun $name }}{{ $_ := set $annotations "slurmtune.dev/rerun" (toString .) }}{{ end }}
+{{- $defaults := deepCopy $.Values.defaults }}
+{{- if eq $section "sweeps" }}{{ $defaults = dict "template" $defaults }}{{ end }}
+{{- if eq $section "endpoints" }}{{ $defaults = pick $defaults "profile" "scheduling" "env" }}{{ end }}
 ---
 apiVersion: slurmtune.dev/v1alpha1
-kind: FineTuneRun
+kind: {{ $kind }}
 metadata:
   name: {{ quote $name }}
   namespace: {{ quote $.Release.Namespace }}
@@ -15,5 +22,6 @@ metadata:
   {{- with $annotations }}
   annotations: {{ toJson . }}
   {{- end }}
-spec: {{ mergeOverwrite (deepCopy $.Values.defaults) ($spec | default dict) | toJson }}
+spec: {{ mergeOverwrite $defaults ($own | default dict) | toJson }}
+{{- end }}
 {{- end }}

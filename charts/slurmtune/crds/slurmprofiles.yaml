@@ -345,6 +345,13 @@ spec:
                         rule: self.matches(r'^(/[^\x00-\x1f\\:]*)$')
                     maxItems: 32
                     type: array
+                  vllmPython:
+                    description: 'A Python that has vLLM, for endpoints. Default: prepare builds one in storage.cache, once.'
+                    maxLength: 512
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an absolute path with no colon, backslash or control character
+                      rule: self.matches(r'^(/[^\x00-\x1f\\:]*)$')
                   nodePython:
                     description: "For managed and image: the nodes' own Python, 3.11 or later, which starts each job. Default: python3 on PATH."
                     maxLength: 512
@@ -507,7 +514,7 @@ spec:
                           type: object
                           properties:
                             name:
-                              description: A Secret in the run's own namespace.
+                              description: A Secret in the same namespace.
                               maxLength: 253
                               type: string
                               x-kubernetes-validations:

@@ -4,8 +4,12 @@
 {{- end }}
 
 {{- define "slurmtune.rules.runs" -}}
-- {apiGroups: [slurmtune.dev], resources: [finetuneruns], verbs: [get, list, watch, patch]}
-- {apiGroups: [slurmtune.dev], resources: [finetuneruns/status], verbs: [update]}
+- {apiGroups: [slurmtune.dev], resources: [finetuneruns], verbs: [get, list, watch, patch, create, delete]}
+- {apiGroups: [slurmtune.dev], resources: [finetunesweeps], verbs: [get, list, watch]}
+- {apiGroups: [slurmtune.dev], resources: [finetuneendpoints], verbs: [get, list, watch, patch]}
+- {apiGroups: [slurmtune.dev], resources: [finetuneruns/status, finetunesweeps/status, finetuneendpoints/status], verbs: [update]}
+- {apiGroups: [""], resources: [services], verbs: [get, create]}
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [get, create, delete]}
 - {apiGroups: [""], resources: [secrets], verbs: [get]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
 {{- end }}

@@ -14,7 +14,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-{{ $role }}: "true"
     {{- end }}
 rules:
-  - {apiGroups: [slurmtune.dev], resources: [finetuneruns], verbs: [{{ $allowed }}]}
+  - {apiGroups: [slurmtune.dev], resources: [finetuneruns, finetunesweeps, finetuneendpoints], verbs: [{{ $allowed }}]}
   - {apiGroups: [""], resources: [events], verbs: [get, list, watch]}
 {{- end }}
 ---

@@ -74,7 +74,9 @@ def _checkup(cluster: Kubectl, arguments: argparse.Namespace) -> FineTuneRun:
         "retries": 0,
     }
     metadata = {"name": name, "annotations": {CHECKUP_ANNOTATION: "true"}}
-    if any(run.metadata.name == name and CHECKUP_ANNOTATION in run.metadata.annotations for run in cluster.runs()):
+    if any(
+        run.metadata.name == name and CHECKUP_ANNOTATION in run.metadata.annotations for run in cluster.all(FineTuneRun)
+    ):
         cluster("delete", kubectl.RUNS, name, "--ignore-not-found", "--timeout=2m")
     cluster(
         "create",

@@ -7,16 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
-from slurmtune_api.meta import Metadata
-from slurmtune_api.run import FineTuneRun
+from slurmtune_api.kinds import Workload
 from slurmtune_api.status import Note
 from slurmtune_cli.cluster.kubectl import CommandError, Kubectl
 from slurmtune_operator.run.site import Site
 from slurmtune_trainer.errors import InputError
 
 
-def site_of(kubectl: Kubectl, profile: str, name: str = "any") -> Site:
-    site = Site.named(Metadata(name=name, namespace=kubectl.namespace), profile, kubectl.profile(profile))
+def site_of(kubectl: Kubectl, profile: str) -> Site:
+    site = Site.named(kubectl.namespace, "any", profile, kubectl.profile(profile))
     if isinstance(site, Note):
         raise InputError(site.reason, site.message)
     return site
@@ -36,7 +35,7 @@ class Files:
             self._exec += ["chroot", f"--userspec={site.tenant.user}", pod.root] if pod.root else []
 
     @classmethod
-    def of(cls, kubectl: Kubectl, run: FineTuneRun) -> "Files":
+    def of(cls, kubectl: Kubectl, run: Workload) -> "Files":
         return cls(kubectl, site_of(kubectl, run.spec.profile))
 
     def command(self, script: str, *arguments: str) -> list[str]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from slurmtune_api.endpoint import FineTuneEndpoint
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.units import format_size
 from slurmtune_cli.cluster import kubectl
@@ -51,8 +52,11 @@ def execute(arguments: argparse.Namespace) -> int:
         found += own
     # Asked last, since measuring can take minutes, in which a run may start.
     busy = {line.split("/")[1] for line in files.output(_BUSY, root).decode().splitlines() if line.startswith("./")}
-    runs = cluster.runs()
-    verdicts = {folder: why_needed(folder, runs, is_busy=folder.run in busy) for folder in found}
+    runs, endpoints = cluster.all(FineTuneRun), cluster.all(FineTuneEndpoint)
+    verdicts = {
+        folder: _served_by(folder, endpoints) or why_needed(folder, runs, is_busy=folder.run in busy)
+        for folder in found
+    }
     unneeded = [folder for folder, why in verdicts.items() if not why]
     for first in range(0, len(unneeded) if arguments.delete else 0, 100):
         files.output('exec rm -rf -- "$@"', *(folder.path for folder in unneeded[first : first + 100]))
@@ -86,6 +90,14 @@ def why_needed(folder: Folder, runs: Sequence[FineTuneRun], *, is_busy: bool) ->
     for run in filter(_may_go_on, runs) if folder.is_result else []:
         if run.spec.model.from_run == folder.run or folder.path in run.spec.model_dump_json():
             return f"{run.metadata.name} starts from it"
+    return None
+
+
+def _served_by(folder: Folder, endpoints: Sequence[FineTuneEndpoint]) -> str | None:
+    for endpoint in endpoints if folder.is_result else []:
+        served = [f"{result.directory}/{result.fingerprint}" for result in endpoint.status.work.served.values()]
+        if folder.path in served or folder.path in endpoint.spec.model_dump_json():
+            return f"the endpoint {endpoint.metadata.name} serves it"
     return None
 
 

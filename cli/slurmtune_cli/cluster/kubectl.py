@@ -4,14 +4,23 @@ import argparse
 import json
 import subprocess
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
+from slurmtune_api.base import GROUP
+from slurmtune_api.endpoint import FineTuneEndpoint
 from slurmtune_api.exits import Exit
+from slurmtune_api.meta import Resource
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
+from slurmtune_api.sweep import SWEEP_LABEL, FineTuneSweep
 from slurmtune_trainer.errors import InputError, StageError
 
-RUNS, PROFILES = "finetuneruns.slurmtune.dev", "slurmprofiles.slurmtune.dev"
+RUNS = f"finetuneruns.{GROUP}"
+Subject = FineTuneRun | FineTuneSweep | FineTuneEndpoint
+_SHORT_NAMES: dict[str, type[Subject]] = {"ftr": FineTuneRun, "fts": FineTuneSweep, "fte": FineTuneEndpoint}
+KINDS = tuple(_SHORT_NAMES.values())
+ANY_KIND = "a run, sweep or endpoint. Where they share a name: fts/NAME or fte/NAME"
+_Found = TypeVar("_Found", bound=Resource)
 POLL_SECONDS = 2
 _NO_CONNECTION = ("Unable to connect", "connection refused", "was refused", "no such host", "deadline exceeded")
 
@@ -41,24 +50,54 @@ class Kubectl:
             return self._namespace
         return self._output("config", "view", "--minify", "--output=jsonpath={..namespace}") or "default"
 
-    def run(self, name: str) -> FineTuneRun:
-        if not (found := self._get(RUNS, name)):
-            others = ", ".join(run.metadata.name for run in self.runs()[:10]) or "none"
-            raise InputError(
-                "RunNotFound", f"there is no run {name} in the namespace {self.namespace}. It has: {others}"
-            )
-        return FineTuneRun.model_validate(found)
+    def find(self, name: str, *kinds: type[Subject]) -> Subject:
+        """By KIND/NAME, as in fts/rates, or by its name alone as the first of `kinds` that has it."""
+        word, _, name = name.rpartition("/")
+        named = [
+            kind for short, kind in _SHORT_NAMES.items() if word.lower() in (short, kind.plural(), kind.plural()[:-1])
+        ]
+        if word and not set(named) & set(kinds):
+            usable = ", ".join(f"{short}/NAME" for short, kind in _SHORT_NAMES.items() if kind in kinds)
+            raise InputError("UnknownKind", f"this command takes NAME or {usable}")
+        for kind in named or kinds:
+            if found := self._get(kind, name):
+                return kind.model_validate(found)
+        first = (named or kinds)[0]
+        what = first.__name__.removeprefix("FineTune").lower()
+        others = ", ".join(other.metadata.name for other in self.all(first)[:10]) or "none"
+        raise InputError(
+            "RunNotFound", f"there is no {what} {name} in the namespace {self.namespace}. It has: {others}"
+        )
 
-    def runs(self) -> list[FineTuneRun]:
-        return list(map(FineTuneRun.model_validate, json.loads(self("get", RUNS, "--output=json"))["items"]))
+    def again(self, subject: _Found) -> _Found:
+        if not (found := self._get(type(subject), subject.metadata.name)):
+            raise CommandError(f"{subject.metadata.name} has been deleted")
+        return subject.model_validate(found)
+
+    def run(self, name: str) -> FineTuneRun:
+        """Of a sweep, its best."""
+        found = self.find(name, FineTuneRun, FineTuneSweep)
+        if isinstance(found, FineTuneSweep):
+            if not found.status.best:
+                raise CommandError(f"the sweep {found.metadata.name} has no best run yet")
+            found = self.find(found.status.best, FineTuneRun)
+        assert isinstance(found, FineTuneRun)
+        return found
+
+    def all(self, kind: type[_Found], sweep: str | None = None) -> list[_Found]:
+        only = [f"--selector={SWEEP_LABEL}={sweep}"] if sweep else []
+        listed = json.loads(self("get", f"{kind.plural()}.{GROUP}", *only, "--output=json"))
+        return list(map(kind.model_validate, listed["items"]))
 
     def profile(self, name: str) -> SlurmProfile:
-        if not (found := self._get(PROFILES, name)):
+        if not (found := self._get(SlurmProfile, name)):
             raise InputError("ProfileNotFound", f"there is no SlurmProfile {name}. See kubectl get slurmprofiles")
         return SlurmProfile.model_validate(found)
 
-    def _get(self, kind: str, name: str) -> Any:
-        return json.loads(self("get", kind, "--ignore-not-found", "--output=json", "--", name) or "null")
+    def _get(self, kind: type[Resource], name: str) -> Any:
+        return json.loads(
+            self("get", f"{kind.plural()}.{GROUP}", "--ignore-not-found", "--output=json", "--", name) or "null"
+        )
 
     def __call__(self, *arguments: str, text: str | None = None) -> str:
         return self._output(f"--namespace={self.namespace}", "--request-timeout=30s", *arguments, text=text)

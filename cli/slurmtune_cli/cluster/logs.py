@@ -8,6 +8,8 @@ import threading
 import time
 from pathlib import PurePosixPath
 
+from slurmtune_api.endpoint import FineTuneEndpoint
+from slurmtune_api.kinds import Workload
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import JobRecord
 from slurmtune_cli.cluster import kubectl
@@ -20,7 +22,7 @@ _REST = '[ ! -e "$1" ] || exec tail -c "+$2" -- "$1"'  # a job that never starte
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", help="the run")
+    parser.add_argument("name", help="the run, or fte/NAME for an endpoint")
     parser.add_argument("-f", "--follow", action="store_true", help="go on with later jobs, until the run ends")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--job", type=int, metavar="ID", help="start from this Slurm job")
@@ -30,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     cluster = Kubectl(arguments)
-    run = cluster.run(arguments.name)
+    run = cluster.find(arguments.name, FineTuneRun, FineTuneEndpoint)
+    assert isinstance(run, Workload)
     files, first = Files.of(cluster, run), _first_sequence(run, arguments)
     while True:
         job = next((job for job in run.status.jobs if job.sequence >= first), None)
@@ -46,10 +49,10 @@ def execute(arguments: argparse.Namespace) -> int:
             return int(arguments.follow and run.status.state == "Failed")
         else:
             time.sleep(kubectl.POLL_SECONDS)
-            run = cluster.run(arguments.name)
+            run = cluster.again(run)
 
 
-def _first_sequence(run: FineTuneRun, arguments: argparse.Namespace) -> int:
+def _first_sequence(run: Workload, arguments: argparse.Namespace) -> int:
     jobs = run.status.jobs
     if not (jobs or arguments.follow):
         raise CommandError(f"{run.metadata.name} has had no job yet. {run.status.message or ''}".strip())
@@ -62,13 +65,13 @@ def _first_sequence(run: FineTuneRun, arguments: argparse.Namespace) -> int:
 
 
 class _Log:
-    def __init__(self, files: Files, run: FineTuneRun, job: JobRecord, *, as_json: bool) -> None:
-        self._files, self._name, self._job, self._as_json = files, run.metadata.name, job, as_json
+    def __init__(self, files: Files, run: Workload, job: JobRecord, *, as_json: bool) -> None:
+        self._files, self._run, self._job, self._as_json = files, run, job, as_json
         self._path = str(PurePosixPath(run.status.log_path or "").with_name(f"{job.stage}-{job.id}.log"))
         self._printed_bytes = 0
         print(f"--- {job.stage}, job {job.id}{'' if job.start_time else ', not started'}", file=sys.stderr, flush=True)
 
-    def follow(self, cluster: Kubectl) -> FineTuneRun:
+    def follow(self, cluster: Kubectl) -> Workload:
         """Until the job has ended, over one connection. `finish` prints whatever that missed."""
         with self._files.start(_FOLLOW, self._path, errors=subprocess.DEVNULL) as tail:
 
@@ -81,7 +84,7 @@ class _Log:
             try:
                 while True:
                     printer.join(kubectl.POLL_SECONDS)
-                    run = cluster.run(self._name)
+                    run = cluster.again(self._run)
                     if not any(job.name == self._job.name and not job.outcome for job in run.status.jobs):
                         return run
                     if not printer.is_alive():  # the connection is gone, so each look makes a new one

@@ -14,7 +14,7 @@ from slurmtune_trainer.files import publishing, size_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", help="the run")
+    parser.add_argument("name", help="the run, or a sweep for its best")
     parser.add_argument("--to", type=Path, metavar="FOLDER", help="default: NAME. It must be new or empty")
     parser.add_argument("--model", action="store_true", help="the merged model, in place of the adapter")
     kubectl.add_arguments(parser)
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     cluster = kubectl.Kubectl(arguments)
     run = cluster.run(arguments.name)
-    status, target = run.status, Path(arguments.to or arguments.name).absolute()
+    status, target = run.status, Path(arguments.to or run.metadata.name).absolute()
     if not (source := status.model_path if arguments.model else status.adapter_path or status.model_path):
         why = "Set output.merge" if status.adapter_path else f"It is {status.state or 'Pending'}"
         raise kubectl.CommandError(f"{arguments.name} has no {'whole model' if arguments.model else 'result'}. {why}")

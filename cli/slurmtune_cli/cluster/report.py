@@ -1,18 +1,20 @@
-"""Fetch a run's report, and open it in a browser."""
+"""Fetch a run's report, or make a sweep's, and open it in a browser."""
 
 import argparse
 import sys
 import webbrowser
 from pathlib import Path
 
-from slurmtune_cli.cluster import kubectl
+from slurmtune_api.run import FineTuneRun
+from slurmtune_api.sweep import FineTuneSweep
+from slurmtune_cli.cluster import kubectl, sweep_page
 from slurmtune_cli.cluster.files import Files
 from slurmtune_cli.output import print_result
 from slurmtune_trainer.files import publishing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", help="the run")
+    parser.add_argument("name", help="the run or sweep. Where they share a name: fts/NAME")
     parser.add_argument("--to", type=Path, metavar="FILE", help="default: NAME.html")
     parser.add_argument("--no-open", action="store_true", help="only save it, as it does when not on a terminal")
     kubectl.add_arguments(parser)
@@ -20,13 +22,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     cluster = kubectl.Kubectl(arguments)
-    run = cluster.run(arguments.name)
-    if not (source := run.status.report_path):
-        raise kubectl.CommandError(f"{arguments.name} has no report yet. It is {run.status.state or 'Pending'}")
+    subject = cluster.find(arguments.name, FineTuneRun, FineTuneSweep)
+    name, source = subject.metadata.name, subject.status.report_path if isinstance(subject, FineTuneRun) else None
+    if isinstance(subject, FineTuneSweep) and subject.status.leaderboard:
+        content = sweep_page.render(subject, cluster.all(FineTuneRun, name)).encode()
+    elif isinstance(subject, FineTuneRun) and source:
+        content = Files.of(cluster, subject).output('exec cat -- "$1"', source)
+    else:
+        raise kubectl.CommandError(f"{name} has no report yet. It is {subject.status.state or 'Pending'}")
     target: Path = arguments.to or Path()
-    target = (target / f"{arguments.name}.html" if target.is_dir() else target).absolute()
+    target = (target / f"{name}.html" if target.is_dir() else target).absolute()
     with publishing(target) as draft:
-        draft.write_bytes(Files.of(cluster, run).output('exec cat -- "$1"', source))
+        draft.write_bytes(content)
     print_result({"path": str(target), "source": source}, arguments.output, str(target))
     if sys.stdout.isatty() and not (arguments.no_open or arguments.output):
         webbrowser.open(target.as_uri())

@@ -1,22 +1,26 @@
-"""Have a run read its inputs again and do what is left. This also retries a failed run, from its checkpoints."""
+"""Have a run read its inputs again and do what is left. This also retries a failed run, from its checkpoints.
+
+A sweep passes this on to all its runs. An endpoint wakes.
+"""
 
 import argparse
 from datetime import UTC, datetime
 
-from slurmtune_api.run import RERUN_ANNOTATION
+from slurmtune_api.base import GROUP
+from slurmtune_api.meta import RERUN_ANNOTATION
 from slurmtune_cli.cluster import kubectl
 from slurmtune_cli.output import print_result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", help="the run")
+    parser.add_argument("name", help=kubectl.ANY_KIND)
     kubectl.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     cluster, mark = kubectl.Kubectl(arguments), datetime.now(UTC).isoformat(timespec="milliseconds")
-    run = cluster.run(arguments.name)
-    cluster("annotate", "--overwrite", kubectl.RUNS, run.metadata.name, f"{RERUN_ANNOTATION}={mark}")
+    run = cluster.find(arguments.name, *kubectl.KINDS)
+    cluster("annotate", "--overwrite", f"{run.plural()}.{GROUP}", run.metadata.name, f"{RERUN_ANNOTATION}={mark}")
     when = "once spec.suspend is false" if run.spec.suspend else "now"
     print_result(
         {"name": run.metadata.name, "rerun": mark}, arguments.output, f"{run.metadata.name} goes again {when}."

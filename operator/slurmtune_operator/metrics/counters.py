@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from slurmtune_api.status import JobRecord, RunStatus
+from slurmtune_api.status import JobRecord, WorkloadStatus
 from slurmtune_operator.ports import ConflictError
 from slurmtune_operator.run.failures import POLICIES
 from slurmtune_operator.run.losses import is_interruption
@@ -32,10 +32,12 @@ class Counters:
         self._lost = counter("lost_gpu_hours", "Hours of interrupted jobs that left no saved step.", "namespace")
         self._interruptions = counter("interruptions", "Jobs that had to be repeated.", "namespace", "reason")
         self._queue = histogram("queue_wait_seconds", "From submission to start.", _QUEUE_SECONDS, "namespace", "stage")
-        self._passes = histogram("reconcile_seconds", "Passes over a run or profile.", _CALL_SECONDS, "outcome")
+        self._passes = histogram("reconcile_seconds", "Passes over a resource.", _CALL_SECONDS, "outcome")
         self._calls = histogram("slurm_call_seconds", "Calls of Slurm's API.", _CALL_SECONDS, "call", "outcome")
 
-    def stored(self, namespace: str, before: RunStatus, after: RunStatus) -> None:
+    def stored(self, namespace: str, before: WorkloadStatus, after: WorkloadStatus) -> None:
+        if after is before:
+            return
         # Prometheus sees no increase in a series' first value, so each starts at zero.
         for counter in (self._hours, self._cost, self._lost):
             counter.labels(namespace)

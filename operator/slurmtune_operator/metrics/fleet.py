@@ -1,4 +1,4 @@
-"""How things stand, from what the watches have seen. Only the leader shows it, so that no run counts twice."""
+"""How things stand, from what the watches have seen. Only the leader shows it, so that nothing counts twice."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -7,10 +7,13 @@ from typing import Any, NamedTuple, get_args
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from slurmtune_api.status import State
-from slurmtune_operator.ports import RunKey
+from slurmtune_api.endpoint import EndpointState
+from slurmtune_api.status import RunState
+from slurmtune_api.sweep import SweepState
+from slurmtune_operator.ports import Key
 
 MOST_RUNS_WITH_SERIES = 500
+_STATES = {"FineTuneRun": RunState, "FineTuneSweep": SweepState, "FineTuneEndpoint": EndpointState}
 _LIVE = {
     "loss": ("loss", "The last step's loss."),
     "tokensPerSecond": ("tokens_per_second", "Real tokens a second over all the run's GPUs."),
@@ -28,38 +31,39 @@ class Fleet(Collector):
     def __init__(self, queue_depth: Callable[[], int]) -> None:
         self.is_leader = False
         self._queue_depth = queue_depth
-        self._runs: dict[RunKey, _Seen] = {}
+        self._seen: dict[Key, _Seen] = {}
         self._profiles: dict[str, bool] = {}
 
-    def saw_run(self, key: RunKey, status: Mapping[str, Any] | None) -> None:
-        if status is None:
-            self._runs.pop(key, None)
-            return
-        state, progress = status.get("state", "Pending"), status.get("progress", {})
-        live = {field: progress[field] for field in _LIVE if field in progress} if state == "Training" else {}
-        self._runs[key] = _Seen(state, live)
-
-    def saw_profile(self, name: str, status: Mapping[str, Any] | None) -> None:
-        self._profiles.pop(name, None)
-        for condition in (status or {}).get("conditions", []):
-            self._profiles[name] = condition["status"] == "True"
+    def saw(self, key: Key, status: Mapping[str, Any] | None) -> None:
+        if key.kind not in _STATES:
+            self._profiles.pop(key.name, None)
+            for condition in (status or {}).get("conditions", []):
+                self._profiles[key.name] = condition["status"] == "True"
+        elif status is None:
+            self._seen.pop(key, None)
+        else:
+            state, progress = status.get("state", "Pending"), status.get("progress", {})
+            live = {field: progress[field] for field in _LIVE if field in progress} if state == "Training" else {}
+            self._seen[key] = _Seen(state, live)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         """From the server's thread, hence the copies."""
         yield GaugeMetricFamily("slurmtune_leader", "Whether this replica leads.", self.is_leader)
         if not self.is_leader:
             return
-        runs = self._runs.copy()
+        seen = self._seen.copy()
         yield GaugeMetricFamily("slurmtune_work_queue_depth", "Keys that wait for a pass.", self._queue_depth())
         ready = {(name,): is_ready for name, is_ready in self._profiles.copy().items()}
         yield _family("profile_ready", "Whether Slurm answers to the profile.", ["profile"], ready)
 
-        counts = Counter((key.namespace, seen.state) for key, seen in runs.items())
-        places = [(namespace, state) for namespace in {key.namespace for key in runs} for state in get_args(State)]
-        yield _family("runs", "Runs by state.", ["namespace", "state"], {place: counts[place] for place in places})
-        active = sorted(key for key, seen in runs.items() if seen.live)[:MOST_RUNS_WITH_SERIES]
+        for kind, states in _STATES.items():
+            counts = Counter((key.namespace, one.state) for key, one in seen.items() if key.kind == kind)
+            places = [(namespace, state) for namespace in {place[0] for place in counts} for state in get_args(states)]
+            name = f"{kind.removeprefix('FineTune').lower()}s"
+            yield _family(name, f"{name.title()} by state.", ["namespace", "state"], {at: counts[at] for at in places})
+        active = sorted(key for key, one in seen.items() if one.live)[:MOST_RUNS_WITH_SERIES]
         for field, (name, meaning) in _LIVE.items():
-            values = {key: runs[key].live[field] for key in active if field in runs[key].live}
+            values = {key[:2]: seen[key].live[field] for key in active if field in seen[key].live}
             yield _family(f"run_{name}", meaning, ["namespace", "run"], values)
 
 

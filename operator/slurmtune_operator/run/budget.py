@@ -2,13 +2,13 @@
 
 import math
 
-from slurmtune_api.run import RunSpec
-from slurmtune_api.status import JobRecord, RunStatus
+from slurmtune_api.placement import JobPlacement
+from slurmtune_api.status import JobRecord, WorkloadStatus
 
 _SHORTEST_JOB_SECONDS = 5
 
 
-def charge(status: RunStatus, job: JobRecord, seconds: float) -> None:
+def charge(status: WorkloadStatus, job: JobRecord, seconds: float) -> None:
     """Set how long the job has held its GPUs, and move the totals by the difference."""
     assert job.open
     hours = round(job.gpus * seconds / 3600, 6)
@@ -19,20 +19,20 @@ def charge(status: RunStatus, job: JobRecord, seconds: float) -> None:
         status.cost = round((status.cost or 0) + extra * job.open.price_per_hour, 6)
 
 
-def seconds_left(spec: RunSpec, status: RunStatus, gpus: int) -> float:
+def seconds_left(spec: JobPlacement, status: WorkloadStatus, gpus: int) -> float:
     if spec.budget.limit is None or not gpus:
         return math.inf
     return (spec.budget.limit - status.gpu_hours) * 3600 / gpus
 
 
-def is_spent(spec: RunSpec, status: RunStatus, gpus: int) -> bool:
+def is_spent(spec: JobPlacement, status: WorkloadStatus, gpus: int) -> bool:
     left = seconds_left(spec, status, gpus)
     # A job stops a little short of the budget, to save. Another for the remainder would get nothing done.
     ran_out = (spec.budget.limit or math.inf) <= (status.work.spent_budget or 0)
     return left < _SHORTEST_JOB_SECONDS or (ran_out and left < math.inf)
 
 
-def was_lowered(spec: RunSpec, job: JobRecord) -> bool:
+def was_lowered(spec: JobPlacement, job: JobRecord) -> bool:
     assert job.open
     return job.gpus > 0 and (spec.budget.limit or math.inf) < (job.open.budget or math.inf)
 

@@ -1,16 +1,21 @@
-"""The operator's one decision: given a run, its profile and what Slurm says, the next status and the next action.
+"""The operator's one decision: given a run or an endpoint and what Slurm says, the next status and action.
 
 Pure: no clock, network or Kubernetes. The reconciler stores the status before it acts on a job.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from slurmtune_api.endpoint import FineTuneEndpoint
+from slurmtune_api.kinds import Workload
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.results import Stage
 from slurmtune_api.run import ABANDON_ANNOTATION, FineTuneRun
-from slurmtune_api.status import JobRecord, Note, RunStatus
+from slurmtune_api.status import JobRecord, Note, WorkloadStatus
+from slurmtune_operator.endpoint import serving
+from slurmtune_operator.ports import Address
 from slurmtune_operator.run import budget
 from slurmtune_operator.run.edits import apply_edits, inputs_of
 from slurmtune_operator.run.jobs import Submission, gpus_of, record_submission
@@ -25,7 +30,7 @@ _RETRY_SECONDS = 5.0
 _SECONDS_IN_LINE = 300.0  # only a backstop: a run is woken when its turn comes
 _SECONDS_TO_STOP = 15
 # No placement could have prevented these, so an edit made before them is no request to try again.
-_BEYOND_PLACEMENT = ("Cancelled", "LossNotFinite")
+_BEYOND_PLACEMENT = ("Cancelled", "LossNotFinite", "Idle")
 
 
 @dataclass(frozen=True)
@@ -62,40 +67,47 @@ Seen = SlurmJob | OutageError | None
 
 @dataclass(frozen=True)
 class Decision:
-    status: RunStatus
+    status: WorkloadStatus
     action: Submit | JobAction | None = None
     wake_after_seconds: float | None = None
 
 
 def decide(
-    run: FineTuneRun, profile: SlurmProfile | None, seen: Seen, now: datetime, parent: FineTuneRun | None = None
+    run: Workload,
+    profile: SlurmProfile | None,
+    seen: Seen,
+    now: datetime,
+    runs: Mapping[str, FineTuneRun],
+    reach: Address | Note | None = None,
 ) -> Decision:
-    """`parent` is the run that model.fromRun names."""
+    """`runs` are those that its spec names. `reach` is where an endpoint's job answers, or why it does not."""
     status = run.status.model_copy(deep=True)
     tenant = profile.spec.tenant(run.metadata.namespace) if profile else None
     run.spec.budget.cap(tenant.limits.max_run_gpu_hours if tenant else None)
     if isinstance(seen, OutageError):
-        situation = Situation(outage=seen.note, stale=staleness(run, parent, status))
+        situation = Situation(outage=seen.note, stale=staleness(run, runs, status), reach=reach)
         return Decision(summarise(run, status, situation, now), None, _RETRY_SECONDS)
+    waiting = serving.pin_results(run, runs, status.work) if isinstance(run, FineTuneEndpoint) else None
     if job := live_job(status):
         observe(status, job, seen, run.spec.retries, now)
         if job.outcome in _BEYOND_PLACEMENT and status.observed_generation == run.metadata.generation:
-            wanted = inputs_of(run)
+            wanted = inputs_of(run, status.work)
             status.work.inputs.placement, status.work.inputs.evaluation = wanted.placement, wanted.evaluation
 
-    situation = Situation(gpu_type=profile.spec.gpus.type if profile else None)
+    situation = Situation(obstacle=waiting, reach=reach, gpu_type=profile.spec.gpus.type if profile else None)
     action: Submit | JobAction | None = None
     if seen and (job := live_job(status)):
         action = _steer(run, status, job, seen, now)
     elif not run.metadata.deletion_timestamp:
-        action = _plan(run, profile, parent, status, situation, now)
-    situation.stale = staleness(run, parent, status)
+        action = _plan(run, profile, runs, status, situation, now)
+    situation.stale = staleness(run, runs, status)
     retry_at = status.work.setbacks.retry_at
     wake = (retry_at - now).total_seconds() if retry_at and retry_at > now else None
+    wake = wake or (_RETRY_SECONDS if isinstance(reach, Note) else None)
     return Decision(summarise(run, status, situation, now), action, wake)
 
 
-def after_submit(run: FineTuneRun, decision: Decision, result: Submission | NotedError, now: datetime) -> Decision:
+def after_submit(run: Workload, decision: Decision, result: Submission | NotedError, now: datetime) -> Decision:
     """The same decision, once it is known how its Submit went."""
     assert isinstance(decision.action, Submit)
     status, situation = decision.status.model_copy(deep=True), Situation()
@@ -116,13 +128,13 @@ def after_submit(run: FineTuneRun, decision: Decision, result: Submission | Note
     return Decision(summarise(run, status, situation, now), None, wake)
 
 
-def needs_finalizer(run: FineTuneRun, status: RunStatus) -> bool:
+def needs_finalizer(run: Workload, status: WorkloadStatus) -> bool:
     if run.metadata.deletion_timestamp:
         return live_job(status) is not None and ABANDON_ANNOTATION not in run.metadata.annotations
-    return any(condition.type == "Reconciling" for condition in status.conditions)
+    return live_job(status) is not None or any(condition.type == "Reconciling" for condition in status.conditions)
 
 
-def _steer(run: FineTuneRun, status: RunStatus, job: JobRecord, seen: SlurmJob, now: datetime) -> JobAction | None:
+def _steer(run: Workload, status: WorkloadStatus, job: JobRecord, seen: SlurmJob, now: datetime) -> JobAction | None:
     """What to do with a job that is alive."""
     assert job.open
     if not job.open.stop_requested_at and _must_stop(run, status, job, seen):
@@ -145,9 +157,9 @@ def _steer(run: FineTuneRun, status: RunStatus, job: JobRecord, seen: SlurmJob, 
     return None
 
 
-def _must_stop(run: FineTuneRun, status: RunStatus, job: JobRecord, seen: SlurmJob) -> bool:
+def _must_stop(run: Workload, status: WorkloadStatus, job: JobRecord, seen: SlurmJob) -> bool:
     assert job.open
-    wanted, done = inputs_of(run), status.work.inputs
+    wanted, done = inputs_of(run, status.work), status.work.inputs
     if run.metadata.deletion_timestamp or seen.restarts:
         return True
     if seen.state == "PENDING" and wanted.placement != job.open.placement:
@@ -164,16 +176,16 @@ def _must_stop(run: FineTuneRun, status: RunStatus, job: JobRecord, seen: SlurmJ
     return (
         run.spec.suspend
         or (wanted.recipe, wanted.rerun) != (done.recipe, done.rerun)
-        or (job.stage == "evaluate" and wanted.evaluation != done.evaluation)
+        or ((job.stage == "evaluate" or isinstance(run, FineTuneEndpoint)) and wanted.evaluation != done.evaluation)
         or budget.seconds_left(run.spec, status, job.gpus) <= 0
     )
 
 
 def _plan(
-    run: FineTuneRun,
+    run: Workload,
     profile: SlurmProfile | None,
-    parent: FineTuneRun | None,
-    status: RunStatus,
+    runs: Mapping[str, FineTuneRun],
+    status: WorkloadStatus,
     situation: Situation,
     now: datetime,
 ) -> Submit | None:
@@ -187,14 +199,16 @@ def _plan(
             return Submit(site, "prepare", recovers=lost)
         abandon_recovery(status, lost, run.spec.retries, now)
 
-    apply_edits(status, inputs_of(run))
+    apply_edits(status, inputs_of(run, status.work))
     work = status.work
     if work.next == "done" or work.setbacks.fatal or run.spec.suspend:
+        situation.obstacle = None
         return None
     if isinstance(site, Note):
         situation.obstacle = site
         return None
-    if waiting := pin_parent(run, parent, status):
+    unroutable = situation.reach if isinstance(situation.reach, Note) else None
+    if waiting := situation.obstacle or unroutable or pin_parent(run, runs, status):
         situation.obstacle = waiting
         return None
     if site.key != work.site:

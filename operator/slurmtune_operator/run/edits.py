@@ -1,29 +1,44 @@
 """What an edit to the spec means for the work done so far."""
 
 from slurmtune_api.base import digest
+from slurmtune_api.endpoint import EndpointStatus, FineTuneEndpoint
+from slurmtune_api.kinds import Workload
 from slurmtune_api.placement import Placement
 from slurmtune_api.recipe import Recipe
-from slurmtune_api.run import RERUN_ANNOTATION, FineTuneRun
-from slurmtune_api.status import Inputs, Outcome, RunStatus, Setbacks, Work
+from slurmtune_api.run import FineTuneRun
+from slurmtune_api.status import Inputs, Outcome, RunStatus, Setbacks, Work, WorkloadStatus
+from slurmtune_operator.endpoint import serving
 
 _HISTORY = 5
 
 
-def inputs_of(run: FineTuneRun) -> Inputs:
+def inputs_of(run: Workload, work: Work) -> Inputs:
+    if isinstance(run, FineTuneEndpoint):
+        return serving.inputs_of(run, work)
     return Inputs(
         recipe=digest(run.spec.choices(Recipe)),
         evaluation=digest([run.spec.evaluation.choices(), run.spec.output.choices()]),
         placement=digest(run.spec.choices(Placement)),
-        # Removing the annotation, as a GitOps tool may, asks for nothing.
-        rerun=run.metadata.annotations.get(RERUN_ANNOTATION, run.status.work.inputs.rerun),
+        rerun=run.rerun_or(work.inputs.rerun),
     )
 
 
-def apply_edits(status: RunStatus, wanted: Inputs) -> None:
+def is_prepared(run: FineTuneRun) -> bool:
+    """Whether prepare has pinned the inputs of the spec as it now stands."""
+    done, wanted = run.status.work.inputs, inputs_of(run, run.status.work)
+    return run.status.work.pinned and (done.recipe, done.rerun) == (wanted.recipe, wanted.rerun)
+
+
+def apply_edits(status: WorkloadStatus, wanted: Inputs) -> None:
     """Only between jobs, so that a job's hours and outcome always belong to the recipe that status shows."""
+    if isinstance(status, EndpointStatus):
+        serving.apply_edits(status, wanted)
+    elif isinstance(status, RunStatus) and wanted != status.work.inputs:
+        _edit_run(status, wanted)
+
+
+def _edit_run(status: RunStatus, wanted: Inputs) -> None:
     done = status.work.inputs
-    if wanted == done:
-        return
     status.work.failed_gate = status.message if status.reason == "GateFailed" else None
     if wanted.recipe != done.recipe:
         _archive(status)

@@ -6,17 +6,18 @@ from datetime import datetime
 from typing import TypeVar
 
 from slurmtune_api.base import Model
-from slurmtune_api.order import Hardware, Order
-from slurmtune_api.placement import EnvVar, JobResources, Scheduling
+from slurmtune_api.endpoint import EndpointSpec
+from slurmtune_api.kinds import Workload
+from slurmtune_api.placement import JobResources, Scheduling
 from slurmtune_api.profile import ProfileSpec, StagePlacement
-from slurmtune_api.recipe import Recipe
 from slurmtune_api.results import Stage
-from slurmtune_api.run import CHECKUP_ANNOTATION, FineTuneRun, RunSpec
-from slurmtune_api.status import JobRecord, OpenJob, RunStatus, Work
+from slurmtune_api.run import RunSpec
+from slurmtune_api.status import JobRecord, OpenJob, Work, WorkloadStatus
 from slurmtune_api.units import seconds, size_bytes
 from slurmtune_operator.run import budget
 from slurmtune_operator.run.edits import inputs_of
 from slurmtune_operator.run.names import job_name
+from slurmtune_operator.run.orders import environment_of, order_of
 from slurmtune_operator.run.script import code_digest, script
 from slurmtune_operator.run.site import Site
 from slurmtune_operator.run.tenant import check_limits, within
@@ -24,9 +25,7 @@ from slurmtune_operator.slurm.protocol import JobRequest, RejectedError
 
 _KEPT_JOBS = 20
 _DEFAULT_CPUS, _DEFAULT_MEMORY, _DEFAULT_MINUTES = 4, "16Gi", 24 * 60
-_DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin:/opt/slurm/bin"
 _STRIKES_TO_AVOID_A_NODE = 2
-_LARGEST_VARIABLE_BYTES = 120 * 1024  # Slurm accepts more, and then Linux refuses to start the job
 # The launcher times its own warning. Slurm's covers a limit that is lowered later; it may come a minute early.
 _WARNING_SECONDS, _SHORTEST_WARNED_MINUTES = 60, 10
 
@@ -41,18 +40,14 @@ class Submission:
     code: str
 
 
-def gpus_of(spec: RunSpec, work: Work, stage: Stage) -> int:
+def gpus_of(spec: RunSpec | EndpointSpec, work: Work, stage: Stage) -> int:
     gpus = spec.resources.gpus
-    return {"prepare": 0, "train": gpus, "evaluate": work.scoring_gpus if gpus else 0}[stage]
-
-
-def variables_of(run: FineTuneRun, site: Site) -> list[EnvVar]:
-    return list({variable.name: variable for variable in site.profile.env + run.spec.env}.values())
+    return {"prepare": 0, "train": gpus, "serve": gpus, "evaluate": work.scoring_gpus if gpus else 0}[stage]
 
 
 def plan_submission(
-    run: FineTuneRun,
-    status: RunStatus,
+    run: Workload,
+    status: WorkloadStatus,
     site: Site,
     stage: Stage,
     recovers: JobRecord | None,
@@ -96,18 +91,18 @@ def plan_submission(
             stop_grace_seconds=seconds(profile.stop_grace),
             price_per_hour=profile.gpus.price_per_hour,
             budget=spec.budget.limit,
-            placement=inputs_of(run).placement,
+            placement=inputs_of(run, work).placement,
             recovers=recovers is not None,
         ),
     )
     code = code_digest() if stage == "prepare" or not work.code else work.code
     cpus = resources.cpus_per_gpu or _DEFAULT_CPUS
-    shares = max(gpus, 1) if stage == "evaluate" else 1  # its one task has all its GPUs
-    order = _order(run, status, site, record, cpus * shares, budget_seconds, recovers)
+    shares = 1 if stage == "train" else max(gpus, 1)  # its one task has all its GPUs
+    order = order_of(run, status, site, record, cpus * shares, budget_seconds, recovers)
     request = JobRequest(
         name=record.name,
         script=script(with_source=stage == "prepare"),
-        environment=_environment(site, order, code, values),
+        environment=environment_of(site, order, code, values),
         log_pattern=f"{site.directory.replace('%', '%%')}/logs/{stage}-%j.log",
         account=site.tenant.account,
         gpus=gpus,
@@ -123,7 +118,7 @@ def plan_submission(
     return Submission(site, request, record, code)
 
 
-def record_submission(status: RunStatus, submission: Submission) -> None:
+def record_submission(status: WorkloadStatus, submission: Submission) -> None:
     record, work = submission.record, status.work
     assert record.open
     jobs = [*status.jobs, record]
@@ -134,10 +129,11 @@ def record_submission(status: RunStatus, submission: Submission) -> None:
         status.log_path = f"{work.directory}/logs/{record.stage}-{record.id}.log"
 
 
-def _placement(spec: RunSpec, profile: ProfileSpec, stage: Stage) -> tuple[JobResources, Scheduling]:
-    own = {"prepare": profile.prepare, "train": StagePlacement(), "evaluate": profile.evaluate}[stage]
-    # The run's time limit is chosen for training, which can resume. The other stages start over.
-    of_run = spec.resources if stage == "train" else spec.resources.model_copy(update={"time_limit": None})
+def _placement(spec: RunSpec | EndpointSpec, profile: ProfileSpec, stage: Stage) -> tuple[JobResources, Scheduling]:
+    own = {"prepare": profile.prepare, "evaluate": profile.evaluate}.get(stage, StagePlacement())
+    # The run's time limit is chosen for a stage that can resume. The others start over.
+    resumes = stage in ("train", "serve")
+    of_run = spec.resources if resumes else spec.resources.model_copy(update={"time_limit": None})
     resources = _layered(JobResources, profile.resources, of_run, own.resources)
     inherited = _layered(Scheduling, profile.scheduling, spec.scheduling)
     if own.scheduling.partitions:
@@ -152,65 +148,14 @@ def _layered(kind: type[Layer], *layers: Model) -> Layer:
     return kind.model_validate({key: value for layer in layers for key, value in layer.choices(kind).items()})
 
 
-def _nodes(spec: RunSpec, profile: ProfileSpec) -> int:
+def _nodes(spec: RunSpec | EndpointSpec, profile: ProfileSpec) -> int:
     gpus, per_node = spec.resources.gpus, profile.gpus.per_node
+    if isinstance(spec, EndpointSpec):
+        if gpus > per_node:
+            raise RejectedError("JobRejected", f"An endpoint has one node, with {per_node} GPUs. Lower resources.gpus.")
+        return 1
     nodes = spec.resources.nodes or max(1, math.ceil(gpus / per_node))
     if gpus > nodes * per_node:
         message = f"{gpus} GPUs do not fit in {nodes} nodes of {per_node}. Raise resources.nodes, or leave it out."
         raise RejectedError("JobRejected", message)
     return nodes
-
-
-def _order(
-    run: FineTuneRun,
-    status: RunStatus,
-    site: Site,
-    job: JobRecord,
-    cpus: int,
-    budget_seconds: float,
-    recovers: JobRecord | None,
-) -> Order:
-    parent, quota = status.work.parent, site.profile.storage.quota
-    return Order(
-        job=job.name,
-        stage=job.stage,
-        recipe=Recipe.model_validate(run.spec.choices(Recipe)),
-        evaluation=run.spec.evaluation,
-        output=run.spec.output,
-        checkpoint=run.spec.checkpoint,
-        tracking=run.spec.tracking,
-        fingerprint=status.fingerprint if status.work.pinned else None,
-        parent=f"{parent.directory}/{parent.fingerprint}" if parent else None,
-        recovers=recovers.name if recovers else None,
-        is_checkup=CHECKUP_ANNOTATION in run.metadata.annotations,
-        runtime=site.runtime,
-        directory=site.directory,
-        scratch=site.scratch,
-        cache=site.cache,
-        node_local=site.node_local,
-        quota_bytes=size_bytes(quota) if quota else None,
-        hardware=Hardware.of(run.spec, site.profile.gpus),
-        gpus=job.gpus,
-        ranks=max(job.gpus, 1) if job.stage == "train" else 1,
-        cpus_per_rank=cpus,
-        stop_grace_seconds=seconds(site.profile.stop_grace),
-        hang_timeout_seconds=seconds(site.profile.hang_timeout),
-        budget_seconds=budget_seconds if budget_seconds < math.inf else None,
-        variables=[variable.name for variable in variables_of(run, site)],
-        secret_variables=[variable.name for variable in variables_of(run, site) if variable.value_from],
-    )
-
-
-def _environment(site: Site, order: Order, code: str, values: dict[str, str]) -> dict[str, str]:
-    environment = {
-        "PATH": _DEFAULT_PATH,
-        **values,
-        "SLURMTUNE_PYTHON": site.python,
-        "SLURMTUNE_CODE": f"{site.directory}/code/{code}.zip",
-        "SLURMTUNE_ORDER": order.model_dump_json(exclude_none=True),
-    }
-    for name, value in environment.items():
-        if len(value.encode()) > _LARGEST_VARIABLE_BYTES or "\0" in value:
-            what = "The spec" if name == "SLURMTUNE_ORDER" else f"The value of {name}"
-            raise RejectedError("JobRejected", f"{what} is over 120 KiB or holds a NUL, so no job can receive it.")
-    return environment

@@ -1,7 +1,17 @@
-"""model.fromRun: waiting for the parent, pinning its result, and noticing when it has been trained anew."""
+"""Runs that others need: waiting for one, pinning its result, and noticing when it has been trained anew."""
 
-from slurmtune_api.run import RERUN_ANNOTATION, FineTuneRun
-from slurmtune_api.status import Note, Parent, RunStatus
+from collections.abc import Mapping
+
+from slurmtune_api.kinds import Workload
+from slurmtune_api.meta import RERUN_ANNOTATION
+from slurmtune_api.run import FineTuneRun
+from slurmtune_api.status import Note, Parent, WorkloadStatus
+
+
+def runs_named_by(run: Workload) -> list[str]:
+    if isinstance(run, FineTuneRun):
+        return [run.spec.model.from_run] if run.spec.model.from_run else []
+    return run.spec.runs
 
 
 def result_of(run: FineTuneRun | None) -> Parent | None:
@@ -15,24 +25,30 @@ def result_of(run: FineTuneRun | None) -> Parent | None:
     return Parent(fingerprint=status.fingerprint, directory=status.work.directory)
 
 
-def pin_parent(run: FineTuneRun, parent: FineTuneRun | None, status: RunStatus) -> Note | None:
+def pin_parent(run: Workload, runs: Mapping[str, FineTuneRun], status: WorkloadStatus) -> Note | None:
     """Returns why the run has to wait, if it does."""
-    name = run.spec.model.from_run
+    name = run.spec.model and run.spec.model.from_run
     if not name or (status.work.parent and status.work.pinned):
         return None
+    parent = runs.get(name)
     # Once its parent is deleted, a run that is read again still has the result that it began with.
     status.work.parent = result_of(parent) if parent else status.work.parent
     if status.work.parent:
         return None
     if name == run.metadata.name or (parent and parent.spec.model.from_run == run.metadata.name):
         return Note(reason="WaitingForRun", message="model.fromRun leads back to this run. Name an earlier one.")
-    state = f"is {parent.status.state or 'Pending'}" if parent else "does not exist"
+    return waiting_for(name, parent)
+
+
+def waiting_for(name: str, run: FineTuneRun | None) -> Note:
+    state = f"is {run.status.state or 'Pending'}" if run else "does not exist"
     return Note(reason="WaitingForRun", message=f"The run {name} {state}. This one starts once it has succeeded.")
 
 
-def staleness(run: FineTuneRun, parent: FineTuneRun | None, status: RunStatus) -> Note | None:
-    pinned, current = status.work.parent, parent and parent.status.fingerprint
+def staleness(run: Workload, runs: Mapping[str, FineTuneRun], status: WorkloadStatus) -> Note | None:
+    name = (run.spec.model and run.spec.model.from_run) or ""
+    pinned, current = status.work.parent, name in runs and runs[name].status.fingerprint
     if not (pinned and current) or current == pinned.fingerprint:
         return None
-    message = f"{run.spec.model.from_run} has changed since this run began from it. To follow, set {RERUN_ANNOTATION}."
+    message = f"{name} has changed since this run began from it. To follow, set {RERUN_ANNOTATION}."
     return Note(reason="ParentChanged", message=message)

@@ -1,7 +1,7 @@
 """What an interruption cost: the job's hours, less those of the steps that the next job started from."""
 
 from slurmtune_api.report import Report
-from slurmtune_api.status import JobRecord, RunStatus
+from slurmtune_api.status import JobRecord, WorkloadStatus
 from slurmtune_operator.run.failures import POLICIES, Then
 
 
@@ -9,7 +9,7 @@ def is_interruption(outcome: str | None) -> bool:
     return outcome in POLICIES and POLICIES[outcome].then is not Then.FAIL
 
 
-def note_steps(status: RunStatus, job: JobRecord, report: Report) -> None:
+def note_steps(status: WorkloadStatus, job: JobRecord, report: Report) -> None:
     """Only the next job knows what was saved: a preempted one can no longer report its last checkpoint."""
     usage, progress = report.usage, report.progress
     if not (usage and progress and job.stage == "train" and progress.step > usage.first_step):

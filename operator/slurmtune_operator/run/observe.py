@@ -1,16 +1,17 @@
 """Brings a job's record up to date with what Slurm says of it."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from slurmtune_api.exits import Exit
 from slurmtune_api.report import Report, read_report
-from slurmtune_api.status import JobRecord, RunStatus
+from slurmtune_api.status import JobRecord, WorkloadStatus
 from slurmtune_operator.run.budget import charge
 from slurmtune_operator.run.failures import Ending
 from slurmtune_operator.run.outcomes import settle, take_progress
 from slurmtune_operator.slurm.protocol import AWAITING_RELEASE, SlurmJob
 
 _LONGEST_PROLOG_SECONDS = 300
+_SAME_START = timedelta(minutes=10)
 _RECOVERY_TRIES, _INTERRUPTED_RECOVERY_TRIES = 3, 12
 # A job that exits with one of these has written a last report, with its results or the cause of its failure.
 _EXITS_WITH_A_REPORT = set(Exit) - {Exit.NO_PYTHON, Exit.NO_SLURM_COMMANDS, Exit.FILES_MISSING, Exit.NOT_WRITABLE}
@@ -24,17 +25,17 @@ def is_ours(job: JobRecord, seen: SlurmJob) -> bool:
     return is_user and (seen.name == job.name or seen.submit_time == job.open.slurm_submit_time)
 
 
-def live_job(status: RunStatus) -> JobRecord | None:
+def live_job(status: WorkloadStatus) -> JobRecord | None:
     """The job that Slurm may still be running."""
     return next((job for job in status.jobs if job.open and not job.outcome), None)
 
 
-def unexplained_job(status: RunStatus) -> JobRecord | None:
+def unexplained_job(status: WorkloadStatus) -> JobRecord | None:
     """A job that has ended, whose ledger entry is still to be read."""
     return next((job for job in status.jobs if job.open and job.outcome), None)
 
 
-def observe(status: RunStatus, job: JobRecord, seen: SlurmJob | None, retries: int, now: datetime) -> None:
+def observe(status: WorkloadStatus, job: JobRecord, seen: SlurmJob | None, retries: int, now: datetime) -> None:
     """`seen` is None only when Slurm has answered that it knows no such job."""
     assert job.open
     report = read_report(seen.comment) if seen else None
@@ -55,24 +56,30 @@ def observe(status: RunStatus, job: JobRecord, seen: SlurmJob | None, retries: i
         job.outcome = "Unknown"
 
 
-def abandon_recovery(status: RunStatus, lost: JobRecord, retries: int, now: datetime) -> None:
+def abandon_recovery(status: WorkloadStatus, lost: JobRecord, retries: int, now: datetime) -> None:
     """The ledger is out of reach, so the job keeps the hours that were last seen."""
     settle(status, lost, Ending("LOST", exit_code=0 if lost.state == "COMPLETED" else None), retries, now)
 
 
-def _copy(status: RunStatus, job: JobRecord, seen: SlurmJob) -> None:
+def _copy(status: WorkloadStatus, job: JobRecord, seen: SlurmJob) -> None:
     assert job.open
     waits = seen.state == "PENDING"
     job.state = "REQUEUED" if seen.restarts and not seen.alive else seen.state
     job.open.slurm_submit_time = seen.submit_time
     job.reason = seen.reason if waits and seen.reason not in ("", "None") and not seen.awaits_release else None
-    job.expected_start_time = seen.start_time.replace(second=0) if waits and seen.start_time else None
+    job.expected_start_time = _expected_start(job, seen.start_time) if waits and seen.start_time else None
     job.end_time = seen.end_time
     # A requeue starts Slurm's clock again, and must not wipe out the hours that were counted.
     if seen.nodes and not waits and not seen.restarts:
         job.start_time, job.nodes = seen.start_time, seen.nodes
         job.gpus = job.gpus if seen.gpus is None else seen.gpus
         charge(status, job, seen.run_seconds)
+
+
+def _expected_start(job: JobRecord, estimate: datetime) -> datetime:
+    """Slurm's estimate creeps with the clock, which is not worth a write for each waiting job each minute."""
+    shown = job.expected_start_time
+    return shown if shown and abs(estimate - shown) < _SAME_START else estimate.replace(second=0)
 
 
 def _lacks_last_report(seen: SlurmJob, report: Report | None) -> bool:
@@ -97,7 +104,7 @@ def _ending(seen: SlurmJob, report: Report | None) -> Ending:
     )
 
 
-def _end_recovery(status: RunStatus, job: JobRecord, seen: SlurmJob | None, retries: int, now: datetime) -> None:
+def _end_recovery(status: WorkloadStatus, job: JobRecord, seen: SlurmJob | None, retries: int, now: datetime) -> None:
     report = read_report(seen.comment) if seen else None
     entry, lost = report.recovered if report else None, unexplained_job(status)
     had_its_chance = seen and seen.state in ("COMPLETED", "FAILED") and not seen.from_accounting

@@ -5,18 +5,24 @@ from datetime import datetime, timedelta
 from slurmtune_api.exits import Exit
 from slurmtune_api.report import Report
 from slurmtune_api.results import Failure
-from slurmtune_api.status import JobRecord, Note, RunStatus
+from slurmtune_api.status import JobRecord, Note, RunStatus, WorkloadStatus
 from slurmtune_operator.run.edits import adopt_fingerprint
 from slurmtune_operator.run.failures import POLICIES, Ending, Policy, Then, classify
 from slurmtune_operator.run.losses import note_steps
 
 _MAY_FOLLOW = {"prepare": ("train", "evaluate", "done"), "train": ("evaluate", "done"), "evaluate": ("done",)}
 _FIRST_BACK_OFF_SECONDS, _LONGEST_BACK_OFF_SECONDS = 10, 600
+_STEADY_SERVICE = timedelta(hours=1)  # a server that crashes after this long is in no loop
 
 
-def take_progress(status: RunStatus, job: JobRecord, report: Report) -> None:
+def take_progress(status: WorkloadStatus, job: JobRecord, report: Report) -> None:
     """What a job says on its way. Its results count only once it has ended."""
-    status.absorb(Report(progress=report.progress, plan=report.plan, checks=report.checks), "")
+    if isinstance(status, RunStatus):
+        status.absorb(Report(progress=report.progress, plan=report.plan, checks=report.checks), "")
+    else:
+        status.progress = report.progress
+    if report.port and job.stage == "serve":
+        _forgive_interruptions(status)
     note_steps(status, job, report)
     if report.checkpoint_step is not None:  # it falls if checkpoints were damaged or purged
         if report.checkpoint_step > status.work.checkpoint_step:
@@ -24,13 +30,15 @@ def take_progress(status: RunStatus, job: JobRecord, report: Report) -> None:
         status.work.checkpoint_step = report.checkpoint_step
 
 
-def settle(status: RunStatus, job: JobRecord, ending: Ending, retries: int, now: datetime) -> None:
+def settle(status: WorkloadStatus, job: JobRecord, ending: Ending, retries: int, now: datetime) -> None:
     assert job.open
     report = ending.report or Report()
     take_progress(status, job, report)
-    if _finished(job, report):
+    if _finished(status, job, report):
         job.outcome = "Completed"
         _advance(status, job, report)
+    elif job.stage == "serve" and ending.exit_code == Exit.IDLE:
+        job.outcome, status.work.next = "Idle", "done"
     elif job.open.stop_requested_at:
         job.outcome = "Stopped"
     elif ending.exit_code == Exit.BUDGET_SPENT and job.open.budget:
@@ -45,14 +53,26 @@ def settle(status: RunStatus, job: JobRecord, ending: Ending, retries: int, now:
         status.progress.activity = status.progress.eta = None
 
 
-def _finished(job: JobRecord, report: Report) -> bool:
+def _finished(status: WorkloadStatus, job: JobRecord, report: Report) -> bool:
     """By its report, not its state: a job that is preempted in its last second has still done the work."""
-    return report.next in _MAY_FOLLOW[job.stage] and report.fingerprint is not None
+    if isinstance(status, RunStatus):
+        return report.next in _MAY_FOLLOW.get(job.stage, ()) and report.fingerprint is not None
+    return (job.stage, report.next) == ("prepare", "serve")
 
 
-def _advance(status: RunStatus, job: JobRecord, report: Report) -> None:
-    assert report.next and report.fingerprint and status.work.directory
-    status.work.next, status.work.pinned = report.next, True
+def _advance(status: WorkloadStatus, job: JobRecord, report: Report) -> None:
+    assert report.next
+    status.work.next = report.next
+    status.work.setbacks.last = status.work.setbacks.retry_at = status.failure = None
+    if isinstance(status, RunStatus):
+        _take_results(status, job, report)
+    else:
+        status.work.base = report.base
+
+
+def _take_results(status: RunStatus, job: JobRecord, report: Report) -> None:
+    assert report.fingerprint and status.work.directory
+    status.work.pinned = True
     if job.stage == "prepare":
         adopt_fingerprint(status, report.fingerprint)
         if report.next == "train" and status.work.checkpoint_step:
@@ -60,15 +80,14 @@ def _advance(status: RunStatus, job: JobRecord, report: Report) -> None:
     else:
         _forgive_interruptions(status)
     status.absorb(report.model_copy(update={"fingerprint": None}), status.work.directory)
-    status.work.setbacks.last = status.work.setbacks.retry_at = status.failure = None
 
 
-def _forgive_interruptions(status: RunStatus) -> None:
+def _forgive_interruptions(status: WorkloadStatus) -> None:
     setbacks = status.work.setbacks
     setbacks.counts = {reason: count for reason, count in setbacks.counts.items() if reason == "Crashed"}
 
 
-def _suffer(status: RunStatus, job: JobRecord, ending: Ending, retries: int, now: datetime) -> None:
+def _suffer(status: WorkloadStatus, job: JobRecord, ending: Ending, retries: int, now: datetime) -> None:
     assert job.outcome
     policy, setbacks, report = POLICIES[job.outcome], status.work.setbacks, ending.report or Report()
     failure = (report.failure or Failure()).model_copy(update={"stage": job.stage, "exit_code": ending.exit_code})
@@ -77,6 +96,8 @@ def _suffer(status: RunStatus, job: JobRecord, ending: Ending, retries: int, now
     if policy.blames_node and failure.node:
         setbacks.node_strikes[failure.node] = setbacks.node_strikes.get(failure.node, 0) + 1
 
+    if report.port and job.start_time and now - job.start_time > _STEADY_SERVICE:
+        setbacks.counts = {}
     count = setbacks.counts[job.outcome] = setbacks.counts.get(job.outcome, 0) + 1
     # The job's own words are better than the table's, but only if it ended of its own accord.
     own = report if policy.then in (Then.FAIL, Then.RETRY) and job.outcome != "Cancelled" else Report()

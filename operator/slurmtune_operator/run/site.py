@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from slurmtune_api.base import digest
-from slurmtune_api.meta import Metadata
+from slurmtune_api.endpoint import FineTuneEndpoint
+from slurmtune_api.kinds import Workload
 from slurmtune_api.profile import Connection, ProfileSpec, SlurmProfile
-from slurmtune_api.run import FineTuneRun
 from slurmtune_api.runtime import Managed, Runtime
 from slurmtune_api.status import Note
 from slurmtune_api.tenancy import Access, Tenant
@@ -16,22 +16,23 @@ from slurmtune_api.tenancy import Access, Tenant
 class Site:
     profile: ProfileSpec
     tenant: Tenant
-    run_name: str
+    folder: str
 
     @classmethod
-    def of(cls, run: FineTuneRun, profile: SlurmProfile | None) -> "Site | Note":
-        return cls.named(run.metadata, run.spec.profile, profile)
+    def of(cls, run: Workload, profile: SlurmProfile | None) -> "Site | Note":
+        # No run's name starts with a dot.
+        folder = f".endpoints/{run.metadata.name}" if isinstance(run, FineTuneEndpoint) else run.metadata.name
+        return cls.named(run.metadata.namespace, folder, run.spec.profile, profile)
 
     @classmethod
-    def named(cls, run: Metadata, name: str, profile: SlurmProfile | None) -> "Site | Note":
-        namespace = run.namespace
+    def named(cls, namespace: str, folder: str, name: str, profile: SlurmProfile | None) -> "Site | Note":
         if not profile:
-            message = f"There is no SlurmProfile {name}. The run starts once there is, or set spec.profile."
+            message = f"There is no SlurmProfile {name}. Work starts once there is, or set spec.profile."
             return Note(reason="ProfileNotFound", message=message)
         if not (tenant := profile.spec.tenant(namespace)):
             message = f"The SlurmProfile {name} does not list the namespace {namespace}. Ask its admin to add it."
             return Note(reason="NamespaceNotAllowed", message=message)
-        return cls(profile.spec, tenant, run.name)
+        return cls(profile.spec, tenant, folder)
 
     @property
     def connection(self) -> Connection:
@@ -47,12 +48,12 @@ class Site:
 
     @property
     def directory(self) -> str:
-        return f"{self.namespace_folder}/{self.run_name}"
+        return f"{self.namespace_folder}/{self.folder}"
 
     @property
     def scratch(self) -> str:
         storage = self.profile.storage
-        return self._path(storage.scratch or storage.root, self.tenant.namespace, self.run_name)
+        return self._path(storage.scratch or storage.root, self.tenant.namespace, self.folder)
 
     @property
     def cache(self) -> str:
@@ -67,9 +68,9 @@ class Site:
     @property
     def runtime(self) -> Runtime:
         given = self.profile.runtime
-        if given.python or given.image:
-            return given.model_copy(update={"mounts": list(map(self._path, given.mounts))})
-        return Runtime(managed=given.managed or Managed())
+        managed = None if given.python or given.image else given.managed or Managed()
+        mounts, vllm = list(map(self._path, given.mounts)), given.vllm_python and self._path(given.vllm_python)
+        return given.model_copy(update={"managed": managed, "mounts": mounts, "vllm_python": vllm})
 
     @property
     def python(self) -> str:

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from slurmtune_api.run import FineTuneRun
+from slurmtune_api.kinds import Workload
 from slurmtune_operator.run.names import origin, short_uid
 from slurmtune_operator.slurm.protocol import SlurmJob
 
@@ -10,7 +10,7 @@ from slurmtune_operator.slurm.protocol import SlurmJob
 PATIENCE = timedelta(seconds=60)
 
 
-def is_stray(job: SlurmJob, run: FineTuneRun | None, known_for: timedelta) -> bool:
+def is_stray(job: SlurmJob, run: Workload | None, known_for: timedelta) -> bool:
     """`run` is the one that the job's name points to, read after the job."""
     source = origin(job.name)
     if not (source and job.awaits_release):

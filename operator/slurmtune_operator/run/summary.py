@@ -4,17 +4,25 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from slurmtune_api.display import display
+from slurmtune_api.endpoint import EndpointStatus, FineTuneEndpoint
+from slurmtune_api.kinds import Workload
 from slurmtune_api.meta import Condition, condition
 from slurmtune_api.run import ABANDON_ANNOTATION, FineTuneRun
-from slurmtune_api.status import JobRecord, Note, RunStatus, State
-from slurmtune_operator.ports import Event
+from slurmtune_api.status import JobRecord, Note, RunStatus, State, WorkloadStatus
+from slurmtune_operator.conditions import headline_events, standard_facts
+from slurmtune_operator.endpoint import serving
+from slurmtune_operator.ports import Address, Event
 from slurmtune_operator.run.observe import live_job, unexplained_job
 from slurmtune_operator.run.waiting import why_waiting
 
-_RUNNING: dict[str, State] = {"prepare": "Preparing", "train": "Training", "evaluate": "Evaluating"}
-_WAITING: dict[str, State] = _RUNNING | {"train": "Queued"}
-_HARMLESS_OUTCOMES = ("Completed", "Stopped", "BudgetSpent")
-_PATIENCE = ("WaitingForRun", "TenantLimit")
+_RUNNING: dict[str, State] = {
+    "prepare": "Preparing",
+    "train": "Training",
+    "evaluate": "Evaluating",
+    "serve": "Starting",
+}
+_WAITING: dict[str, State] = _RUNNING | {"train": "Queued", "serve": "Queued"}
+_HARMLESS_OUTCOMES = ("Completed", "Stopped", "BudgetSpent", "Idle")
 
 Headline = tuple[State, str | None, str]
 
@@ -26,11 +34,12 @@ class Situation:
     outage: Note | None = None
     obstacle: Note | None = None
     stale: Note | None = None
+    reach: Address | Note | None = None
     out_of_budget: bool = False
     gpu_type: str | None = None
 
 
-def summarise(run: FineTuneRun, status: RunStatus, situation: Situation, now: datetime) -> RunStatus:
+def summarise(run: Workload, status: WorkloadStatus, situation: Situation, now: datetime) -> WorkloadStatus:
     job = live_job(status)
     headline = _of_job(run, status, job, situation) if job else _between_jobs(run, status, situation, now)
     status.state, status.reason, status.message = headline
@@ -43,13 +52,15 @@ def summarise(run: FineTuneRun, status: RunStatus, situation: Situation, now: da
         status.message += way_out if run.metadata.deletion_timestamp else ""
     if situation.stale and status.state == "Succeeded":
         status.reason, status.message = situation.stale.reason, f"{status.message} {situation.stale.message}"
+    if isinstance(run, FineTuneEndpoint) and isinstance(status, EndpointStatus):
+        serving.describe(run, status, str(situation.reach))
     status.conditions = _conditions(status, situation, now)
     status.observed_generation = run.metadata.generation
     status.display = display(status)
     return status
 
 
-def _of_job(run: FineTuneRun, status: RunStatus, job: JobRecord, situation: Situation) -> Headline:
+def _of_job(run: Workload, status: WorkloadStatus, job: JobRecord, situation: Situation) -> Headline:
     assert job.open
     waits, last = job.state == "PENDING", status.work.setbacks.last
     state = (_WAITING if waits else _RUNNING)[job.stage]
@@ -67,6 +78,11 @@ def _of_job(run: FineTuneRun, status: RunStatus, job: JobRecord, situation: Situ
         )
     if job.state != "RUNNING":
         return state, job.state.title(), f"Job {job.id} is {job.state.lower()} in Slurm."
+    if isinstance(situation.reach, Note):
+        return state, situation.reach.reason, situation.reach.message
+    if situation.reach:
+        note = situation.obstacle
+        return "Serving", note.reason if note else None, f"Job {job.id} answers. {note.message if note else ''}".strip()
     progress = status.progress
     if progress and progress.activity:
         return state, None, f"{progress.activity[0].upper()}{progress.activity[1:]}."
@@ -80,40 +96,39 @@ def _of_job(run: FineTuneRun, status: RunStatus, job: JobRecord, situation: Situ
     return state, None, f"The {job.stage} job {job.id} is running."
 
 
-def _between_jobs(run: FineTuneRun, status: RunStatus, situation: Situation, now: datetime) -> Headline:
+def _between_jobs(run: Workload, status: WorkloadStatus, situation: Situation, now: datetime) -> Headline:
     work, setbacks = status.work, status.work.setbacks
-    kept = f"at step {work.checkpoint_step}" if work.next == "train" and work.checkpoint_step else f"before {work.next}"
+    kept = (
+        f" at step {work.checkpoint_step}" if work.next == "train" and work.checkpoint_step else f" before {work.next}"
+    )
+    kept = kept if isinstance(run, FineTuneRun) else ""
     if blocker := situation.outage or situation.obstacle:
         under_way = situation.outage and work.attempts and work.next != "done"
         under_way = under_way or (blocker.reason == "TenantLimit" and work.next != "prepare")
-        return _WAITING[work.next] if under_way else "Pending", blocker.reason, blocker.message
+        state: State = "Failed" if blocker.reason == serving.DIFFERENT_BASES else "Pending"
+        return _WAITING[work.next] if under_way else state, blocker.reason, blocker.message
     if work.next == "done":
+        if isinstance(run, FineTuneEndpoint):
+            return "Suspended", "Idle", serving.how_to_wake(run)
+        assert isinstance(status, RunStatus)
         return status.verdict(run.spec.evaluation)
     if setbacks.fatal:
         return "Failed", setbacks.fatal.reason, setbacks.fatal.message
     if run.spec.suspend and not unexplained_job(status):
-        return "Suspended", "Suspended", f"Suspended {kept}. Set spec.suspend to false to go on."
+        return "Suspended", "Suspended", f"Suspended{kept}. Set spec.suspend to false to go on."
     if situation.out_of_budget:
         spent = f"{status.gpu_hours:.4g} of {run.spec.budget.limit:g} GPU hours are spent"
         is_own = run.spec.budget.limit == run.spec.budget.gpu_hours
         advice = "Raise budget.gpuHours" if is_own else "Ask the profile's admin to raise maxRunGpuHours"
-        return "Suspended", "BudgetSpent", f"Suspended {kept}: {spent}. {advice} to go on."
+        return "Suspended", "BudgetSpent", f"Suspended{kept}: {spent}. {advice} to go on."
     if setbacks.last and setbacks.retry_at and setbacks.retry_at > now:
         retry = f"Retry {setbacks.counts['Crashed']} of {run.spec.retries} is at {setbacks.retry_at:%H:%M:%S} UTC."
         return _WAITING[work.next], setbacks.last.reason, f"{setbacks.last.message} {retry}"
     return status.state or "Pending", None, "No job is running."
 
 
-def _conditions(status: RunStatus, situation: Situation, now: datetime) -> list[Condition]:
-    """Reconciling, Stalled, Suspended and Stale are absent unless true, as Flux and Helm expect."""
-    reason, message = status.reason or str(status.state), status.message or ""
-    raised = {
-        "Reconciling": status.state not in ("Succeeded", "Failed", "Suspended"),
-        "Stalled": status.state == "Failed" or situation.out_of_budget,
-        "Suspended": status.state == "Suspended",
-    }
-    facts = [("Ready", status.state == "Succeeded", reason, message)]
-    facts += [(kind, True, reason, message) for kind, holds in raised.items() if holds]
+def _conditions(status: WorkloadStatus, situation: Situation, now: datetime) -> list[Condition]:
+    facts = standard_facts(status)
     if situation.stale:
         facts.append(("Stale", True, situation.stale.reason, situation.stale.message))
     if situation.outage:
@@ -123,7 +138,7 @@ def _conditions(status: RunStatus, situation: Situation, now: datetime) -> list[
     return [condition(*fact, status.conditions, now) for fact in facts]
 
 
-def events(before: RunStatus, after: RunStatus) -> list[Event]:
+def events(before: WorkloadStatus, after: WorkloadStatus) -> list[Event]:
     """What is worth announcing about a change that has been stored."""
     earlier = {job.sequence: job for job in before.jobs}
     found = []
@@ -135,7 +150,4 @@ def events(before: RunStatus, after: RunStatus) -> list[Event]:
             found.append(Event("Warning", job.outcome, f"The {job.stage} job {job.id} ended: {job.outcome}."))
     if (warning := after.progress and after.progress.warning) and not (before.progress and before.progress.warning):
         found.append(Event("Warning", "SlowTraining", warning))
-    if (before.state, before.reason) != (after.state, after.reason):
-        kind = "Warning" if after.state in ("Failed", "Pending") and after.reason not in _PATIENCE else "Normal"
-        found.append(Event(kind, after.reason or str(after.state), after.message or ""))
-    return found
+    return found + headline_events(before, after)

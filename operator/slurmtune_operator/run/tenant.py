@@ -1,12 +1,13 @@
 """What a tenant's limits mean for one run. Those on all its runs together are in `admission`."""
 
+from slurmtune_api.endpoint import EndpointSpec
 from slurmtune_api.placement import Scheduling
 from slurmtune_api.run import RunSpec
 from slurmtune_api.tenancy import Limits
 from slurmtune_operator.slurm.protocol import RejectedError
 
 
-def check_limits(spec: RunSpec, limits: Limits) -> None:
+def check_limits(spec: RunSpec | EndpointSpec, limits: Limits) -> None:
     if limits.max_gpus is not None and spec.resources.gpus > limits.max_gpus:
         message = f"The namespace may use {limits.max_gpus} GPUs. Lower resources.gpus, or ask the profile's admin."
         raise RejectedError("OverTenantLimit", message)

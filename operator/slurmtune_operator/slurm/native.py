@@ -51,6 +51,11 @@ class PyslurmClient:
             return [job for job in map(_JOB.validate_python, await self._call("past_jobs", job_id)) if not job.alive]
         return []
 
+    async def node_address(self, node: str) -> str:
+        with suppress(RefusedError):
+            return str(await self._call("node_address", node) or node)
+        return node
+
     async def submit_held(self, request: JobRequest) -> int:
         scheduling = request.scheduling
         description = {

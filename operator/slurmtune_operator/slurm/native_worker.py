@@ -58,9 +58,8 @@ def _calls(pyslurm: Any) -> dict[str, Callable[..., Any]]:
         return list(map(past_job, pyslurm.db.Jobs.load(pyslurm.db.JobFilter(ids=[job_id])).values()))
 
     def submit(script: str, description: dict[str, Any]) -> Any:
-        with tempfile.NamedTemporaryFile(
-            "w"
-        ) as file:  # pyslurm first tries a script as a path, and chokes on a long one
+        # pyslurm first tries a script as a path, and chokes on a long one.
+        with tempfile.NamedTemporaryFile("w") as file:
             file.write(script)
             file.flush()
             return pyslurm.JobSubmitDescription(script=file.name, **description).submit()
@@ -73,6 +72,7 @@ def _calls(pyslurm: Any) -> dict[str, Callable[..., Any]]:
         "states": lambda: [(found.id, found.state) for found in pyslurm.Jobs.load().values()],
         "job": job,
         "past_jobs": past_jobs,
+        "node_address": lambda name: pyslurm.Node.load(name).address,
         "submit": submit,
         "release": lambda job_id: change(job_id, priority=_INFINITE, comment=" "),  # pyslurm sends no empty text
         "shorten": lambda job_id, minutes: change(job_id, time_limit=minutes),

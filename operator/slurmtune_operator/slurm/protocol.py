@@ -73,9 +73,12 @@ class Versions:
 
 
 class NotedError(Exception):
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.note = Note(reason=reason, message=message)
+    def __init__(self, reason: str, message: str, retry_after_seconds: float = 0) -> None:
+        super().__init__(reason, message, retry_after_seconds)
+        self.note, self.retry_after_seconds = Note(reason=reason, message=message), retry_after_seconds
+
+    def __str__(self) -> str:
+        return self.note.message
 
 
 class OutageError(NotedError):
@@ -103,6 +106,9 @@ class SlurmClient(Protocol):
 
     async def past_jobs(self, job_id: int) -> list[SlurmJob]:
         """Ended jobs with this id from accounting, or none where there is no accounting to ask."""
+
+    async def node_address(self, node: str) -> str:
+        """Its NodeAddr, or its name if Slurm keeps that to itself."""
 
     async def submit_held(self, request: JobRequest) -> int: ...
 

@@ -46,8 +46,8 @@ class Endpoint:
         advice = _ADVICE.get(refusal.number, "Check resources and scheduling.")
         return RejectedError("JobRejected", f"Slurm refused the job: {refusal}. {advice}")
 
-    def outage(self, cause: str) -> OutageError:
-        return OutageError("SlurmUnreachable", f"Slurm {self._place} does not answer ({cause}).")
+    def outage(self, cause: str, retry_after_seconds: float = 0) -> OutageError:
+        return OutageError("SlurmUnreachable", f"Slurm {self._place} does not answer ({cause}).", retry_after_seconds)
 
     def bad_token(self) -> OutageError:
         return OutageError(

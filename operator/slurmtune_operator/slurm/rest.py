@@ -17,6 +17,7 @@ from slurmtune_operator.slurm.refusals import AGAINST_POLICY, UNKNOWN_JOB, Endpo
 from slurmtune_operator.slurm.wire import Json
 
 _API_VERSIONS = [f"v0.0.{minor}" for minor in range(45, 39, -1)]
+_LONGEST_ASKED_PAUSE_SECONDS = 300
 
 
 class _NoSuchRouteError(Exception):
@@ -80,6 +81,12 @@ class RestClient:
         reply = await self._ask_accounting(f"job/{job_id}")
         jobs = [wire.accounted_job(job, datetime.now(UTC)) for job in reply.get("jobs", [])]
         return [job for job in jobs if not job.alive]
+
+    async def node_address(self, node: str) -> str:
+        with suppress(RefusedError):
+            for found in (await self._call("GET", "slurm", f"node/{quote(node, safe='')}"))["nodes"]:
+                return str(found.get("address") or node)
+        return node
 
     async def submit_held(self, request: JobRequest) -> int:
         try:
@@ -164,6 +171,8 @@ class RestClient:
         status, text = response.status_code, response.text
         if status in (401, 511):
             raise self._endpoint.bad_token()
+        if (pause := response.headers.get("Retry-After", "")).isdecimal():
+            raise self._endpoint.outage(f"HTTP {status}", min(int(pause), _LONGEST_ASKED_PAUSE_SECONDS))
         with suppress(ValueError):
             if isinstance(reply := json.loads(text), dict) and (status == 200 or reply.get("errors")):
                 return reply

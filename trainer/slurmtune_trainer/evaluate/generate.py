@@ -45,7 +45,7 @@ def generate(
     max_new_tokens: int,
     beat: Callable[[], None],
 ) -> list[Written]:
-    stops = _stop_ids(tokenizer, stop_token, bare(engine.model).generation_config.eos_token_id)
+    stops = stop_ids(tokenizer, stop_token, bare(engine.model).generation_config.eos_token_id)
     positions = positions_of(engine.model.config) or math.inf
     encoded = [tokenizer.encode(prompt, add_special_tokens=False) for prompt in prompts]
     requests = [Request(tokens, int(max(1, min(max_new_tokens, positions - len(tokens))))) for tokens in encoded]
@@ -101,7 +101,7 @@ def _cached_tokens(engine: Engine) -> int:
     return int(room // (2 * size("num_hidden_layers") * width * precision(model.device).itemsize))
 
 
-def _stop_ids(tokenizer: PreTrainedTokenizerBase, stop_token: str, own: int | list[int] | None) -> list[int]:
+def stop_ids(tokenizer: PreTrainedTokenizerBase, stop_token: str, own: int | list[int] | None) -> list[int]:
     ids = [
         tokenizer.convert_tokens_to_ids(stop_token),
         tokenizer.eos_token_id,

@@ -16,7 +16,7 @@ from slurmtune_trainer.adapters import load_adapter
 from slurmtune_trainer.data.store import Tokens
 from slurmtune_trainer.errors import StageError
 from slurmtune_trainer.evaluate.scoring import Examiner, scoring_engine
-from slurmtune_trainer.files import write_text
+from slurmtune_trainer.files import in_turn, write_text
 from slurmtune_trainer.fingerprint import content_digest
 from slurmtune_trainer.job import Job
 from slurmtune_trainer.models import LanguageModel, choose_device, load_base, precision
@@ -91,12 +91,13 @@ def _score(job: Job, prepared: Prepared, exam: Exam) -> None:
     how = [recipe.tuning == "qlora", bool(continues), str(precision(loader.device)), version("transformers")]
     config = content_digest([before.model / "config.json"], workspace.cache)
     shared = workspace.cache / "scores" / f"{digest([start.digest, config, exam.key, how])}.json"
-    if base := load(Scored, shared):
-        log.info("The base model's scores are in the cache")
-    else:
-        job.busy("scoring the base model")
-        base = score(before, None)
-        write_text(shared, base.model_dump_json())
+    with in_turn(shared, partial(job.busy, "waiting for another run's scores of the base model")):
+        if base := load(Scored, shared):
+            log.info("The base model's scores are in the cache")
+        else:
+            job.busy("scoring the base model")
+            base = score(before, None)
+            write_text(shared, base.model_dump_json())
     job.busy("scoring the tuned model")
     tuned = base if after == before else score(after, base)
     log.info("Base: %s\nTuned: %s", base.metrics.wire(), tuned.metrics.wire())

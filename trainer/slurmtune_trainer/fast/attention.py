@@ -44,6 +44,11 @@ class Attention:
         if distances is not None:
             hidden = (distances < 0) | (distances >= self.window) if self.window else distances < 0
             mask = torch.zeros_like(hidden, dtype=query.dtype).masked_fill_(hidden, -torch.inf)
+        if query.shape[2] == 1 and mask is not None and not self.is_eager:
+            # Heads that share their keys go as tokens of one head. Transformers would copy the keys for each.
+            grouped, scale = query.reshape(*key.shape[:2], -1, query.shape[-1]), self.options.get("scaling")
+            seen = torch.nn.functional.scaled_dot_product_attention(grouped, key, value, mask, scale=scale)
+            return seen.reshape(len(query), 1, query.shape[1], -1)
         family: Any = inspect.getmodule(type(self.module))
         attend = family.eager_attention_forward if self.is_eager else sdpa_attention_forward
         found: Tensor = attend(self.module, query, key, value, mask, **self.options)[0]

@@ -31,12 +31,14 @@ def main() -> Exit:
 
 
 def launch(order: Message) -> Exit:
-    # Training can do without scontrol. Prepare cannot, since its report is its result.
-    if not shutil.which("srun") or (order["stage"] == "prepare" and not shutil.which("scontrol")):
+    # Training can do without scontrol. These cannot, since their report is their result.
+    if not shutil.which("srun") or (order["stage"] in ("prepare", "serve") and not shutil.which("scontrol")):
         return Exit.NO_SLURM_COMMANDS
     try:
         Ownership(Path(order["directory"]), order["job"]).take()
         command = [] if order.get("recovers") else runtimes.command(order)
+        if order["stage"] == "serve":
+            os.environ[allocation.LISTEN_VARIABLE] = allocation.listen_address()
     except (OSError, StageError) as error:
         if not (known := explain(error)):
             raise

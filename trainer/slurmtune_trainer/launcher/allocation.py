@@ -1,13 +1,19 @@
 """What Slurm gave this job, and how the job is heard from."""
 
+import json
 import os
+import re
 import socket
 import subprocess
 import time
 from dataclasses import dataclass
 
 from slurmtune_api.comment import REPORT_BYTES, REPORT_VERSION, packed
+from slurmtune_api.exits import Exit
+from slurmtune_trainer.errors import StageError
 from slurmtune_trainer.launcher.channel import Message, shortened
+
+LISTEN_VARIABLE = "SLURMTUNE_LISTEN"
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,15 @@ def head_node_name() -> str:
     return name
 
 
+def listen_address() -> str:
+    """Every interface, unless Slurm itself reaches the node by loopback, as on a test cluster."""
+    shown = subprocess.run(["scontrol", "show", "node", os.environ["SLURMD_NODENAME"]], capture_output=True, text=True)
+    if "Unable to contact" in shown.stderr:
+        raise StageError(Exit.STOPPED, "Slurm's controller does not answer, so nobody could learn the job's port.")
+    found = re.search(r"NodeAddr=(127\.[\d.]+|localhost)\s", shown.stdout)
+    return found[1] if found else ""
+
+
 def reserve_port() -> socket.socket:
     """Hold a free port without listening on it, so that rank 0 can, and no other run on this node gets it."""
     holder = socket.socket()
@@ -43,9 +58,17 @@ def reserve_port() -> socket.socket:
 
 
 def post_comment(report: Message) -> bool:
-    comment = shortened({"v": REPORT_VERSION, **report}, REPORT_BYTES, packed)
+    comment = _comment({"v": REPORT_VERSION, **report})
     command = ["scontrol", "update", f"JobId={os.environ['SLURM_JOB_ID']}", f"Comment={comment}"]
     try:
         return subprocess.run(command, capture_output=True, timeout=20).returncode == 0
     except (OSError, subprocess.TimeoutExpired):
         return False
+
+
+def _comment(report: Message) -> str:
+    """The curves are the first to go if it is too long."""
+    for curve in ("curve", "holdoutCurve"):
+        if len(packed(json.dumps(report, separators=(",", ":")))) > REPORT_BYTES and "progress" in report:
+            report = report | {"progress": {key: value for key, value in report["progress"].items() if key != curve}}
+    return shortened(report, REPORT_BYTES, packed)

@@ -1,6 +1,5 @@
 """The managed runtime: the locked packages, installed once on shared storage. Run as a module, it is prepare's task."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -9,13 +8,15 @@ import subprocess
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.errors import StageError
-from slurmtune_trainer.files import remove
+from slurmtune_trainer.files import in_turn, remove
 from slurmtune_trainer.launcher.channel import Message
 from slurmtune_trainer.launcher.rank import conclude, tell
 
@@ -30,16 +31,17 @@ def locked() -> list[str]:
 
 
 def link_of(cache: str, managed: Message) -> Path:
+    return link_for(cache, [locked(), managed["cuda"]])
+
+
+def link_for(cache: str, contents: list[object]) -> Path:
     """It appears once the environment is whole. One that was moved would break, so it is built under another name."""
-    identity = [locked(), managed["cuda"], os.path.realpath(sys.executable), sys.version_info[:2], platform.machine()]
+    identity = [*contents, os.path.realpath(sys.executable), sys.version_info[:2], platform.machine()]
     return Path(cache, "environments", hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16])
 
 
-def ensure(link: Path, managed: Message) -> None:
-    link.parent.mkdir(parents=True, exist_ok=True)
-    with link.with_suffix(".lock").open("w") as lock:
-        with suppress(OSError):  # without locks two jobs build one each, and the first to finish wins
-            fcntl.lockf(lock, fcntl.LOCK_EX)
+def ensure(link: Path, fill: Callable[[Path], None]) -> None:
+    with in_turn(link):
         if link.exists():
             return
         for folder in link.parent.glob(f"{link.name}-*"):
@@ -47,7 +49,7 @@ def ensure(link: Path, managed: Message) -> None:
                 remove(folder)
         folder = link.with_name(f"{link.name}-{uuid.uuid4().hex[:8]}")
         try:
-            build(folder, managed)
+            fill(folder)
             with suppress(FileExistsError):
                 if not link.exists():
                     link.unlink(missing_ok=True)  # its folder was purged
@@ -58,17 +60,22 @@ def ensure(link: Path, managed: Message) -> None:
 
 
 def build(folder: Path, managed: Message) -> None:
+    torch, others = next(line for line in locked() if line.startswith("torch==")), folder / "requirements.txt"
+    folder.mkdir(parents=True)
+    others.write_text("\n".join(line for line in locked() if line != torch), encoding="utf-8")
+    install([["--no-deps", *_torch_arguments(torch, managed)], ["--requirement", str(others), "torch"]], folder)
+
+
+def install(rounds: list[list[str]], folder: Path) -> None:
     """With pip, since a site's index, proxy and certificates are set for it."""
     print(f"Building the environment {folder}", flush=True)
     _run([sys.executable, "-m", "venv", str(folder)], "The nodes' Python needs its venv module, as in python3-venv.")
-    torch, others = next(line for line in locked() if line.startswith("torch==")), folder / "requirements.txt"
-    others.write_text("\n".join(line for line in locked() if line != torch), encoding="utf-8")
     (temporary := folder / "tmp").mkdir()  # a node's own is often too small for CUDA's libraries
     # Python compiles what it imports. That is a small part, and compiling all would take longer than installing.
     pip = [str(folder / "bin/python"), "-m", "pip", "install", "--no-compile", "--no-cache-dir", "--progress-bar=off"]
     advice = "Set the site's index or proxy in pip.conf or in the profile's env, or use another runtime."
-    _run([*pip, "--no-deps", *_torch_arguments(torch, managed)], advice, TMPDIR=str(temporary))
-    _run([*pip, "--requirement", str(others), "torch"], advice, TMPDIR=str(temporary))
+    for arguments in rounds:
+        _run([*pip, *arguments], advice, TMPDIR=str(temporary))
     remove(temporary)
 
 
@@ -97,7 +104,7 @@ def _build_and_prepare() -> None:
     link = link_of(order["cache"], order["runtime"]["managed"])
     if not link.exists():
         tell({"report": {"progress": {"activity": "building the environment, which later runs will share"}}})
-        ensure(link, order["runtime"]["managed"])
+        ensure(link, partial(build, managed=order["runtime"]["managed"]))
     os.execv(link / "bin/python", [str(link / "bin/python"), "-m", "slurmtune_trainer.task"])
 
 

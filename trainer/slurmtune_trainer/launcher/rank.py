@@ -14,7 +14,7 @@ from slurmtune_trainer.launcher.channel import Message, send
 from slurmtune_trainer.launcher.secrets import redacted, secrets_of
 
 _RANK = int(os.getenv("SLURM_PROCID", "0"))
-_ORDERLY = (Exit.DONE, Exit.STOPPED, Exit.BUDGET_SPENT)
+_ORDERLY = (Exit.DONE, Exit.STOPPED, Exit.BUDGET_SPENT, Exit.IDLE)
 
 
 def tell(message: Message) -> None:

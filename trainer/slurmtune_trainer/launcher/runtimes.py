@@ -41,6 +41,7 @@ def _pyxis(order: Message, runtime: Message) -> list[str]:
         *runtime.get("mounts", []),
         *_paths(order),
         order.get("parent"),
+        *order.get("serving", {}).get("runs", {}).values(),
         order.get("nodeLocal"),
         os.getenv("HF_HOME"),
     ]
@@ -63,7 +64,7 @@ def _paths(order: Message) -> Iterator[str]:
     recipe = order["recipe"]
     sources = [dataset["source"] for dataset in recipe["datasets"] + order["evaluation"]["datasets"]]
     sources += [recipe["model"].get(name, "") for name in ("source", "adapter", "tokenizer", "chatTemplate")]
-    return (source for source in sources if source.startswith("/"))
+    return (source for source in sources if source.startswith("/") and source != os.devnull)
 
 
 def _nearest_folder(path: Path) -> Path:

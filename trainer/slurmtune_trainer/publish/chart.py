@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import fmean
 
+from slurmtune_trainer.publish.axes import Height, round_unit
 from slurmtune_trainer.publish.facts import Comparison, Estimate
 from slurmtune_trainer.records import Trained
 
@@ -27,12 +28,10 @@ def loss_curves(trained: Trained | None) -> Curves | None:
         return None
     losses, holdout = trained.losses, sorted(trained.holdout_losses.items())
     last_step = max([len(losses), *trained.holdout_losses])
-    highest = max([*losses, *trained.holdout_losses.values()])
-    loss_unit = _round_unit(highest if highest > 1e-9 else 1)
-    loss_units = max(1, math.ceil(highest / loss_unit))
+    height = Height.around([0, *losses, *trained.holdout_losses.values()])
 
     def place(step: float, loss: float) -> Point:
-        return round(100 * step / last_step, 2), round(100 - 100 * loss / loss_unit / loss_units, 2)
+        return round(100 * step / last_step, 2), height.of(loss)
 
     size = math.ceil(len(losses) / MOST_POINTS)
     groups = [(start, losses[start : start + size]) for start in range(0, len(losses), size)]
@@ -47,16 +46,10 @@ def loss_curves(trained: Trained | None) -> Curves | None:
         holdout=[place(step, loss) for step, loss in kept],
         steps_per_point=size,
         step_ticks={
-            f"{step:,}": place(step, 0)[0] for step in range(0, last_step + 1, math.ceil(_round_unit(last_step)))
+            f"{step:,}": place(step, 0)[0] for step in range(0, last_step + 1, math.ceil(round_unit(last_step)))
         },
-        loss_ticks={f"{count * loss_unit:g}": place(0, count * loss_unit)[1] for count in range(loss_units + 1)},
+        loss_ticks=height.ticks,
     )
-
-
-def _round_unit(span: float) -> float:
-    """1, 2 or 5 times a power of ten, that cuts the span into at most six parts."""
-    power = 10.0 ** math.floor(math.log10(span / 6))
-    return next((factor * power for factor in (1, 2, 5) if span <= 6 * factor * power), 10 * power)
 
 
 def bar(estimate: Estimate, within: Comparison) -> tuple[float, float, float]:

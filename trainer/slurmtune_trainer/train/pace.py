@@ -55,6 +55,7 @@ class Pace:
     def progress(self, history: Trained, total_steps: int) -> Progress:
         progress = Progress(step=len(history.losses), total_steps=total_steps, curve=history.curve())
         progress.loss, progress.holdout_loss = history.latest()
+        progress.holdout_curve = history.holdout_curve()
         if elapsed := sum(duration for duration, _ in self._recent):
             progress.tokens_per_second = round(sum(tokens for _, tokens in self._recent) / elapsed)
             progress.eta = format_duration((total_steps - progress.step) * elapsed / len(self._recent))

@@ -1,0 +1,954 @@
+# Generated from the models in slurmtune_api by `make crds`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: finetunesweeps.slurmtune.dev
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+spec:
+  group: slurmtune.dev
+  scope: Namespaced
+  names:
+    kind: FineTuneSweep
+    singular: finetunesweep
+    plural: finetunesweeps
+    categories:
+    - slurmtune
+    shortNames:
+    - fts
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: State
+      type: string
+      jsonPath: .status.state
+    - name: Reason
+      type: string
+      jsonPath: .status.reason
+    - name: Runs
+      type: string
+      jsonPath: .status.display.runs
+    - name: Active
+      type: string
+      jsonPath: .status.runs.active
+    - name: Failed
+      type: string
+      jsonPath: .status.runs.failed
+    - name: GPU-Hours
+      type: string
+      jsonPath: .status.display.gpuHours
+    - name: Best
+      type: string
+      jsonPath: .status.best
+    - name: Objective
+      type: string
+      jsonPath: .status.display.objective
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .status.message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: Makes a FineTuneRun for each combination of some values, and ranks them.
+        type: object
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: What to try. All of it can be edited.
+            required:
+            - template
+            - parameters
+            type: object
+            x-kubernetes-validations:
+            - message: search random needs maxRuns
+              rule: "!has(self.search) || self.search != 'random' || has(self.maxRuns)"
+            - message: the shares in qos must add up to 1
+              rule: '!has(self.qos) || self.qos.size() == 0 || [self.qos.map(name, double(self.qos[name])).sum()].all(total, total > 0.98 && total < 1.02)'
+            properties:
+              template:
+                description: The spec that every run starts from.
+                required:
+                - model
+                - datasets
+                type: object
+                x-kubernetes-validations:
+                - message: 'model.fromScratch needs method full: an adapter cannot train random weights'
+                  rule: "!has(self.method) || self.method == 'full' || !has(self.model.fromScratch) || !self.model.fromScratch"
+                - message: resources.strategy fsdp works with neither qlora nor adamw8bit
+                  rule: "!(has(self.resources) && has(self.resources.strategy) && self.resources.strategy == 'fsdp') || !((has(self.method) && self.method == 'qlora') || (has(self.training) && has(self.training.optimizer) && self.training.optimizer == 'adamw8bit'))"
+                - message: 'task evaluate scores on datasets and pushes nothing: leave out evaluation.datasets and output.hub'
+                  rule: "!(has(self.task) && self.task == 'evaluate') || !((has(self.output) && has(self.output.hub)) || (has(self.evaluation) && has(self.evaluation.datasets) && self.evaluation.datasets.size() > 0))"
+                properties:
+                  task:
+                    description: 'sft: learn the answers. dpo: prefer the chosen answer of each pair. pretrain: learn all text, in packed blocks. evaluate: train nothing, and score on all rows. Default: sft.'
+                    enum:
+                    - sft
+                    - dpo
+                    - pretrain
+                    - evaluate
+                    type: string
+                  method:
+                    description: 'lora: a low-rank adapter on frozen weights. qlora: the same on 4-bit weights. full: all weights. Default: lora, or full for pretrain and from scratch.'
+                    enum:
+                    - lora
+                    - qlora
+                    - full
+                    type: string
+                  model:
+                    description: The model to start from.
+                    type: object
+                    x-kubernetes-validations:
+                    - message: revision applies to a Hub id, not to a path or URL
+                      rule: "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))"
+                    - message: set source or fromRun
+                      rule: has(self.source) || has(self.fromRun)
+                    - message: set at most one of adapter, fromRun and fromScratch
+                      rule: '[has(self.adapter), has(self.fromRun), has(self.fromScratch) && self.fromScratch].filter(x, x).size() < 2'
+                    properties:
+                      source:
+                        description: A Hugging Face Hub id, or the absolute path of a model's folder on the cluster.
+                        maxLength: 1024
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                          rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
+                      revision:
+                        description: 'A branch, tag or commit on the Hub. It is pinned when the run is prepared. Default: main.'
+                        maxLength: 255
+                        minLength: 1
+                        type: string
+                      adapter:
+                        description: A LoRA adapter of that model, as a Hub id or a path, to continue from or to score.
+                        maxLength: 1024
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                          rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
+                      fromRun:
+                        description: A run in this namespace. This one waits for it to succeed, then continues from its result, with its template and LoRA shape. That result is the DPO reference and scores.base.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: 'must be a Kubernetes name: lower-case letters, digits, - and .'
+                          rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                      tokenizer:
+                        description: "A Hub id or a folder to take the tokenizer from. Default: the adapter's if it has one, or the model's."
+                        maxLength: 1024
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                          rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
+                      chatTemplate:
+                        description: "A Hub id, a folder or a .jinja file to take the chat template from. Default: the tokenizer's, or a plain one."
+                        maxLength: 1024
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                          rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
+                      chatTemplateKwargs:
+                        description: Variables for the chat template, such as enable_thinking. Training and scoring both use them.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      fromScratch:
+                        description: "Start from random weights in the source's architecture. Default: false."
+                        type: boolean
+                      trustRemoteCode:
+                        description: 'Run the Python code that comes with the model. Default: false.'
+                        type: boolean
+                  datasets:
+                    description: The data to train on. Rows of all sources are shuffled together.
+                    items:
+                      required:
+                      - source
+                      type: object
+                      x-kubernetes-validations:
+                      - message: revision applies to a Hub id, not to a path or URL
+                        rule: "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))"
+                      properties:
+                        source:
+                          description: A Hugging Face Hub id, an https or s3 URL, or the absolute path of a file, folder or glob on the cluster. Files are JSON, JSON Lines, CSV, Parquet or text.
+                          maxLength: 2048
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a Hub id such as org/name, an https or s3 URL, or an absolute path on the cluster
+                            rule: self.matches(r'^(/[^\x00-\x1f]*|(https?|s3)://[^\x00-\x1f]+|\w[\w.-]*(/\w[\w.-]*)?)$')
+                        config:
+                          description: Which configuration of a Hub data set to read.
+                          maxLength: 255
+                          minLength: 1
+                          type: string
+                        split:
+                          description: 'The split, with an optional slice of rows: train[:200], train[-10%:]. A file is the split train. Default: train.'
+                          maxLength: 128
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a split such as train, train[:200] or train[10%:]
+                            rule: self.matches(r'^([\w.-]+(\[(-?[0-9]+%?)?:(-?[0-9]+%?)?\])?)$')
+                        revision:
+                          description: 'A branch, tag or commit on the Hub. Default: main.'
+                          maxLength: 255
+                          minLength: 1
+                          type: string
+                        format:
+                          description: 'The shape of the rows. Default: detected from their columns.'
+                          enum:
+                          - messages
+                          - xlam
+                          - sharegpt
+                          - alpaca
+                          - completion
+                          - preference
+                          - text
+                          type: string
+                        columns:
+                          additionalProperties:
+                            maxLength: 255
+                            minLength: 1
+                            type: string
+                          description: 'For each column that the format needs, its name in this source, such as {prompt: Q, completion: A}.'
+                          maxProperties: 32
+                          type: object
+                        share:
+                          description: "This source's share of the training rows, reached by repeating or leaving out some. Default: by its size."
+                          exclusiveMinimum: true
+                          maximum: 1
+                          minimum: 0
+                          type: number
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                    x-kubernetes-validations:
+                    - message: shares must add up to at most 1, and leave room for the sources that have none
+                      rule: 'self.map(d, has(d.share) ? double(d.share) : 0.0).sum() < (self.all(d, has(d.share)) ? 1.001 : 0.999)'
+                  data:
+                    description: How rows become tokens, and which are held out.
+                    type: object
+                    properties:
+                      maxLength:
+                        description: 'The most tokens in a row. A longer row is skipped and counted, never cut. For pretrain, the block length. Default: 4096.'
+                        maximum: 16777216
+                        minimum: 8
+                        type: integer
+                      maxSkipped:
+                        description: 'The share of rows that may be skipped before the run fails in prepare. Default: 0.05.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      holdoutRows:
+                        description: 'Rows kept out of training to score on: a number, or a share such as 5%. Equal prompts stay on one side. Default: 2%, from 20 to 1,000 rows, and at most a fifth.'
+                        maxLength: 8
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a number of rows, or a share such as 5%
+                          rule: "type(self) == int ? self >= 0 : self.matches(r'^([0-9]{1,2}(\\.[0-9]+)?%)$')"
+                      toolFormat:
+                        description: "How calls are written. native: the model's own syntax, or Hermes tags if it has none. json: a bare list. Default: native."
+                        enum:
+                        - native
+                        - json
+                        type: string
+                  lora:
+                    description: The shape of a new adapter.
+                    type: object
+                    properties:
+                      rank:
+                        description: 'The rank of each update. Default: 16.'
+                        maximum: 4096
+                        minimum: 1
+                        type: integer
+                      alpha:
+                        description: 'Updates are scaled by alpha / rank. Default: 32.0.'
+                        exclusiveMinimum: true
+                        minimum: 0
+                        type: number
+                      dropout:
+                        description: "Dropout on the adapter's input. Default: 0.0."
+                        exclusiveMaximum: true
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      targets:
+                        description: 'Names of the layers to adapt, such as q_proj. Default: all linear layers of the language model but its head.'
+                        items:
+                          maxLength: 128
+                          minLength: 1
+                          type: string
+                        maxItems: 64
+                        type: array
+                      overrides:
+                        description: Any other field of PEFT's LoraConfig, such as use_rslora.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                  dpo:
+                    description: Settings of the task dpo.
+                    type: object
+                    properties:
+                      beta:
+                        description: 'How closely the model is held to its reference. Higher is closer. Default: 0.1.'
+                        exclusiveMinimum: true
+                        minimum: 0
+                        type: number
+                  training:
+                    description: The length of training, and the optimiser's settings.
+                    type: object
+                    x-kubernetes-validations:
+                    - message: set epochs or maxSteps, not both
+                      rule: '!(has(self.epochs) && has(self.maxSteps))'
+                    properties:
+                      epochs:
+                        description: 'Passes over the training rows. Default: 1.'
+                        exclusiveMinimum: true
+                        maximum: 10000
+                        minimum: 0
+                        type: number
+                      maxSteps:
+                        description: The number of optimiser steps, in place of epochs.
+                        maximum: 1000000000
+                        minimum: 1
+                        type: integer
+                      batchSize:
+                        description: 'Rows per optimiser step, over all GPUs. The result does not depend on how many GPUs share them. Default: 32.'
+                        maximum: 1000000
+                        minimum: 1
+                        type: integer
+                      learningRate:
+                        description: 'The peak learning rate. Default: 2e-4 for an adapter and 2e-5 for full tuning, a twentieth of that for dpo, and 3e-4 from scratch.'
+                        exclusiveMinimum: true
+                        minimum: 0
+                        type: number
+                      schedule:
+                        description: 'How the learning rate falls after the warm-up. Default: cosine.'
+                        enum:
+                        - cosine
+                        - linear
+                        - constant
+                        type: string
+                      warmup:
+                        description: 'The share of the steps over which the learning rate rises. Default: 0.03.'
+                        exclusiveMaximum: true
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      weightDecay:
+                        description: "AdamW's weight decay. Default: 0.0."
+                        minimum: 0
+                        type: number
+                      optimizer:
+                        description: 'adamw8bit keeps its moments in a quarter of the memory. Default: adamw.'
+                        enum:
+                        - adamw
+                        - adamw8bit
+                        type: string
+                      maxGradNorm:
+                        description: 'Gradients are clipped to this norm; 0 turns clipping off. Default: 1.0.'
+                        minimum: 0
+                        type: number
+                      seed:
+                        description: 'Decides random first weights, the order of the rows and dropout. Default: 42.'
+                        exclusiveMaximum: true
+                        maximum: 2147483648
+                        minimum: 0
+                        type: integer
+                  profile:
+                    description: 'The SlurmProfile that says which cluster, user and storage to use. Default: default.'
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: 'must be a Kubernetes name: lower-case letters, digits, - and .'
+                      rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                  scheduling:
+                    description: "Where in the cluster the jobs queue. Default: the profile's."
+                    type: object
+                    properties:
+                      partitions:
+                        description: "Partitions that the job may start in. Default: the cluster's."
+                        items:
+                          maxLength: 128
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be one name, with no space or comma
+                            rule: self.matches(r'^([^\s,\x00]+)$')
+                        maxItems: 32
+                        type: array
+                      qos:
+                        description: "The quality of service. Default: the Slurm user's."
+                        maxLength: 128
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be one name, with no space or comma
+                          rule: self.matches(r'^([^\s,\x00]+)$')
+                      exclude:
+                        description: Nodes to stay off, such as node-[0-1]. The profile's are always added.
+                        items:
+                          maxLength: 512
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a node name, or a range such as node-[0-3]
+                            rule: self.matches(r'^([\w.,\[\]-]+)$')
+                        maxItems: 64
+                        type: array
+                      constraint:
+                        description: Features that the nodes must have, as for sbatch --constraint.
+                        maxLength: 512
+                        minLength: 1
+                        type: string
+                      reservation:
+                        description: The reservation to run in.
+                        maxLength: 128
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be one name, with no space or comma
+                          rule: self.matches(r'^([^\s,\x00]+)$')
+                      mail:
+                        description: Mail from Slurm.
+                        required:
+                        - user
+                        type: object
+                        properties:
+                          user:
+                            description: The address that Slurm writes to.
+                            maxLength: 128
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be one name, with no space or comma
+                              rule: self.matches(r'^([^\s,\x00]+)$')
+                          events:
+                            description: 'When Slurm writes, for each job of the run. Default: ["FAIL"].'
+                            items:
+                              enum:
+                              - BEGIN
+                              - END
+                              - FAIL
+                              type: string
+                            maxItems: 3
+                            minItems: 1
+                            type: array
+                  budget:
+                    description: A limit on what the jobs may spend. It holds even while the operator is down.
+                    type: object
+                    properties:
+                      gpuHours:
+                        description: "The most GPU hours: of a run's current recipe, or of a sweep's or an endpoint's life. Reaching it suspends the work at a checkpoint; raise it to go on."
+                        exclusiveMinimum: true
+                        minimum: 0
+                        type: number
+                  retries:
+                    description: 'How often a crashed job is tried again. Preemptions, time limits and failed nodes spend none. Default: 3.'
+                    maximum: 100
+                    minimum: 0
+                    type: integer
+                  env:
+                    description: Environment variables for the jobs, such as HF_TOKEN. They override the profile's.
+                    items:
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set exactly one of value and valueFrom
+                        rule: has(self.value) != has(self.valueFrom)
+                      properties:
+                        name:
+                          description: The variable's name.
+                          maxLength: 128
+                          type: string
+                          x-kubernetes-validations:
+                          - message: "must be a variable's name: letters, digits and _"
+                            rule: self.matches(r'^([A-Za-z_][A-Za-z0-9_]*)$')
+                          - message: must not start with SLURMTUNE_, which is reserved
+                            rule: "!self.startsWith('SLURMTUNE_')"
+                        value:
+                          description: 'Its value, passed as it stands: nothing in it is expanded.'
+                          maxLength: 16384
+                          type: string
+                        valueFrom:
+                          description: Where its value comes from.
+                          required:
+                          - secretKeyRef
+                          type: object
+                          properties:
+                            secretKeyRef:
+                              description: Takes the value from a Secret. The run waits until it exists.
+                              required:
+                              - name
+                              - key
+                              type: object
+                              properties:
+                                name:
+                                  description: A Secret in the same namespace.
+                                  maxLength: 253
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: 'must be a Kubernetes name: lower-case letters, digits, - and .'
+                                    rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                                key:
+                                  description: The key in that Secret.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                    maxItems: 64
+                    type: array
+                  resources:
+                    description: What training asks Slurm for.
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'nodes cannot exceed gpus: each node needs at least one'
+                      rule: '!has(self.nodes) || self.nodes == 1 || (has(self.gpus) && self.nodes <= self.gpus)'
+                    properties:
+                      cpusPerGpu:
+                        description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4."
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      memoryPerGpu:
+                        description: "Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi."
+                        maxLength: 16
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a size such as 512Mi or 40Gi
+                          rule: self.matches(r'^([1-9][0-9]{0,6}(\.[0-9]{1,3})?[MGT]i?)$')
+                      timeLimit:
+                        description: "The limit for one attempt, in whole minutes. Training that reaches it saves and goes on in a new job. Default: the profile's, or what the partition and QoS give, up to a day."
+                        maxLength: 24
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration such as 90s, 15m or 1h30m
+                          rule: self.matches(r'^([1-9][0-9]{0,4}[dhms]([0-9]{1,4}[hms]){0,3})$')
+                      gpus:
+                        description: 'GPUs in all; 0 trains on CPUs. Default: 1.'
+                        maximum: 65536
+                        minimum: 0
+                        type: integer
+                      nodes:
+                        description: 'How many nodes share the GPUs. Default: the fewest that hold them.'
+                        maximum: 65536
+                        minimum: 1
+                        type: integer
+                      strategy:
+                        description: 'ddp: each GPU holds the whole model. fsdp: each holds a part. auto: ddp if that fits. Default: auto.'
+                        enum:
+                        - auto
+                        - ddp
+                        - fsdp
+                        type: string
+                  checkpoint:
+                    description: How often training saves.
+                    type: object
+                    properties:
+                      every:
+                        description: 'A duration, or a number of steps. A job that is told to stop also saves. Default: 15m.'
+                        maxLength: 24
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a number of steps, or a duration such as 15m
+                          rule: "type(self) == int ? self >= 1 : self.matches(r'^([1-9][0-9]{0,4}[dhms]([0-9]{1,4}[hms]){0,3})$')"
+                      keep:
+                        description: 'How many checkpoints to keep. All are removed once the result is safe. Default: 2.'
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                  tracking:
+                    description: Where to send losses and scores. All attempts make one run there. Addresses and keys come from env.
+                    items:
+                      enum:
+                      - tensorboard
+                      - wandb
+                      - mlflow
+                      type: string
+                    maxItems: 3
+                    type: array
+                  evaluation:
+                    description: How the base and the tuned model are scored. An edit here scores again without training again.
+                    type: object
+                    properties:
+                      datasets:
+                        description: 'What to score on. Default: the held-out rows.'
+                        items:
+                          required:
+                          - source
+                          type: object
+                          x-kubernetes-validations:
+                          - message: revision applies to a Hub id, not to a path or URL
+                            rule: "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))"
+                          properties:
+                            source:
+                              description: A Hugging Face Hub id, an https or s3 URL, or the absolute path of a file, folder or glob on the cluster. Files are JSON, JSON Lines, CSV, Parquet or text.
+                              maxLength: 2048
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be a Hub id such as org/name, an https or s3 URL, or an absolute path on the cluster
+                                rule: self.matches(r'^(/[^\x00-\x1f]*|(https?|s3)://[^\x00-\x1f]+|\w[\w.-]*(/\w[\w.-]*)?)$')
+                            config:
+                              description: Which configuration of a Hub data set to read.
+                              maxLength: 255
+                              minLength: 1
+                              type: string
+                            split:
+                              description: 'The split, with an optional slice of rows: train[:200], train[-10%:]. A file is the split train. Default: train.'
+                              maxLength: 128
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be a split such as train, train[:200] or train[10%:]
+                                rule: self.matches(r'^([\w.-]+(\[(-?[0-9]+%?)?:(-?[0-9]+%?)?\])?)$')
+                            revision:
+                              description: 'A branch, tag or commit on the Hub. Default: main.'
+                              maxLength: 255
+                              minLength: 1
+                              type: string
+                            format:
+                              description: 'The shape of the rows. Default: detected from their columns.'
+                              enum:
+                              - messages
+                              - xlam
+                              - sharegpt
+                              - alpaca
+                              - completion
+                              - preference
+                              - text
+                              type: string
+                            columns:
+                              additionalProperties:
+                                maxLength: 255
+                                minLength: 1
+                                type: string
+                              description: 'For each column that the format needs, its name in this source, such as {prompt: Q, completion: A}.'
+                              maxProperties: 32
+                              type: object
+                            share:
+                              description: "This source's share of the training rows, reached by repeating or leaving out some. Default: by its size."
+                              exclusiveMinimum: true
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                        maxItems: 32
+                        type: array
+                      prompts:
+                        description: 'How many rows get a generated answer from the base and from the tuned model. Default: 200.'
+                        maximum: 1000000
+                        minimum: 0
+                        type: integer
+                      maxNewTokens:
+                        description: 'The longest generated answer. Default: the longest reference, and a quarter more.'
+                        maximum: 1048576
+                        minimum: 1
+                        type: integer
+                      gate:
+                        description: Rules that the scores must meet. A run that breaks one fails, keeps its files, and pushes nothing.
+                        items:
+                          required:
+                          - metric
+                          type: object
+                          x-kubernetes-validations:
+                          - message: set min, max or worseByAtMost
+                            rule: has(self.min) || has(self.max) || has(self.worseByAtMost)
+                          - message: min cannot exceed max
+                            rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
+                          - message: 'min of a share must be from 0 to 1: write 0.8 for 80%'
+                            rule: self.metric in ['loss', 'chatLoss'] || !has(self.min) || double(self.min) <= 1.0
+                          properties:
+                            metric:
+                              description: The metric to judge.
+                              enum:
+                              - loss
+                              - accuracy
+                              - validCalls
+                              - exactCalls
+                              - falseCalls
+                              - chatLoss
+                              - preferenceAccuracy
+                              type: string
+                            min:
+                              description: The tuned model must reach this. Shares are from 0 to 1.
+                              minimum: 0
+                              type: number
+                            max:
+                              description: The tuned model must not exceed this.
+                              minimum: 0
+                              type: number
+                            worseByAtMost:
+                              description: How much worse than the base model it may be, in the metric's own unit. Below 0, it must be that much better.
+                              type: number
+                        maxItems: 16
+                        type: array
+                  output:
+                    description: What else is made of the result. An edit here trains nothing again.
+                    type: object
+                    properties:
+                      merge:
+                        description: 'Also write the adapter merged into 16-bit weights, at status.modelPath. Default: false.'
+                        type: boolean
+                      hub:
+                        description: 'Push the result to the Hugging Face Hub once the gate has passed: the whole model if there is one, or else the adapter.'
+                        required:
+                        - repo
+                        type: object
+                        properties:
+                          repo:
+                            description: The model repository. It is created if it does not exist. HF_TOKEN in env must have write access.
+                            maxLength: 193
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be a Hub id such as org/name
+                              rule: self.matches(r'^(\w[\w.-]*/\w[\w.-]*)$')
+                          private:
+                            description: 'Whether a repository that is created is private. Default: true.'
+                            type: boolean
+                  suspend:
+                    description: 'Stops the run at a checkpoint and frees its GPUs. Set it back to false to go on. Default: false.'
+                    type: boolean
+              parameters:
+                description: What differs among the runs. Adding a value starts only the new runs, and removing one deletes its runs.
+                items:
+                  required:
+                  - path
+                  - values
+                  type: object
+                  properties:
+                    path:
+                      description: A field of a run's spec, such as training.learningRate or datasets[0].share.
+                      maxLength: 128
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a path such as training.learningRate or datasets[0].share
+                        rule: self.matches(r'^(\w+(\.\w+|\[[0-9]{1,2}\])*)$')
+                    values:
+                      description: What to try there.
+                      items:
+                        x-kubernetes-preserve-unknown-fields: true
+                      maxItems: 1000
+                      minItems: 1
+                      type: array
+                maxItems: 12
+                minItems: 1
+                type: array
+              search:
+                description: 'grid: every combination, up to 1,000. random: maxRuns of them. Default: grid.'
+                enum:
+                - grid
+                - random
+                type: string
+              maxRuns:
+                description: How many combinations random draws. A grid that is larger is refused.
+                maximum: 1000
+                minimum: 1
+                type: integer
+              seed:
+                description: 'Decides which ones random draws. Default: 0.'
+                exclusiveMaximum: true
+                maximum: 2147483648
+                minimum: 0
+                type: integer
+              maxParallel:
+                description: 'The most runs under way at once. Default: 4.'
+                maximum: 1000
+                minimum: 1
+                type: integer
+              qos:
+                additionalProperties:
+                  exclusiveMinimum: true
+                  maximum: 1
+                  minimum: 0
+                  type: number
+                description: "For each QoS, its share of all runs and of maxParallel, rounded up. Default: the template's QoS."
+                maxProperties: 16
+                type: object
+              objective:
+                description: "The tuned model's score that ranks the runs. Default: loss."
+                enum:
+                - loss
+                - accuracy
+                - validCalls
+                - exactCalls
+                - falseCalls
+                - chatLoss
+                - preferenceAccuracy
+                type: string
+              earlyStopping:
+                description: "Suspends a run whose held-out loss is clearly behind the others', by the median rule. Default: false."
+                type: boolean
+              budget:
+                description: A limit on all runs together, over the sweep's life. It holds even while the operator is down.
+                type: object
+                properties:
+                  gpuHours:
+                    description: "The most GPU hours: of a run's current recipe, or of a sweep's or an endpoint's life. Reaching it suspends the work at a checkpoint; raise it to go on."
+                    exclusiveMinimum: true
+                    minimum: 0
+                    type: number
+              suspend:
+                description: 'Stops every run at a checkpoint. Set it back to false to go on. Default: false.'
+                type: boolean
+          status:
+            description: What has happened so far.
+            type: object
+            properties:
+              gpuHours:
+                description: 'GPU hours. Default: 0.'
+                type: number
+              cost:
+                description: Those hours at the profile's price.
+                type: number
+              state:
+                description: Where the sweep stands.
+                enum:
+                - Pending
+                - Running
+                - Suspended
+                - Succeeded
+                - Failed
+                type: string
+              reason:
+                description: One word for why it waits or failed.
+                type: string
+              message:
+                description: A sentence with the result, or the cause and what to do.
+                type: string
+              runs:
+                description: How many runs are in each state.
+                type: object
+                properties:
+                  total:
+                    description: 'Combinations in the sweep. Default: 0.'
+                    type: integer
+                  waiting:
+                    description: 'Runs whose turn has not come, or that wait for more of the budget. Default: 0.'
+                    type: integer
+                  active:
+                    description: 'Runs under way. Default: 0.'
+                    type: integer
+                  succeeded:
+                    description: 'Runs that have succeeded. Default: 0.'
+                    type: integer
+                  failed:
+                    description: 'Runs that have failed, at their gate too. Default: 0.'
+                    type: integer
+                  stopped:
+                    description: 'Runs that were stopped early, or by a budget of their own. Default: 0.'
+                    type: integer
+                  skipped:
+                    description: "Runs that were never made, since they share another's mistake. Default: 0."
+                    type: integer
+              best:
+                description: The run with the best objective, among those that have succeeded.
+                type: string
+              leaderboard:
+                description: The 50 best runs, best first. Those with no score, or a failed gate, come last.
+                items:
+                  required:
+                  - name
+                  - values
+                  type: object
+                  properties:
+                    name:
+                      description: The run.
+                      type: string
+                    values:
+                      description: Its value for each parameter's path.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    state:
+                      description: Its state.
+                      enum:
+                      - Pending
+                      - Preparing
+                      - Queued
+                      - Training
+                      - Evaluating
+                      - Suspended
+                      - Succeeded
+                      - Failed
+                      type: string
+                    reason:
+                      description: Its reason, or StoppedEarly.
+                      type: string
+                    objective:
+                      description: Its score.
+                      type: number
+                    gpuHours:
+                      description: 'Its GPU hours. Default: 0.'
+                      type: number
+                type: array
+              conditions:
+                description: Ready once succeeded; Reconciling while work goes on; Stalled when failed or out of budget; Suspended.
+                items:
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - lastTransitionTime
+                  type: object
+                  properties:
+                    type:
+                      description: What the condition is about.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    message:
+                      description: Why, in a sentence.
+                      type: string
+                    lastTransitionTime:
+                      description: When status last changed.
+                      format: date-time
+                      type: string
+                type: array
+              observedGeneration:
+                description: 'The generation of the spec that this status is about. Default: -1.'
+                type: integer
+              display:
+                description: Values formatted for kubectl get.
+                type: object
+                properties:
+                  runs:
+                    description: The RUNS column.
+                    type: string
+                  gpuHours:
+                    description: The GPU-HOURS column.
+                    type: string
+                  objective:
+                    description: The OBJECTIVE column.
+                    type: string
+              work:
+                description: The operator's own record. It is no part of the API.
+                type: object
+                properties:
+                  rerun:
+                    description: The last value of the rerun annotation.
+                    type: string
+                  spent:
+                    additionalProperties:
+                      type: object
+                      properties:
+                        gpuHours:
+                          description: 'GPU hours. Default: 0.'
+                          type: number
+                        cost:
+                          description: Those hours at the profile's price.
+                          type: number
+                    description: What each run has spent, by its uid, and under the key gone what deleted runs had.
+                    type: object
+            default:
+              observedGeneration: -1
+        x-kubernetes-validations:
+        - message: metadata.name also goes in a label, so it can have up to 63 characters
+          rule: self.metadata.name.size() <= 63

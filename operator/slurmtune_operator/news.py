@@ -1,0 +1,66 @@
+"""Whom a change that a watch has seen concerns."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from slurmtune_api.profile import SlurmProfile
+from slurmtune_api.sweep import SWEEP_LABEL, FineTuneSweep
+from slurmtune_operator.ports import Key
+
+Json = dict[str, Any]
+
+
+class _Known(NamedTuple):
+    intent: int
+    outcome: int
+    profile: str
+    needs: tuple[Key, ...]
+
+
+def key_of(kind: str, found: Json) -> Key:
+    return Key(found["metadata"].get("namespace", ""), found["metadata"]["name"], kind)
+
+
+class News:
+    def __init__(self) -> None:
+        self._known: dict[Key, _Known] = {}
+        self._dependants: dict[Key, set[Key]] = defaultdict(set)
+
+    def profile_of(self, key: Key) -> str:
+        return self._known[key].profile if key in self._known else ""
+
+    def spread(self, key: Key, found: Json, is_gone: bool, wake: Callable[[Key], None]) -> None:
+        was, now = self._known.pop(key, None), _digest(key, found)
+        for needed in was.needs if was else ():
+            self._dependants[needed].discard(key)
+            if not self._dependants[needed]:
+                del self._dependants[needed]
+        if not is_gone:
+            self._known[key] = now
+            for needed in now.needs:
+                self._dependants[needed].add(key)
+
+        # Not for the operator's own status writes, each of which would otherwise cause the next.
+        is_edited = is_gone or not was or was.intent != now.intent
+        if is_edited:
+            wake(key)
+        if is_edited or (was and was.outcome != now.outcome):
+            for dependant in sorted(self._dependants.get(key, ())):
+                wake(dependant)
+            if sweep := found["metadata"].get("labels", {}).get(SWEEP_LABEL):
+                wake(Key(key.namespace, sweep, FineTuneSweep.__name__))
+
+
+def _digest(key: Key, found: Json) -> _Known:
+    metadata, spec, status = found["metadata"], found["spec"], found.get("status", {})
+    intent = hash(str([metadata.get(part) for part in ("uid", "generation", "annotations", "deletionTimestamp")]))
+    if key.kind == SlurmProfile.__name__:
+        return _Known(intent, 0, key.name, ())
+    if key.kind == FineTuneSweep.__name__:
+        return _Known(intent, 0, "", ())
+    outcome = [status.get(part) for part in ("state", "fingerprint", "observedGeneration")]
+    outcome += [status.get("progress", {}).get("holdoutLoss"), status.get("work", {}).get("inputs")]
+    profile, parent = spec.get("profile", "default"), spec.get("model", {}).get("fromRun")
+    runs = [Key(key.namespace, name) for name in {parent, *spec.get("runs", [])} if name]
+    return _Known(intent, hash(str(outcome)), profile, (Key("", profile, SlurmProfile.__name__), *runs))

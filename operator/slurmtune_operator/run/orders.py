@@ -1,0 +1,89 @@
+"""What a job is told: its order, and its environment."""
+
+import math
+from typing import Any
+
+from slurmtune_api.endpoint import FineTuneEndpoint
+from slurmtune_api.kinds import Workload
+from slurmtune_api.order import KEY_VARIABLE, Hardware, Order
+from slurmtune_api.placement import EnvSource, EnvVar
+from slurmtune_api.recipe import Recipe
+from slurmtune_api.run import CHECKUP_ANNOTATION
+from slurmtune_api.status import JobRecord, RunStatus, WorkloadStatus
+from slurmtune_api.units import seconds, size_bytes
+from slurmtune_operator.endpoint import serving
+from slurmtune_operator.run.site import Site
+from slurmtune_operator.slurm.protocol import RejectedError
+
+_DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin:/opt/slurm/bin"
+_LARGEST_VARIABLE_BYTES = 120 * 1024  # Slurm accepts more, and then Linux refuses to start the job
+
+
+def variables_of(run: Workload, site: Site) -> list[EnvVar]:
+    variables = site.profile.env + run.spec.env
+    if isinstance(run, FineTuneEndpoint):
+        source = EnvSource(secret_key_ref=run.spec.api_key_secret_ref)
+        variables.append(EnvVar.model_construct(name=KEY_VARIABLE, value_from=source))  # users may not take this name
+    return list({variable.name: variable for variable in variables}.values())
+
+
+def order_of(
+    run: Workload,
+    status: WorkloadStatus,
+    site: Site,
+    job: JobRecord,
+    cpus: int,
+    budget_seconds: float,
+    recovers: JobRecord | None,
+) -> Order:
+    quota = site.profile.storage.quota
+    return Order(
+        **_subject(run, status),
+        job=job.name,
+        stage=job.stage,
+        recovers=recovers.name if recovers else None,
+        runtime=site.runtime,
+        directory=site.directory,
+        scratch=site.scratch,
+        cache=site.cache,
+        node_local=site.node_local,
+        quota_bytes=size_bytes(quota) if quota else None,
+        hardware=Hardware.of(run.spec, site.profile.gpus),
+        gpus=job.gpus,
+        ranks=max(job.gpus, 1) if job.stage == "train" else 1,
+        cpus_per_rank=cpus,
+        stop_grace_seconds=seconds(site.profile.stop_grace),
+        hang_timeout_seconds=seconds(site.profile.hang_timeout),
+        budget_seconds=budget_seconds if budget_seconds < math.inf else None,
+        variables=[variable.name for variable in variables_of(run, site)],
+        secret_variables=[variable.name for variable in variables_of(run, site) if variable.value_from],
+    )
+
+
+def _subject(run: Workload, status: WorkloadStatus) -> dict[str, Any]:
+    if isinstance(run, FineTuneEndpoint):
+        return dict(zip(("recipe", "serving"), serving.order_of(run, status.work), strict=True))
+    assert isinstance(status, RunStatus)
+    parent = status.work.parent
+    return {
+        "recipe": Recipe.model_validate(run.spec.choices(Recipe)),
+        **{field: getattr(run.spec, field) for field in ("evaluation", "output", "checkpoint", "tracking")},
+        "fingerprint": status.fingerprint if status.work.pinned else None,
+        "parent": f"{parent.directory}/{parent.fingerprint}" if parent else None,
+        "is_checkup": CHECKUP_ANNOTATION in run.metadata.annotations,
+    }
+
+
+def environment_of(site: Site, order: Order, code: str, values: dict[str, str]) -> dict[str, str]:
+    environment = {
+        "PATH": _DEFAULT_PATH,
+        **values,
+        "SLURMTUNE_PYTHON": site.python,
+        "SLURMTUNE_CODE": f"{site.directory}/code/{code}.zip",
+        "SLURMTUNE_ORDER": order.model_dump_json(exclude_none=True),
+    }
+    for name, value in environment.items():
+        if len(value.encode()) > _LARGEST_VARIABLE_BYTES or "\0" in value:
+            what = "The spec" if name == "SLURMTUNE_ORDER" else f"The value of {name}"
+            raise RejectedError("JobRejected", f"{what} is over 120 KiB or holds a NUL, so no job can receive it.")
+    return environment

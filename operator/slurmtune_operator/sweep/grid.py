@@ -1,0 +1,161 @@
+"""From a sweep's parameters to its runs: their values, names and specs."""
+
+import json
+import math
+import random
+import re
+from collections.abc import Iterable, Iterator
+from copy import deepcopy
+from itertools import chain, combinations, product
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from slurmtune_api.aftermath import GateRule
+from slurmtune_api.base import describe_error, digest
+from slurmtune_api.display import format_value
+from slurmtune_api.run import RunSpec
+from slurmtune_api.sweep import MOST_RUNS, FineTuneSweep, SweepSpec
+
+Values = dict[str, Any]
+_LONGEST_NAME = 100
+_SHORT_FIELDS = {"learningRate": "lr", "batchSize": "batch", "weightDecay": "decay"}
+_CHANGE_THE_LOSS = ("task", "dpo", "model.source", "model.tokenizer", "datasets", "data")
+_KEEP_THE_ROWS = re.compile(r"datasets\[\d+\]\.share|data\.maxSkipped")
+
+
+class InvalidSweepError(ValueError):
+    pass
+
+
+class Point(NamedTuple):
+    name: str
+    values: Values
+    spec: RunSpec
+
+
+def points(sweep: FineTuneSweep, begun: Iterable[Values] = ()) -> list[Point]:
+    """A random search keeps what it has `begun`, whatever values are added later."""
+    spec, template = sweep.spec, sweep.spec.template.choices()
+    _check_parameters(spec)
+    lists = {parameter.path: parameter.values for parameter in spec.parameters}
+    size, most = math.prod(map(len, lists.values())), spec.max_runs or MOST_RUNS
+    if size <= most:
+        chosen = [dict(zip(lists, values, strict=True)) for values in product(*lists.values())]
+    elif spec.search == "grid":
+        sizes = " x ".join(f"{len(values)} of {path}" for path, values in lists.items())
+        raise InvalidSweepError(
+            f"The grid has {size:,} runs ({sizes}), and may have {most:,}. Take values out, or set search to random."
+        )
+    else:
+        _check_each_value(template, lists)
+        kept = [old for old in begun if old.keys() == lists.keys() and all(old[p] in lists[p] for p in lists)]
+        chosen = _distinct(chain(kept, _draws(lists, spec.seed)), max(most, len(kept)))
+    found = [Point(_name(sweep.metadata.name, values), values, _spec(template, values, spec)) for values in chosen]
+    if len({point.name for point in found}) < len(found):
+        raise InvalidSweepError("Two combinations would give their runs one name. Write each value in one way only.")
+    return found
+
+
+def overlaps(path: str, *others: str) -> bool:
+    """Whether the path lies within one of the others, or holds one."""
+    return any(_share_a_branch(_steps(path), _steps(other)) for other in others)
+
+
+def changes_the_rows(path: str) -> bool:
+    return overlaps(path, "datasets", "data") and not _KEEP_THE_ROWS.fullmatch(path)
+
+
+def _check_parameters(spec: SweepSpec) -> None:
+    for one, other in combinations([parameter.path for parameter in spec.parameters], 2):
+        if overlaps(one, other):
+            raise InvalidSweepError(f"The parameters {one} and {other} set the same field. Keep one.")
+    for parameter in spec.parameters:
+        path = parameter.path
+        if len(set(map(digest, parameter.values))) < len(parameter.values):
+            raise InvalidSweepError(f"The parameter {path} lists a value twice.")
+        if path == "suspend" or (spec.qos and path == "scheduling.qos"):
+            raise InvalidSweepError(f"The parameter {path} is the sweep's own to set. Take it out.")
+        if spec.early_stopping and overlaps(path, *_CHANGE_THE_LOSS) and not _KEEP_THE_ROWS.fullmatch(path):
+            raise InvalidSweepError(
+                f"The parameter {path} changes what the held-out loss measures. Turn earlyStopping off."
+            )
+
+
+def _check_each_value(template: Values, lists: dict[str, list[Any]]) -> None:
+    """Also those that no draw picks. What is wrong only in a combination shows when that is drawn."""
+    for path, values in lists.items():
+        for value in values:
+            try:
+                _validated(template, {path: value})
+            except ValidationError as error:
+                if own := [found for found in error.errors() if found["type"] != "value_error"]:
+                    raise _refusal({path: value}, describe_error(own[0])) from error
+
+
+def _draws(lists: dict[str, list[Any]], seed: int) -> Iterator[Values]:
+    chance = random.Random(seed)
+    while True:  # only random() gives the same numbers in every release of Python
+        yield {path: values[int(chance.random() * len(values))] for path, values in lists.items()}
+
+
+def _distinct(candidates: Iterator[Values], count: int) -> list[Values]:
+    found: dict[str, Values] = {}
+    while len(found) < count:
+        found.setdefault(digest(values := next(candidates)), values)
+    return list(found.values())
+
+
+def _spec(template: Values, values: Values, sweep: SweepSpec) -> RunSpec:
+    try:
+        spec = _validated(template, values)
+    except ValidationError as error:
+        place = list((first := error.errors()[0])["loc"])
+        blamed = {path: value for path, value in values.items() if _share_a_branch(_steps(path), place)}
+        raise _refusal(blamed or values, describe_error(first)) from error
+    # As a rule that any score meets, an objective that these rows cannot give fails in prepare.
+    gate = spec.evaluation.gate
+    if sweep.objective not in ("loss", "accuracy", *(rule.metric for rule in gate)) and len(gate) < 16:
+        spec.evaluation.gate = [*gate, GateRule(metric=sweep.objective, min=0)]
+    return spec
+
+
+def _validated(template: Values, values: Values) -> RunSpec:
+    fields = deepcopy(template)
+    for path, value in values.items():
+        *parents, last = _steps(path)
+        holder: Any = fields
+        try:
+            for step in parents:
+                holder = holder[step] if isinstance(step, int) else holder.setdefault(step, {})
+            holder[last] = value
+        except (AttributeError, LookupError, TypeError) as error:
+            raise _refusal({path: value}, "the template has no such place") from error
+    return RunSpec.model_validate(fields, extra="forbid", by_name=False, by_alias=True)
+
+
+def _refusal(values: Values, cause: str) -> InvalidSweepError:
+    settings = " with ".join(f"{path} = {json.dumps(value)[:100]}" for path, value in values.items())
+    return InvalidSweepError(f"The parameter {settings} is wrong: {cause}.")
+
+
+def _share_a_branch(one: list[str | int], other: list[str | int]) -> bool:
+    return one[: len(other)] == other[: len(one)]
+
+
+def _steps(path: str) -> list[str | int]:
+    return [int(index) if index else field for index, field in re.findall(r"\[(\d+)\]|(\w+)", path)]
+
+
+def _name(sweep: str, values: Values) -> str:
+    words, is_exact = [sweep], True
+    for path, value in sorted(values.items()):
+        field = next(step for step in reversed(_steps(path)) if isinstance(step, str))
+        text = format_value(value)
+        word = "-".join(re.findall(r"\d+\.\d+|[a-z0-9]+", text.lower().rstrip("/").rpartition("/")[2]))
+        words += [_SHORT_FIELDS.get(field) or re.sub("[^a-z0-9]", "", field.lower()), word]
+        is_exact = is_exact and word == text
+    name = "-".join(filter(None, words))
+    if is_exact and len(name) <= _LONGEST_NAME:
+        return name
+    return f"{name[: _LONGEST_NAME - 9].rstrip('.-')}-{digest(values)[:8]}"

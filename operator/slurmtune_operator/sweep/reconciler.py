@@ -1,0 +1,36 @@
+"""One pass over one sweep. It writes only runs: their jobs are the runs' own affair."""
+
+from datetime import datetime
+
+from slurmtune_api.run import FineTuneRun
+from slurmtune_api.sweep import SWEEP_LABEL, FineTuneSweep
+from slurmtune_operator.conditions import headline_events
+from slurmtune_operator.ports import Key, Kubernetes
+from slurmtune_operator.records import record
+from slurmtune_operator.sweep.decide import decide
+
+_REFRESH_SECONDS, _RUNS_READ_PER_SECOND = 10, 20
+
+
+async def reconcile_sweep(key: Key, kubernetes: Kubernetes, now: datetime) -> float | None:
+    """Returns in how many seconds to look again, even if nothing happens."""
+    sweep = await kubernetes.get(FineTuneSweep, key.namespace, key.name)
+    if not sweep or sweep.metadata.deletion_timestamp:  # Kubernetes deletes what it owns
+        return None
+    runs, taken = await kubernetes.all(FineTuneRun, key.namespace, key.name), set[str]()
+    while found := await _taken_names(key, (decision := decide(sweep, runs, taken, now)).writes, kubernetes):
+        taken |= found
+    # Status first: it has to hold a run's hours before that run goes.
+    await record(kubernetes, sweep, sweep.status, decision.status, headline_events)
+    for run in decision.deletions:
+        await kubernetes.delete_run(run)
+    for run in decision.writes:
+        await kubernetes.write_run(run)
+    is_spending = any(run.status.state in ("Training", "Evaluating") for run in runs)
+    return max(_REFRESH_SECONDS, len(runs) / _RUNS_READ_PER_SECOND) if is_spending or taken else None
+
+
+async def _taken_names(key: Key, writes: list[FineTuneRun], kubernetes: Kubernetes) -> set[str]:
+    new = [run.metadata.name for run in writes if not run.metadata.resource_version]
+    found = [await kubernetes.get(FineTuneRun, key.namespace, name) for name in new]
+    return {run.metadata.name for run in found if run and run.metadata.labels.get(SWEEP_LABEL) != key.name}

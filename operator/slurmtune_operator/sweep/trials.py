@@ -1,0 +1,119 @@
+"""One combination of a sweep together with its run, and where the two stand."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from slurmtune_api.base import GROUP
+from slurmtune_api.meta import RERUN_ANNOTATION, Metadata, Owner
+from slurmtune_api.recipe import Recipe
+from slurmtune_api.run import FineTuneRun, RunSpec
+from slurmtune_api.sweep import STOPPED_EARLY_ANNOTATION, SWEEP_LABEL, VALUES_ANNOTATION, FineTuneSweep
+from slurmtune_operator.sweep import allowances
+from slurmtune_operator.sweep.grid import InvalidSweepError, Point, Values, points
+
+Standing = Literal["waiting", "active", "succeeded", "failed", "stopped", "skipped"]
+_PASSED_ON_RERUN = f"{GROUP}/sweep-rerun"  # a run's own annotation is also its user's to set
+
+
+def is_owned(run: FineTuneRun, sweep: FineTuneSweep) -> bool:
+    return any(owner.uid == sweep.metadata.uid for owner in run.metadata.owner_references)
+
+
+def values_of(run: FineTuneRun) -> Values:
+    with suppress(ValueError, TypeError):
+        return dict(json.loads(run.metadata.annotations.get(VALUES_ANNOTATION, "{}")))
+    return {}
+
+
+def edited(run: FineTuneRun, annotations: dict[str, str] | None = None, **changes: object) -> FineTuneRun:
+    metadata = run.metadata.model_copy(update={"annotations": run.metadata.annotations | (annotations or {})})
+    return run.model_copy(update={"metadata": metadata, "spec": run.spec.model_copy(update=changes)})
+
+
+@dataclass
+class Trial:
+    sweep: FineTuneSweep
+    point: Point
+    run: FineTuneRun | None
+    standing: Standing = "waiting"
+
+    def __post_init__(self) -> None:
+        self.standing = self._standing(self.run) if self.run else "waiting"
+
+    @property
+    def qos(self) -> str | None:
+        """The one of the sweep's that the run has been given."""
+        return (
+            self.run.spec.scheduling.qos if self.run and self.run.spec.scheduling.qos in self.sweep.spec.qos else None
+        )
+
+    @property
+    def rerun(self) -> str:
+        return self.sweep.rerun_or(self.sweep.status.work.rerun)
+
+    @property
+    def starts_over(self) -> bool:
+        """Whether the sweep now wants other weights of the run, or its inputs read again."""
+        if not self.run:
+            return True
+        is_rerun = self.run.metadata.annotations.get(_PASSED_ON_RERUN, "") != self.rerun
+        return is_rerun or self.run.spec.choices(Recipe) != self.point.spec.choices(Recipe)
+
+    @property
+    def is_stopped_early(self) -> bool:
+        is_marked = self.run and self.run.spec.suspend and STOPPED_EARLY_ANNOTATION in self.run.metadata.annotations
+        return bool(is_marked) and self.sweep.spec.early_stopping and not self.starts_over
+
+    def wanted(self, qos: str | None, allowance: float | None) -> FineTuneRun:
+        """The run as it should be while it has its turn."""
+        sweep, name = self.sweep.metadata, self.point.name
+        metadata = (
+            self.run.metadata.model_copy(deep=True) if self.run else Metadata(name=name, namespace=sweep.namespace)
+        )
+        metadata.labels[SWEEP_LABEL] = sweep.name
+        metadata.owner_references = [Owner(kind=self.sweep.kind, name=sweep.name, uid=sweep.uid)]
+        metadata.annotations.pop(STOPPED_EARLY_ANNOTATION, None)
+        metadata.annotations[VALUES_ANNOTATION] = json.dumps(self.point.values)
+        if metadata.annotations.get(_PASSED_ON_RERUN, "") != self.rerun:
+            metadata.annotations |= {_PASSED_ON_RERUN: self.rerun, RERUN_ANNOTATION: self.rerun}
+        return FineTuneRun(metadata=metadata, spec=self._spec(qos, allowance))
+
+    def _spec(self, qos: str | None, allowance: float | None) -> RunSpec:
+        spec = self.point.spec.model_copy(deep=True, update={"suspend": False})
+        spec.scheduling.qos = qos or spec.scheduling.qos
+        spec.budget.gpu_hours = min(filter(None, [spec.budget.gpu_hours, allowance]), default=None)
+        return spec
+
+    def _standing(self, run: FineTuneRun) -> Standing:
+        if run.metadata.deletion_timestamp or not run.is_at_rest:
+            return "active"
+        status, wanted = run.status, self.point.spec
+        if self.starts_over or not is_owned(run, self.sweep):
+            return "waiting"
+        if status.work.next == "done":  # so an edit to its placement would change nothing
+            if (run.spec.evaluation, run.spec.output) != (wanted.evaluation, wanted.output):
+                return "waiting"
+            return "succeeded" if status.state == "Succeeded" else "failed"
+        if status.state == "Failed":
+            same = self._spec(self.qos, None).model_copy(
+                update={"budget": run.spec.budget, "suspend": run.spec.suspend}
+            )
+            has_lost_its_qos = self.sweep.spec.qos and not self.qos
+            return "waiting" if has_lost_its_qos or same.choices() != run.spec.choices() else "failed"
+        return "stopped" if self.is_stopped_early or allowances.is_at_own_limit(run, wanted) else "waiting"
+
+
+def trials_of(sweep: FineTuneSweep, labelled: Sequence[FineTuneRun]) -> list[Trial]:
+    by_name = {run.metadata.name: run for run in labelled}
+    return [Trial(sweep, point, by_name.get(point.name)) for point in points(sweep, map(values_of, labelled))]
+
+
+def trials_on_record(sweep: FineTuneSweep, labelled: Sequence[FineTuneRun]) -> list[Trial]:
+    """Also after an edit that has made the sweep invalid."""
+    try:
+        return trials_of(sweep, labelled)
+    except InvalidSweepError:
+        return [Trial(sweep, Point(run.metadata.name, values_of(run), run.spec), run) for run in labelled]

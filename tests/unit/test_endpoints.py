@@ -1,0 +1,103 @@
+"""What the operator decides for an endpoint."""
+
+import asyncio
+
+import pytest
+
+from slurmtune_api.exits import Exit
+from slurmtune_api.report import read_report
+from slurmtune_api.status import Note
+from slurmtune_operator.endpoint.exposure import Exposure
+from slurmtune_operator.endpoint.serving import pin_results
+from slurmtune_operator.ports import Address
+from slurmtune_operator.slurm.protocol import SlurmJob
+from support.objects import a_run, an_endpoint
+from support.scenario import FINGERPRINT, Scenario, succeeded, training
+
+ADDRESS = Address("10.0.0.7", 18001)
+
+
+def prepared(parent=None, **spec):
+    scenario = Scenario(parent=parent or succeeded(), subject=an_endpoint(**spec))
+    return scenario.exits(Exit.DONE, next="serve", base="org/model")
+
+
+def serving(**spec):
+    scenario = prepared(**spec)
+    scenario.reach = ADDRESS
+    scenario.sees("RUNNING", 60, {"port": ADDRESS.port}).reach = None
+    return scenario
+
+
+def test_it_waits_for_its_run_and_serves_only_once_it_answers():
+    scenario = Scenario(parent=training(), subject=an_endpoint(resources={"gpus": 2}))
+    assert (scenario.headline, scenario.status.jobs) == (("Pending", "WaitingForRun"), [])
+    scenario.parent = succeeded()
+    assert scenario.look().order.serving.runs == {"run": f"/home/tuner/runs/default/run/{FINGERPRINT}"}
+    assert scenario.exits(Exit.DONE, next="serve", base="org/model").headline == ("Queued", None)
+    assert (scenario.request.gpus, scenario.request.tasks) == (2, 1)
+    scenario.reach = Note(reason="NoAnswer", message="")
+    assert (scenario.sees("RUNNING").headline, scenario.status.address) == (("Starting", "NoAnswer"), None)
+    scenario.reach = ADDRESS
+    assert scenario.sees("RUNNING").headline == ("Serving", None)
+    assert (scenario.status.address, scenario.status.models) == ("10.0.0.7:18001", ["run", "org/model"])
+
+
+@pytest.mark.parametrize("state", ["PREEMPTED", "TIMEOUT", "NODE_FAIL"])
+def test_a_job_that_has_served_is_replaced_however_often(state):
+    scenario = serving()
+    for _ in range(60):
+        scenario.sees(state, 60, {"port": ADDRESS.port})
+    assert (scenario.status.state, scenario.job.attempt, scenario.status.address) == ("Queued", 61, None)
+
+
+def test_it_serves_the_old_result_while_its_run_trains_anew_and_then_follows():
+    scenario = serving()
+    scenario.parent.edit(training={"seed": 1}).look()
+    assert scenario.sees("RUNNING").action is None
+    scenario.parent.finishes("done", fingerprint="b" * 16)
+    assert type(scenario.sees("RUNNING").action).__name__ == "AskToStop"
+    assert scenario.exits(Exit.STOPPED).order.serving.runs["run"].endswith("b" * 16)
+
+
+def test_an_idle_one_says_how_to_wake_it_and_a_new_result_does_not():
+    scenario = serving().exits(Exit.IDLE, 3600)
+    assert (scenario.headline, scenario.status.gpu_hours) == (("Suspended", "Idle"), 1)
+    assert "slurmtune rerun fte/endpoint" in scenario.status.message
+    scenario.parent.edit(training={"seed": 1}).look().finishes("done", fingerprint="b" * 16)
+    assert scenario.look().headline == ("Suspended", "Idle")
+    assert scenario.annotate("rerun", "1").look().headline == ("Preparing", None)
+
+
+def test_its_budget_bounds_its_job_and_lasts_over_its_life():
+    scenario = serving(budget={"gpuHours": 2})
+    assert scenario.order.budget_seconds == 7200
+    assert scenario.exits(Exit.BUDGET_SPENT, 7200).headline == ("Suspended", "BudgetSpent")
+    assert scenario.edit(budget={"gpuHours": 3}).look().exits(Exit.DONE, next="serve").order.budget_seconds == 3600
+
+
+def test_runs_on_different_base_models_are_refused_before_they_end():
+    endpoint, runs = an_endpoint(runs=["a", "b"]), {"a": a_run(), "b": a_run(model={"source": "org/other"})}
+    assert "a starts from org/model and b from org/other" in pin_results(endpoint, runs, endpoint.status.work).message
+
+
+def test_a_report_chooses_neither_the_host_nor_a_port_of_the_nodes_own():
+    class World:
+        probed = []
+
+        def client(self, _):
+            return self
+
+        async def node_address(self, node):
+            return f"address-of-{node}"
+
+        async def find(self, host, port, job):
+            self.probed.append((host, port))
+
+        async def route(self, endpoint, address):
+            assert address is None
+
+    scenario, comment = prepared(), '{"port": 18001, "host": "elsewhere", "failure": {"node": "elsewhere"}}'
+    seen = SlurmJob(1, scenario.job.name, "tuner", "RUNNING", scenario.now, comment=comment, nodes="node1")
+    assert asyncio.run(Exposure(World(), World()).keep(scenario.run, seen)).reason == "NoAnswer"
+    assert (World.probed, read_report('{"port": 22}')) == ([("address-of-node1", 18001)], None)
