@@ -15,7 +15,8 @@ LOCK := $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.11 -
 	--custom-compile-command 'make lock'
 CLUSTER := PYTHONPATH=tests $(BIN)/python -m localcluster
 
-.PHONY: demo up down test lint format crds lock simulate image bench bench-prepare test-gpu bench-gpu test-slurm-releases
+.PHONY: demo up down test lint format crds lock simulate image bench bench-prepare bench-controller bench-sweep
+.PHONY: test-gpu bench-gpu test-slurm-releases test-upgrade freeze
 
 demo: .venv/.operator  ## Train a small model on a local Kubernetes and Slurm, or without them if they cannot start
 	@if $(CLUSTER) check; then $(CLUSTER) demo; \
@@ -34,6 +35,12 @@ test: lint  ## Lint, types, unit tests, and end-to-end tests on the local cluste
 test-slurm-releases: .venv/.all  ## The end-to-end tests on each Slurm release
 	for release in 24.11 26.05; do SLURM_RELEASE=$$release $(PYTEST) tests/e2e || exit; done
 
+test-upgrade: .venv/.all  ## Start runs under the operator of the commit FROM, and finish them under this one
+	UPGRADE_FROM=$(or $(FROM),$(error Name a commit: make test-upgrade FROM=v0.1.0)) $(BIN)/pytest tests/e2e/test_upgrade.py
+
+freeze: .venv/.all  ## Add the set of fixtures NAME to tests/frozen
+	PYTHONPATH=tests $(BIN)/python -m frozen.freeze $(or $(NAME),$(error Name the release: make freeze NAME=0.2.0))
+
 simulate: .venv/.all  ## 10,000 seeded histories of crashes, edits and outages
 	PYTHONPATH=tests $(BIN)/python -m simulation 10000
 
@@ -42,6 +49,12 @@ bench: .venv/.all  ## Training beside TRL, scoring beside generate, and each sav
 
 bench-prepare: .venv/.all  ## The figures for prepare and for the plan's memory, in about 20 minutes
 	for program in prepare memory; do PYTHONPATH=tests $(BIN)/python benchmarks/$$program.py || exit; done
+
+bench-controller: .venv/.all  ## The operator under 100, 1,000 and 10,000 runs, or as many as RUNS says
+	PYTHONPATH=tests $(BIN)/python benchmarks/controller.py $(RUNS)
+
+bench-sweep: .venv/.all  ## What early stopping saves in a small real sweep
+	PYTHONPATH=tests $(BIN)/python benchmarks/early_stopping.py
 
 # These two install and download nothing: they use the packages that PYTHON has.
 test-gpu:  ## bf16, NCCL, QLoRA, the kernels, and running out of memory
@@ -65,7 +78,7 @@ format: .venv/.all
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
-crds: .venv/.operator  ## Write crds/*.yaml from the models
+crds: .venv/.operator  ## Write the CRDs and docs/reference.md from the models
 	$(BIN)/python crds/generate.py
 
 # torch's CUDA libraries are left out: they depend on which build of torch pip finds.

@@ -172,6 +172,13 @@ def test_the_run_chart_gives_sweeps_and_endpoints_the_defaults_that_fit_them(pla
     assert plane.kubectl("create", "--dry-run=server", "-f", "-", input="".join(map(json.dumps, found.values())))
 
 
+@pytest.mark.parametrize("file", sorted(PROJECT.glob("tests/frozen/*/values/*")), ids=lambda file: file.stem)
+def test_every_releases_values_still_render(plane, file):
+    found = rendered(plane, PROJECT / "charts" / file.stem, YAML(typ="safe").load(file))
+    ours = "".join(json.dumps(document) for document in found if document["apiVersion"].startswith("slurmtune.dev/"))
+    assert "(server dry run)" in plane.kubectl("apply", "--dry-run=server", "--filename=-", input=ours)
+
+
 @pytest.mark.parametrize(
     ("name", "path"), [("flux", ["values"]), ("argocd-application", ["source", "helm", "valuesObject"])]
 )

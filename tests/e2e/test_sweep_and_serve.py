@@ -1,7 +1,6 @@
 """A sweep finds the rate that learns, and an endpoint serves that run."""
 
 import json
-from pathlib import Path
 
 import openai
 import pytest
@@ -74,7 +73,8 @@ def test_a_sweep_picks_the_rate_that_learns_and_an_endpoint_serves_it(bench, tmp
     endpoint.reaches("Preparing")
 
 
-def test_the_api_server_takes_the_examples_and_the_designs_manifests(cluster):
-    files = [*PROJECT.glob("examples/*.yaml"), *Path(PROJECT.parent, "shared/manifests").glob("*.yaml")]
-    for file in files:
-        assert "(server dry run)" in cluster.kubectl("apply", "--dry-run=server", "--filename", file)
+def test_the_api_server_takes_every_manifest(cluster):
+    places = ["examples/*.yaml", "tests/frozen/*/manifests/*", "../shared/manifests/*"]
+    for file in (file for place in places for file in PROJECT.glob(place)):
+        text = file.read_text().replace("source: ./", "source: /")  # only the command line takes a relative path
+        assert "(server dry run)" in cluster.kubectl("apply", "--dry-run=server", "--filename=-", input=text)

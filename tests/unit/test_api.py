@@ -1,10 +1,10 @@
+import runpy
 import tomllib
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
-from ruamel.yaml import YAML
 
 from localcluster.machine import PROJECT
 from slurmtune_api.crd import definitions
@@ -14,11 +14,9 @@ from slurmtune_trainer.launcher.environment import locked
 from support.refusals import REFUSALS
 
 
-def test_crds_match_the_models():
-    stored = {path.name: YAML(typ="safe").load(path) for path in (PROJECT / "crds").glob("*.yaml")}
-    assert stored == definitions(), "run `make crds`"
-    for name in stored:
-        assert (PROJECT / "crds" / name).read_text() == (PROJECT / "charts/slurmtune/crds" / name).read_text()
+def test_the_crds_and_the_reference_match_the_models():
+    for path, content in runpy.run_path(PROJECT / "crds/generate.py")["generated"]().items():
+        assert path.read_text() == content, "run `make crds`"
 
 
 def test_the_managed_runtime_has_the_versions_that_are_tested():

@@ -33,7 +33,7 @@ def decide(sweep: FineTuneSweep, labelled: Sequence[FineTuneRun], taken: Collect
     names = {trial.point.name for trial in trials}
     removed = [run for run in owned if run.metadata.name not in names]
     runs = [*removed, *(trial.run for trial in trials if trial.run)]
-    status = summary.with_spending(sweep, runs)
+    status = summary.with_spending(sweep, owned)
     for trial in trials:
         trial.standing = "skipped" if trial.point.name in taken else trial.standing
     skip_shared_mistakes(trials)

@@ -1,0 +1,84 @@
+"""python -m frozen.freeze NAME: a new set of fixtures, from real runs on a local cluster. Old sets are never edited."""
+
+import json
+import lzma
+import shutil
+import sys
+import tarfile
+from pathlib import Path
+
+from localcluster.cluster import Cluster
+from localcluster.machine import PROJECT
+from slurmtune_api.crd import definitions
+from support.bench import Bench, Run
+from support.objects import endpoint_manifest, sweep_manifest
+from support.tiny import alpaca_rows, make_model, write_jsonl
+
+TRAINING = {"maxSteps": 40, "batchSize": 2, "learningRate": 3e-3}
+
+
+def work(bench, snapshot):
+    small = {"data": {}, "training": TRAINING, "lora": {"rank": 2}, "evaluation": {"prompts": 2, "maxNewTokens": 4}}
+    finished = bench.apply("finished", **small)
+    finished.succeeds()
+    bench.apply("failed", datasets=[{"source": "/missing.jsonl"}]).reaches("Failed")
+    halfway = bench.apply("halfway", switches=["slow"], **small)
+    halfway.until(lambda status: status.get("progress", {}).get("step", 0) >= 5)
+    snapshot("training")
+    halfway.edit(suspend=True)
+    halfway.reaches("Suspended")
+
+    bench.secret("endpoint", key="not a secret")
+    bench.cluster.apply(endpoint_manifest(runs=["finished"], engine="transformers"))
+    Run(bench, "endpoint", kind="endpoint").reaches("Serving")
+    template = finished.get()["spec"] | {"resources": {"gpus": 1}}
+    settings = {"budget": {"gpuHours": 9}, "qos": {"low": 1}, "maxParallel": 1, "earlyStopping": True}
+    bench.cluster.apply(sweep_manifest(template=template, **settings))
+    sweep = Run(bench, "sweep", kind="sweep")
+    sweep.until(lambda status: status.get("leaderboard") and status["leaderboard"][0].get("state") == "Training")
+    snapshot("sweeping")
+    sweep.succeeds()
+    snapshot("swept")
+
+
+def freeze(target, cluster):
+    def snapshot(name):
+        found = json.loads(cluster.kubectl("get", "slurmtune", "--output=json"))["items"]
+        for profile in (one for one in found if one["kind"] == "SlurmProfile"):
+            del profile["spec"]["env"]  # it may name the network's proxies
+        (target / "stored" / f"{name}.json").write_text("".join(f"{json.dumps(one)}\n" for one in found))
+
+    storage, bench = cluster.storage, Bench(cluster, Path(sys.executable).with_name("slurmtune-operator"))
+    make_model(storage / "model").chmod(0o755)
+    write_jsonl(storage / "alpaca.jsonl", alpaca_rows())
+    shutil.copytree(PROJECT / "tests/e2e/faults", storage / "faults")
+    (target / "stored").mkdir(parents=True)
+    bench.start_operator()
+    work(bench, snapshot)
+
+    (target / "reports.txt").write_text(bench.slurm("squeue", "--noheader", "--states=all", "--format=%k"))
+    (target / "crds.json.xz").write_bytes(lzma.compress(json.dumps(definitions()).encode()))
+    for folder in ("manifests", "values"):
+        shutil.copytree(PROJECT / "examples" / folder.removeprefix("manifests"), target / folder, ignore=_all_but_yaml)
+    kept = ["model", "alpaca.jsonl", "scratch/default/halfway", "runs/default/halfway", "runs/default/finished"]
+    with tarfile.open(target / "storage.tar.xz", "w:xz") as archive:
+        for path in [*map(storage.joinpath, kept), *storage.glob("runs/.cache-*/tokens")]:
+            archive.add(path, path.relative_to(storage), filter=_without_logs_and_code)
+
+
+def _all_but_yaml(_folder, names):
+    return [name for name in names if not name.endswith(".yaml")]
+
+
+def _without_logs_and_code(entry):
+    return None if Path(entry.name).name in ("logs", "code") else entry
+
+
+if __name__ == "__main__":
+    Cluster("freezer").destroy()
+    freezer = Cluster("freezer")
+    try:
+        freezer.up()
+        freeze(Path(__file__).with_name(sys.argv[1]), freezer)
+    finally:
+        freezer.destroy()

@@ -1,0 +1,37 @@
+"""What a CRD's schema no longer takes, of all that an earlier one did."""
+
+import re
+from math import inf
+
+_FLOORS, _CEILINGS = ("minimum", "minLength", "minItems"), ("maximum", "maxLength", "maxItems", "maxProperties")
+_OPEN = ("x-kubernetes-preserve-unknown-fields", "x-kubernetes-int-or-string")
+
+
+def schema_of(definition):
+    (version,) = [version for version in definition["spec"]["versions"] if version["name"] == "v1alpha1"]
+    return version["schema"]["openAPIV3Schema"]
+
+
+def narrowings(old, new, path=""):
+    added = new.get("properties", {}).keys() - old.get("properties", {}).keys()
+    rules = [{rule["rule"] for rule in side.get("x-kubernetes-validations", [])} for side in (old, new)]
+    changes = {
+        "has another type": old.get("type") != new.get("type")
+        and (old.get("type"), new.get("type")) != ("integer", "number"),
+        "takes less": any(old.get(key) and not new.get(key) for key in _OPEN),
+        "has lost a choice": "enum" in new and not ("enum" in old and set(old["enum"]) <= set(new["enum"])),
+        "has a new required field": set(new.get("required", [])) - set(old.get("required", [])),
+        "has a higher floor": any(new.get(key, -inf) > old.get(key, -inf) for key in _FLOORS),
+        "has a lower ceiling": any(new.get(key, inf) < old.get(key, inf) for key in _CEILINGS),
+        "excludes a bound": any(new.get(key) and not old.get(key) for key in ("exclusiveMinimum", "exclusiveMaximum")),
+        "has a new pattern": any(new.get(key) not in (None, old.get(key)) for key in ("pattern", "format")),
+        "has a new rule for old fields": any(not added & set(re.findall(r"\w+", rule)) for rule in rules[1] - rules[0]),
+    }
+    yield from (f"{path} {change}" for change, holds in changes.items() if holds)
+    for name, child in old.get("properties", {}).items():
+        if name in new.get("properties", {}):
+            yield from narrowings(child, new["properties"][name], f"{path}.{name}")
+        else:
+            yield f"{path}.{name} is gone"
+    for nested in {"items", "additionalProperties"} & old.keys() & new.keys():
+        yield from narrowings(old[nested], new[nested], f"{path}[]")
