@@ -16,7 +16,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-de
 COPY crds /source/crds
 COPY trainer /source/trainer
 RUN PYTHONPATH=/source/crds:/source/trainer python3 -c 'import os, pathlib; \
-from slurmtune_trainer.launcher.environment import build; \
+from slurmtune_trainer.launcher.venvs import build; \
 build(pathlib.Path("/opt/slurmtune"), {"cuda": os.environ["CUDA"], "torchWheels": os.getenv("TORCH_WHEELS")})' \
     && rm -r /source && { python3 -m compileall -qq -j 0 /opt/slurmtune/lib || true; }
 # enroot adds the GPUs and their driver to an image that asks for them.

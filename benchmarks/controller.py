@@ -10,6 +10,7 @@ import time
 import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -38,7 +39,11 @@ class Flood:
 
     def start_operator(self):
         self.cluster.start_operator(f"--metrics=127.0.0.1:{self.cluster.ports['metrics']}")
-        wait_until(lambda: self.metric("slurmtune_leader")[None], 120)
+        wait_until(self.leads, 120)
+
+    def leads(self):
+        with suppress(OSError):
+            return self.metric("slurmtune_leader")[None]
 
     def metric(self, name, by=None):
         address, found = f"http://127.0.0.1:{self.cluster.ports['metrics']}", Counter()

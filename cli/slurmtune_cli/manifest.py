@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from slurmtune_api.base import Model, describe_error
+from slurmtune_api.base import Model, describe_error, without_nulls
 from slurmtune_api.meta import Metadata
 from slurmtune_api.profile import Gpus, ProfileSpec, SlurmProfile, Storage
 from slurmtune_api.run import FineTuneRun
@@ -89,7 +89,7 @@ def _documents(path: Path, kind: str) -> list[dict[str, Any]]:
     except YAMLError as error:
         raise ManifestError(f"{path} is not valid YAML: {error}") from error
     # A key with no value is absent, as for kubectl.
-    return [_without_nulls(found) for found in documents if isinstance(found, dict) and found.get("kind") == kind]
+    return [without_nulls(found) for found in documents if isinstance(found, dict) and found.get("kind") == kind]
 
 
 def _run(document: dict[str, Any], path: Path) -> FineTuneRun:
@@ -106,12 +106,6 @@ def _validated(kind: type[Read], document: dict[str, Any], path: Path) -> Read:
         return kind.model_validate(document, extra="forbid", by_name=False, by_alias=True)
     except ValidationError as error:
         raise ManifestError("\n  ".join([f"{path} is wrong:", *map(describe_error, error.errors())])) from error
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(child) for key, child in value.items() if child is not None}
-    return [_without_nulls(child) for child in value] if isinstance(value, list) else value
 
 
 def _anchor_paths(spec: Any, folder: Path) -> None:

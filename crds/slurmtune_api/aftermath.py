@@ -6,7 +6,7 @@ from pydantic import Field
 
 from slurmtune_api.base import Model, Rule, matching
 from slurmtune_api.recipe import Dataset
-from slurmtune_api.results import LOWER_IS_BETTER, Metric, Scores
+from slurmtune_api.results import LOSSES, LOWER_IS_BETTER, Metric, Scores
 
 
 class GateRule(Model):
@@ -24,7 +24,7 @@ class GateRule(Model):
         Rule(
             "min of a share must be from 0 to 1: write 0.8 for 80%",
             "self.metric in ['loss', 'chatLoss'] || !has(self.min) || double(self.min) <= 1.0",
-            lambda self: self.metric in ("loss", "chatLoss") or (self.min or 0) <= 1,
+            lambda self: self.metric in LOSSES or (self.min or 0) <= 1,
         ),
     )
 

@@ -14,6 +14,7 @@ from pydantic_core import CoreSchema, ErrorDetails, core_schema
 GROUP = "slurmtune.dev"
 VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
+Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,12 @@ def describe_error(error: ErrorDetails) -> str:
     if error["type"] == "extra_forbidden":
         return f"{field}: unknown field; check its spelling and indentation"
     return ": ".join(filter(None, [field, error["msg"].removeprefix("Value error, ")]))
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(child) for key, child in value.items() if child is not None}
+    return [without_nulls(child) for child in value] if isinstance(value, list) else value
 
 
 def digest(value: object) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from slurmtune_api.base import GROUP, VERSION, Model
 from slurmtune_api.endpoint import FineTuneEndpoint
+from slurmtune_api.kinds import SHORT_NAMES
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep
@@ -59,10 +60,10 @@ def definitions() -> dict[str, Schema]:
         _column("Message", '.status.conditions[?(@.type=="Ready")].message', wide=True),
     ]
     return {
-        "finetuneruns.yaml": _definition(FineTuneRun, "Namespaced", ["ftr"], run_columns),
-        "finetunesweeps.yaml": _definition(FineTuneSweep, "Namespaced", ["fts"], sweep_columns),
-        "finetuneendpoints.yaml": _definition(FineTuneEndpoint, "Namespaced", ["fte"], endpoint_columns),
-        "slurmprofiles.yaml": _definition(SlurmProfile, "Cluster", [], profile_columns),
+        "finetuneruns.yaml": _definition(FineTuneRun, run_columns),
+        "finetunesweeps.yaml": _definition(FineTuneSweep, sweep_columns),
+        "finetuneendpoints.yaml": _definition(FineTuneEndpoint, endpoint_columns),
+        "slurmprofiles.yaml": _definition(SlurmProfile, profile_columns),
     }
 
 
@@ -70,8 +71,8 @@ def _column(name: str, path: str, *, wide: bool = False) -> Schema:
     return {"name": name, "type": "string", "jsonPath": path} | ({"priority": 1} if wide else {})
 
 
-def _definition(model: type[Model], scope: str, short_names: list[str], columns: list[Schema]) -> Schema:
-    singular = model.__name__.lower()
+def _definition(model: type[Model], columns: list[Schema]) -> Schema:
+    singular, short_names = model.__name__.lower(), [name for name, kind in SHORT_NAMES.items() if kind is model]
     source = model.model_json_schema()
     spec, status = (_structural(source["properties"][part], source["$defs"]) for part in ("spec", "status"))
     _drop_rules(status)
@@ -98,7 +99,7 @@ def _definition(model: type[Model], scope: str, short_names: list[str], columns:
         "metadata": {"name": f"{singular}s.{GROUP}", "annotations": _NEVER_DELETED},
         "spec": {
             "group": GROUP,
-            "scope": scope,
+            "scope": "Cluster" if model is SlurmProfile else "Namespaced",
             "names": names | ({"shortNames": short_names} if short_names else {}),
             "versions": [
                 {

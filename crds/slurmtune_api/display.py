@@ -2,6 +2,7 @@
 
 import json
 
+from slurmtune_api.results import LOSSES
 from slurmtune_api.status import Display, RunStatus, WorkloadStatus
 
 
@@ -10,7 +11,7 @@ def format_hours(hours: float) -> str:
 
 
 def format_score(metric: str, value: float) -> str:
-    return f"{value:.3f}" if metric in ("loss", "chatLoss") else f"{value:.1%}"
+    return f"{value:.3f}" if metric in LOSSES else f"{value:.1%}"
 
 
 def format_value(value: object) -> str:

@@ -8,5 +8,7 @@ from slurmtune_api.sweep import FineTuneSweep
 
 Workload = FineTuneRun | FineTuneEndpoint
 """What has Slurm jobs of its own."""
-NAMESPACED: list[type[Resource]] = [FineTuneRun, FineTuneSweep, FineTuneEndpoint]
-KINDS: dict[str, type[Resource]] = {kind.__name__: kind for kind in NAMESPACED} | {"SlurmProfile": SlurmProfile}
+Subject = Workload | FineTuneSweep
+SHORT_NAMES: dict[str, type[Subject]] = {"ftr": FineTuneRun, "fts": FineTuneSweep, "fte": FineTuneEndpoint}
+KINDS: dict[str, type[Resource]] = {kind.__name__: kind for kind in SHORT_NAMES.values()}
+KINDS[SlurmProfile.__name__] = SlurmProfile

@@ -208,6 +208,10 @@ class Recipe(Model):
         return self.method or ("full" if self.task == "pretrain" or self.model.from_scratch else "lora")
 
     @property
+    def trains_all_weights(self) -> bool:
+        return self.tuning == "full" and self.task != "evaluate"
+
+    @property
     def learning_rate(self) -> float:
         adapter, full = (1e-5, 1e-6) if self.task == "dpo" else (2e-4, 2e-5)
         default = 3e-4 if self.model.from_scratch else full if self.tuning == "full" else adapter

@@ -11,7 +11,8 @@ Stage = Literal["prepare", "train", "evaluate", "serve"]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Metric = Literal["loss", "accuracy", "validCalls", "exactCalls", "falseCalls", "chatLoss", "preferenceAccuracy"]
-LOWER_IS_BETTER: tuple[Metric, ...] = ("loss", "falseCalls", "chatLoss")
+LOSSES: tuple[Metric, ...] = ("loss", "chatLoss")
+LOWER_IS_BETTER: tuple[Metric, ...] = (*LOSSES, "falseCalls")
 Saving = Literal[
     "packing",
     "sharedPrefix",
@@ -24,6 +25,7 @@ Saving = Literal[
     "compiledLayers",
 ]
 CURVE_POINTS = 24
+Curve = list[tuple[float, float]]
 Pair = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
@@ -92,6 +94,10 @@ class Progress(Model):
     """Each measurement of holdoutLoss so far, as its step and its value."""
     warning: str | None = None
     """Says so when GPUs sit idle or one rank holds the others up."""
+
+    def holdout_by_share(self) -> Curve:
+        """Of the steps, so that runs with different batch sizes can be compared."""
+        return [(step / self.total_steps, loss) for step, loss in self.holdout_curve or [] if self.total_steps]
 
     def sentence(self) -> str:
         parts = [f"Step {self.step} of {self.total_steps}"]

@@ -123,6 +123,10 @@ class Parent(Model):
     directory: str
     """The folder of that run."""
 
+    @property
+    def folder(self) -> str:
+        return f"{self.directory}/{self.fingerprint}"
+
 
 class Work(Model):
     inputs: Inputs = Inputs()

@@ -81,10 +81,11 @@ class SlurmClusters:
 
     def _new_client(self, connection: Connection, credentials: Credentials) -> SlurmClient:
         slurm = connection.slurm
-        if not slurm.url:
+        if slurm.backend == "pyslurm":
             native = PyslurmClient(connection.user, credentials.token)
             self._closing.push_async_callback(native.close)
             return native
+        assert slurm.url
         if slurm.ca_bundle not in self._sessions:
             session = self._sessions[slurm.ca_bundle] = new_session(slurm.ca_bundle)
             self._closing.push_async_callback(session.aclose)

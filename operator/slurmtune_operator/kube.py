@@ -7,11 +7,12 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+from urllib.request import getproxies
 
 import aiohttp
 from kubernetes.aio import client, config
 
-from slurmtune_api.base import API_VERSION, Model
+from slurmtune_api.base import API_VERSION, Json, Model
 from slurmtune_api.meta import Resource
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
@@ -19,7 +20,6 @@ from slurmtune_api.sweep import SWEEP_LABEL
 from slurmtune_operator.ports import BusyError, ConflictError, Event, Secret, Stored
 from slurmtune_operator.slurm.protocol import NotYetError
 
-Json = dict[str, Any]
 _ACCOUNT_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _PAGE = 200
 
@@ -33,7 +33,10 @@ async def connect() -> tuple[client.ApiClient, str]:
     except config.ConfigException:
         config.load_incluster_config()
         namespace = _ACCOUNT_NAMESPACE.read_text().strip()
-    return client.ApiClient(), namespace
+    settings = client.Configuration.get_default_copy()
+    # With it, aiohttp looks for a proxy and a .netrc, in threads, for every request.
+    settings.client_session_kwargs = {"trust_env": bool(getproxies())}
+    return client.ApiClient(settings), namespace
 
 
 def path_of(kind: type[Resource], namespace: str | None, name: str | None = None) -> str:

@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from slurmtune_api.base import Json
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.sweep import SWEEP_LABEL, FineTuneSweep
 from slurmtune_operator.ports import Key
-
-Json = dict[str, Any]
 
 
 class _Known(NamedTuple):

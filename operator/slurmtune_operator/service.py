@@ -10,6 +10,7 @@ import kopf
 import prometheus_client
 from kubernetes.aio import config
 
+from slurmtune_api.base import Json
 from slurmtune_api.kinds import KINDS
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.sweep import FineTuneSweep
@@ -19,7 +20,7 @@ from slurmtune_operator.endpoint.network import ClusterNetwork
 from slurmtune_operator.leader import Lease
 from slurmtune_operator.metrics.counters import Counters
 from slurmtune_operator.metrics.fleet import Fleet
-from slurmtune_operator.news import Json, News, key_of
+from slurmtune_operator.news import News, key_of
 from slurmtune_operator.ports import Key
 from slurmtune_operator.profiles import check_profile
 from slurmtune_operator.reconciler import Reconciler

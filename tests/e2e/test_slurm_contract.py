@@ -8,15 +8,21 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import jwt
 import pytest
 
 from localcluster.machine import JOB_USER
 from slurmtune_api.placement import Scheduling
+from slurmtune_api.profile import Connection
+from slurmtune_operator.clusters import SlurmClusters
+from slurmtune_operator.ports import Secret
 from slurmtune_operator.slurm import rest
 from slurmtune_operator.slurm.native import PyslurmClient
 from slurmtune_operator.slurm.protocol import JobRequest, OutageError, RejectedError
+from support.objects import KEY_REF
 
 SERVED = {"24.11": [40, 41, 42], "26.05": [42, 43, 44, 45]}[os.getenv("SLURM_RELEASE", "24.11")]
 HAS_PYSLURM = os.getenv("SLURMTUNE_PYSLURM_PYTHON") or find_spec("pyslurm")
@@ -135,8 +141,10 @@ def test_refusals_unknown_jobs_and_a_wrong_key(with_client, job):
 
 def test_pyslurm_that_is_missing_is_an_outage(monkeypatch):
     monkeypatch.setenv("SLURMTUNE_PYSLURM_PYTHON", "/bin/false")
+    kubernetes = SimpleNamespace(secret=AsyncMock(return_value=Secret(b"x" * 32, "uid")))
+    connection = Connection(slurm={"backend": "pyslurm", "jwtKeySecretRef": KEY_REF}, user=JOB_USER)
     with pytest.raises(OutageError, match=r"pyslurm or slurm\.conf is missing"):
-        asyncio.run(PyslurmClient(JOB_USER, token_by(b"x" * 32)).states())
+        asyncio.run(SlurmClusters(kubernetes, None, None, lambda client: client).client(connection).states())
 
 
 def test_https_is_trusted_only_through_its_ca_bundle(cluster):

@@ -10,7 +10,7 @@ from localcluster.machine import PROJECT
 from slurmtune_api.crd import definitions
 from slurmtune_api.kinds import KINDS
 from slurmtune_api.units import format_duration, seconds, size_bytes
-from slurmtune_trainer.launcher.environment import locked
+from slurmtune_trainer.launcher.venvs import locked
 from support.refusals import REFUSALS
 
 

@@ -153,6 +153,7 @@ def test_a_plan_downloads_no_weights(tmp_path, hub, xlam):
         ({"source": "org/typo"}, {}, "ModelNotFound", "org/typo"),
         ({"source": "org/model", "revision": "v9"}, {}, "ModelNotFound", "no such revision"),
         ({"source": "org/model"}, {"source": "org/typo"}, "DatasetNotFound", "org/typo"),
+        ({"source": "org/model"}, {"revision": "v9"}, "DatasetNotFound", "no such revision"),
         ({"source": "org/model"}, {"split": "dev"}, "InvalidDataset", "It has train, test"),
         ({"source": "org/model"}, {"config": "large"}, "InvalidDataset", "large"),
     ],

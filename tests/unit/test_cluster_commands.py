@@ -3,17 +3,20 @@
 import io
 import json
 import tarfile
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
 
+from slurmtune_cli.cluster.files import Files
 from slurmtune_cli.cluster.gc import Folder, why_needed
 from slurmtune_cli.cluster.kubectl import CommandError
 from slurmtune_cli.cluster.pull import _unpack
 from slurmtune_cli.cluster.views import view
-from slurmtune_trainer.launcher.environment import _torch_arguments
+from slurmtune_operator.run.site import Site
+from slurmtune_trainer.launcher.venvs import _torch_arguments
 from support.commands import slurmtune
-from support.objects import a_run, profile_manifest, run_manifest
+from support.objects import a_profile, a_run, profile_manifest, run_manifest
 from support.scenario import FINGERPRINT, Scenario, succeeded, training
 
 EARLIER = "b" * 16
@@ -99,3 +102,14 @@ def test_render_refuses(tmp_path, spec, words):
 def test_torchs_build_follows_cuda():
     pins = [_torch_arguments("torch==2.13.0", {"cuda": cuda})[0] for cuda in ("13.0", "12.6", "cpu")]
     assert pins == ["torch===2.13.0", "torch==2.13.0+cu126", "torch==2.13.0+cpu"]
+    assert _torch_arguments("torch==2.13.0", {"cuda": "cpu", "torchWheels": "/wheels"})[1] == "--find-links=/wheels"
+
+
+def test_a_tenants_own_access_comes_before_the_profiles():
+    pod = {"namespace": "slurm", "name": "login-0", "container": "sshd", "root": "/jail"}
+    tenants = [{"namespace": "default", "user": "ada", "access": {"pod": pod}}]
+    site = Site.of(a_run(), a_profile(tenants=tenants, access={"ssh": "login"}))
+    command = " ".join(Files(SimpleNamespace(command=["kubectl"]), site).command("true"))
+    assert command.startswith(
+        "kubectl exec --stdin --namespace=slurm login-0 --container=sshd -- chroot --userspec=ada"
+    )

@@ -98,11 +98,12 @@ def test_an_outage_is_a_condition_and_changes_nothing_else():
     assert true_conditions(scenario) == {"Reconciling"}
 
 
-def test_deleting_asks_first_and_cancels_after_the_grace():
-    scenario = training()
+@pytest.mark.parametrize(("profile", "grace"), [({}, 300), ({"stopGrace": "10s"}, 10)])
+def test_deleting_asks_first_and_cancels_after_the_grace(profile, grace):
+    scenario = training(profile)
     scenario.run.metadata.deletion_timestamp = scenario.now
     assert scenario.sees("RUNNING").action == AskToStop()
-    assert scenario.after(301).sees("RUNNING").action == Cancel()
+    assert scenario.after(grace + 1).sees("RUNNING").action == Cancel()
     assert "slurmtune.dev/abandon" in scenario.look(OUTAGE).status.message
     assert needs_finalizer(scenario.run, scenario.status)
     assert not needs_finalizer(scenario.annotate("abandon", "true").run, scenario.status)

@@ -76,6 +76,26 @@ def test_its_budget_bounds_its_job_and_lasts_over_its_life():
     assert scenario.edit(budget={"gpuHours": 3}).look().exits(Exit.DONE, next="serve").order.budget_seconds == 3600
 
 
+def test_its_placement_reaches_slurm_and_suspending_ends_its_job():
+    placement = {"scheduling": {"qos": "low"}, "resources": {"timeLimit": "2h", "cpusPerGpu": 3}, "retries": 0}
+    scenario = serving(**placement, env=[{"name": "A", "value": "1"}])
+    request = scenario.request
+    assert (request.scheduling.qos, request.time_limit_minutes, request.cpus_per_task) == ("low", 120, 3)
+    assert scenario.order.variables == ["A", "SLURMTUNE_API_KEY"]
+    assert scenario.edit(suspend=True).sees("RUNNING").exits(Exit.STOPPED).headline == ("Suspended", "Suspended")
+    assert serving(**placement).exits(Exit.CRASHED).headline == ("Failed", "Crashed")
+
+
+def test_a_service_that_kubernetes_refuses_keeps_a_job_from_starting():
+    class Refusing:
+        async def route(self, endpoint, address):
+            raise PermissionError("over quota")
+
+    scenario = Scenario(subject=an_endpoint())
+    scenario.parent, scenario.reach = succeeded(), asyncio.run(Exposure(Refusing(), None).keep(scenario.run, None))
+    assert (scenario.look().headline, scenario.status.jobs) == (("Pending", "ServiceRefused"), [])
+
+
 def test_runs_on_different_base_models_are_refused_before_they_end():
     endpoint, runs = an_endpoint(runs=["a", "b"]), {"a": a_run(), "b": a_run(model={"source": "org/other"})}
     assert "a starts from org/model and b from org/other" in pin_results(endpoint, runs, endpoint.status.work).message

@@ -60,3 +60,16 @@ def test_gpus_are_real_unless_emulated_and_zero_means_cpus():
 def test_a_job_that_could_not_start_is_refused_before_prepare(spec, words):
     with pytest.raises(RejectedError, match=words):
         Scenario(**spec)
+
+
+def test_the_profile_decides_the_account_the_folders_the_python_and_the_nodes():
+    profile = {
+        "tenants": [{"namespace": "default", "user": "ada", "account": "lab"}],
+        "storage": {"root": "/r", "scratch": "/s/{user}", "cache": "/c/{user}"},
+        "runtime": {"nodePython": "/opt/{user}/python"},
+        "gpus": {"perNode": 2},
+    }
+    scenario = training(profile, resources={"gpus": 4})
+    request, order = scenario.request, scenario.order
+    assert (request.account, request.nodes, request.environment["SLURMTUNE_PYTHON"]) == ("lab", 2, "/opt/ada/python")
+    assert (order.directory, order.scratch, order.cache) == ("/r/default/run", "/s/ada/default/run", "/c/ada")

@@ -203,3 +203,8 @@ def test_a_tokenizer_and_a_template_can_be_borrowed(tmp_path, model, alpaca):
     tokenizer = AutoTokenizer.from_pretrained(stages.train())
     assert tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False).startswith("<|user|>")
     assert fingerprint_of(tmp_path, model, alpaca, training={"maxSteps": 1}) != stages.fingerprint
+
+
+def test_a_higher_max_skipped_lets_the_run_go_on(tmp_path, model):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [*alpaca_rows(9), UNANSWERED])
+    assert Stages(tmp_path, model, rows, data={"maxSkipped": 0.2}).run("prepare").data.skipped_rows == 1

@@ -13,7 +13,7 @@ import pytest
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.data.tools import read_tools
 from slurmtune_trainer.errors import InputError
-from slurmtune_trainer.launcher import environment
+from slurmtune_trainer.launcher import venvs
 from slurmtune_trainer.serve.vllm import REQUIREMENT
 from support.commands import slurmtune
 from support.endpoints import KEY, Endpoint, client_of
@@ -216,7 +216,7 @@ def test_what_vllm_cannot_serve_is_refused_before_it_gets_gpus(tmp_path, with_vl
 )
 def test_vllm_gets_an_environment_of_its_own_and_the_templates_parser(tmp_path, monkeypatch, template, parser):
     installed = []
-    monkeypatch.setattr(environment, "install", lambda rounds, folder: (installed.append(rounds), folder.mkdir()))
+    monkeypatch.setattr(venvs, "install", lambda rounds, folder: (installed.append(rounds), folder.mkdir()))
     model = make_model(tmp_path / "model", template=template)
     for _ in range(2):
         Endpoint(tmp_path, model={"source": str(model)}, engine="vllm").prepare()

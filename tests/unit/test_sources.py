@@ -68,7 +68,12 @@ def test_a_url_is_read_and_stamped(url):
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("gone.txt", "does not exist"), ("busy.txt", "HTTP 503"), ("cut.txt", "Incomplete"), ("d.json", "line 1")],
+    [
+        ("gone.txt", "does not exist"),
+        ("busy.txt", "HTTP 503"),
+        ("cut.txt", "without sending complete"),
+        ("d.json", "line 1"),
+    ],
 )
 def test_a_failure_shows_no_part_of_a_url_that_is_private(url, name, words):
     with pytest.raises(StageError, match=words) as raised:

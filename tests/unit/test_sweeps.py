@@ -53,6 +53,7 @@ INVALID = {
     "over maxRuns": ({"maxRuns": 1}, "may have 1."),
     "the QoS": ({"parameters": over(scheduling_qos=["a"]), "qos": {"a": 1}}, "the sweep's own"),
     "other losses": ({"parameters": over(dpo_beta=[1, 2]), "earlyStopping": True}, "dpo.beta changes"),
+    "one repository": ({"template": {"output": {"hub": {"repo": "a/b"}}}}, "would overwrite a/b"),
     "a value that is not drawn": (
         {"parameters": over(lora_rank=[*range(1, 99), "x"]), "search": "random", "maxRuns": 1},
         'lora.rank = "x"',
@@ -156,8 +157,41 @@ def test_a_lower_budget_is_taken_from_the_runs_under_way(before):
     assert [scenario.run.spec.budget.gpu_hours for scenario in sweep.active] == [1, 1]
 
 
+def test_a_run_that_is_stopping_takes_its_part_of_a_cut():
+    sweep = Sweep(RATES[:3], budget={"gpuHours": 30}).prepares()
+    sweep.edit(budget={"gpuHours": 9}, parameters=over(training_learningRate=RATES[:2]))
+    assert [scenario.run.spec.budget.gpu_hours for scenario in sweep.active] == pytest.approx([3, 3, 3], abs=1e-5)
+
+
+def test_with_no_budget_left_a_rerun_and_a_new_objective_keep_the_best():
+    sweep = Sweep().completes().edit(budget={"gpuHours": 1})
+    sweep.subject.metadata.annotations["slurmtune.dev/rerun"] = "1"
+    while sweep.look().active:
+        sweep.active[0].finishes("done")
+    assert sweep.headline == ("Succeeded", None) and sweep.edit(objective="accuracy").status.best
+    assert [len(scenario.status.jobs) for scenario in sweep.runs.values()] == [4, 4]
+
+
+def test_a_new_parameter_keeps_the_runs_that_had_its_value_all_along():
+    sweep = Sweep(RATES[:2]).completes().edit(parameters=over(training_learningRate=RATES[:2], lora_rank=[16, 32]))
+    assert [name.removeprefix("sweep-") for name in sweep.runs] == [
+        "lr-1e-05",
+        "lr-0.0001",
+        "rank-32-lr-1e-05",
+        "rank-32-lr-0.0001",
+    ]
+    assert (sweep.completes().status.gpu_hours, sweep.status.runs.succeeded) == (4, 4)
+
+
+def test_a_run_that_waits_for_its_parent_holds_up_no_other_and_a_doubtful_ranking_says_so():
+    sweep = Sweep(parameters=over(model=[{"fromRun": "later"}, {"source": "org/model"}]))
+    assert [scenario.status.state for scenario in sweep.active] == ["Pending", "Preparing"]
+    assert "one tokenizer" in sweep.status.message
+    assert "different rows" in Sweep(parameters=over(data_maxLength=[64, 128])).status.message
+
+
 def test_the_templates_budget_limits_each_run():
-    sweep = Sweep(RATES[:1], {"budget": {"gpuHours": 1}}, budget={"gpuHours": 10}).prepares()
+    sweep = Sweep(RATES[:1], {"budget": {"gpuHours": 4.1}}, budget={"gpuHours": 10}).prepares()
     sweep[0].exits(Exit.BUDGET_SPENT, sweep[0].order.budget_seconds - 60)
     assert (sweep.look().headline, sweep.status.runs.stopped) == (("Suspended", "BudgetSpent"), 1)
     assert "template.budget" in sweep.status.message
@@ -197,13 +231,13 @@ MEDIAN_RULE = {
 
 @pytest.mark.parametrize(("own", "others", "stops"), MEDIAN_RULE.values(), ids=MEDIAN_RULE)
 def test_the_median_rule(own, others, stops):
-    assert bool(why_behind(own, others)) == stops
+    assert bool(why_behind(own, map(Progress.holdout_by_share, others))) == stops
 
 
 @given(st.lists(st.lists(st.floats(0, 10), min_size=1, max_size=10), min_size=3, max_size=6))
 def test_the_run_with_the_lowest_loss_is_never_stopped(curves):
     leader, *others = sorted(curves, key=min)
-    assert not why_behind(progress(*leader), [progress(*curve) for curve in others])
+    assert not why_behind(progress(*leader), [progress(*curve).holdout_by_share() for curve in others])
 
 
 def stopped_early():

@@ -232,3 +232,16 @@ def test_running_out_of_host_memory_is_told_from_a_crash():
     with pytest.raises(RuntimeError) as raised:
         torch.empty(2**60, dtype=torch.uint8)
     assert explain(raised.value).code == Exit.HOST_OUT_OF_MEMORY
+
+
+def test_each_setting_changes_the_losses(tmp_path, model, alpaca):
+    changes = [
+        {},
+        *({"lora": lora} for lora in [{"alpha": 8}, {"dropout": 0.5}, {"targets": ["v_proj"]}]),
+        *(
+            {"training": own}
+            for own in [{"seed": 1}, {"warmup": 0.9}, {"schedule": "constant"}, {"schedule": "linear"}]
+        ),
+    ]
+    runs = [Stages(tmp_path, model, alpaca, **change) for change in changes]
+    assert len({run.train() and tuple(run.losses) for run in runs}) == len(changes)

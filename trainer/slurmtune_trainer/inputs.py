@@ -7,10 +7,10 @@ from pathlib import Path
 from slurmtune_api.base import digest
 from slurmtune_api.recipe import Recipe, is_hub_id
 from slurmtune_trainer import fingerprint
-from slurmtune_trainer.checks import check_capacity, check_whole
 from slurmtune_trainer.data.build import tokens_of
 from slurmtune_trainer.data.store import Sizes, Tokens
 from slurmtune_trainer.files import publishing, write_text
+from slurmtune_trainer.model_checks import check_capacity, check_whole
 from slurmtune_trainer.origin import Origin, fetch_weights, settings_files, weight_files
 from slurmtune_trainer.planning.study import Shape, Study
 from slurmtune_trainer.records import Start
@@ -77,7 +77,7 @@ def weights_digest(recipe: Recipe, origin: Origin, cache: Path) -> str:
 def start_of(recipe: Recipe, origin: Origin, content: str, cache: Path) -> Start:
     """Random weights, and an adapter that full tuning continues from, become a plain model here, with no GPU held."""
     model, adapter = origin.model, origin.adapter
-    if recipe.model.from_scratch or (adapter and recipe.tuning == "full" and recipe.task != "evaluate"):
+    if recipe.model.from_scratch or (adapter and recipe.trains_all_weights):
         model, adapter = cache / "models" / digest([content, fingerprint.settings_digest(origin, cache)]), None
         if not model.exists():
             from slurmtune_trainer.weights import write_merged, write_random

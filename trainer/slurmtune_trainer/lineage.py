@@ -27,7 +27,7 @@ def continued(recipe: Recipe, parent_folder: str | None, cache: Path) -> Recipe:
     if own.source and own.source != earlier.model.source:
         message = f"{own.from_run} started from {earlier.model.source}, not {own.source}. Leave model.source out."
         raise InputError("InvalidModel", message)
-    if earlier.tuning == "full" and earlier.task != "evaluate":
+    if earlier.trains_all_weights:
         return inheriting(recipe, earlier, {"source": str(folder / "model")})
     if not (start.commit or start.intact()):  # the Hub can give a commit again
         files = Origin(Path(start.model), Path(start.model), adapter=Path(start.adapter) if start.adapter else None)

@@ -29,6 +29,6 @@ def run_stage(job: Job) -> None:
 
             train(job)
         case "evaluate":
-            from slurmtune_trainer.evaluate.verdict import evaluate
+            from slurmtune_trainer.evaluate.stage import evaluate
 
             evaluate(job)

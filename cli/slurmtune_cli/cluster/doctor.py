@@ -24,13 +24,12 @@ _OPERATOR_SECONDS = 45
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--profile", default="default", help="the SlurmProfile (%(default)s)")
     parser.add_argument("--nodes", type=int, default=2, help="for the all-reduce, with one GPU each (%(default)s)")
     parser.add_argument("--gpus", type=int, help="in all; 0 checks CPUs alone (default: one a node)")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="to look for on the Hub")
     parser.add_argument("--no-hub", action="store_true", help="for a cluster that is meant to have no way there")
     parser.add_argument("--timeout", type=_duration, default="30m", help="how long to wait for the jobs (%(default)s)")
-    kubectl.add_arguments(parser)
+    kubectl.add_arguments(parser, with_profile=True)
 
 
 def _duration(text: str) -> int:

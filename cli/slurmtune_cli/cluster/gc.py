@@ -37,8 +37,7 @@ class Folder(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--delete", action="store_true", help="remove what is listed")
     parser.add_argument("--results", nargs="+", default=[], metavar="NAME", help="these runs' results, in their place")
-    parser.add_argument("--profile", default="default", help="the SlurmProfile (%(default)s)")
-    kubectl.add_arguments(parser)
+    kubectl.add_arguments(parser, with_profile=True)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -95,7 +94,7 @@ def why_needed(folder: Folder, runs: Sequence[FineTuneRun], *, is_busy: bool) ->
 
 def _served_by(folder: Folder, endpoints: Sequence[FineTuneEndpoint]) -> str | None:
     for endpoint in endpoints if folder.is_result else []:
-        served = [f"{result.directory}/{result.fingerprint}" for result in endpoint.status.work.served.values()]
+        served = [result.folder for result in endpoint.status.work.served.values()]
         if folder.path in served or folder.path in endpoint.spec.model_dump_json():
             return f"the endpoint {endpoint.metadata.name} serves it"
     return None

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from slurmtune_api.base import GROUP
-from slurmtune_api.endpoint import FineTuneEndpoint
 from slurmtune_api.exits import Exit
+from slurmtune_api.kinds import SHORT_NAMES, Subject
 from slurmtune_api.meta import Resource
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
@@ -16,9 +16,7 @@ from slurmtune_api.sweep import SWEEP_LABEL, FineTuneSweep
 from slurmtune_trainer.errors import InputError, StageError
 
 RUNS = f"finetuneruns.{GROUP}"
-Subject = FineTuneRun | FineTuneSweep | FineTuneEndpoint
-_SHORT_NAMES: dict[str, type[Subject]] = {"ftr": FineTuneRun, "fts": FineTuneSweep, "fte": FineTuneEndpoint}
-KINDS = tuple(_SHORT_NAMES.values())
+KINDS = tuple(SHORT_NAMES.values())
 ANY_KIND = "a run, sweep or endpoint. Where they share a name: fts/NAME or fte/NAME"
 _Found = TypeVar("_Found", bound=Resource)
 POLL_SECONDS = 2
@@ -32,7 +30,9 @@ class CommandError(StageError):
         super().__init__(Exit.CRASHED, message)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, *, with_profile: bool = False) -> None:
+    if with_profile:
+        parser.add_argument("--profile", default="default", help="the SlurmProfile (%(default)s)")
     parser.add_argument("-n", "--namespace", help="default: that of kubectl's context")
     parser.add_argument("--context", help="kubectl's context")
     parser.add_argument("--kubeconfig", metavar="FILE", help="default: KUBECONFIG, or ~/.kube/config")
@@ -54,10 +54,10 @@ class Kubectl:
         """By KIND/NAME, as in fts/rates, or by its name alone as the first of `kinds` that has it."""
         word, _, name = name.rpartition("/")
         named = [
-            kind for short, kind in _SHORT_NAMES.items() if word.lower() in (short, kind.plural(), kind.plural()[:-1])
+            kind for short, kind in SHORT_NAMES.items() if word.lower() in (short, kind.plural(), kind.plural()[:-1])
         ]
         if word and not set(named) & set(kinds):
-            usable = ", ".join(f"{short}/NAME" for short, kind in _SHORT_NAMES.items() if kind in kinds)
+            usable = ", ".join(f"{short}/NAME" for short, kind in SHORT_NAMES.items() if kind in kinds)
             raise InputError("UnknownKind", f"this command takes NAME or {usable}")
         for kind in named or kinds:
             if found := self._get(kind, name):

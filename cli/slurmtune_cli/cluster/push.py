@@ -26,8 +26,7 @@ chmod =rwx .; mv -T "$draft" "$1" || [ -d "$1" ]"""
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="a file or a folder")
-    parser.add_argument("--profile", default="default", help="the SlurmProfile (%(default)s)")
-    kubectl.add_arguments(parser)
+    kubectl.add_arguments(parser, with_profile=True)
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from slurmtune_api.kinds import Subject
 from slurmtune_cli.cluster import kubectl
 from slurmtune_cli.cluster.views import view
 from slurmtune_cli.output import print_result
@@ -43,7 +44,7 @@ def execute(arguments: argparse.Namespace) -> int:
     return int(run.status.state == "Failed")
 
 
-def _looks(cluster: kubectl.Kubectl, name: str, *, follow: bool) -> Iterator[kubectl.Subject]:
+def _looks(cluster: kubectl.Kubectl, name: str, *, follow: bool) -> Iterator[Subject]:
     yield (subject := cluster.find(name, *kubectl.KINDS))
     while follow and not (subject.is_at_rest or (subject.is_seen and subject.status.state == "Serving")):
         time.sleep(kubectl.POLL_SECONDS)

@@ -7,14 +7,13 @@ from functools import partial
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from slurmtune_api.display import format_hours, format_score, format_value
-from slurmtune_api.results import LOWER_IS_BETTER, Progress
+from slurmtune_api.results import LOWER_IS_BETTER, Curve, Progress
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep, Parameter, Place
 from slurmtune_operator.sweep.summary import leaderboard
 from slurmtune_operator.sweep.trials import trials_on_record
 from slurmtune_trainer.publish.axes import Height
 
-Curve = list[tuple[float, float]]
 _COLOURS, _MOST_LABELS = 8, 8
 
 
@@ -32,7 +31,7 @@ def render(sweep: FineTuneSweep, runs: Sequence[FineTuneRun]) -> str:
     progress = {run.metadata.name: run.status.progress for run in runs}
     trained = {place.name: own for place in board if (own := progress[place.name]) and own.total_steps}
     curves = [
-        _over_time("Held-out loss", {name: _held_out(own) for name, own in trained.items()}),
+        _over_time("Held-out loss", {name: own.holdout_by_share() for name, own in trained.items()}),
         _over_time("Training loss", {name: _training(own) for name, own in trained.items()}),
     ]
     folders = [PackageLoader("slurmtune_cli.cluster", "."), PackageLoader("slurmtune_trainer.publish")]
@@ -51,17 +50,12 @@ def render(sweep: FineTuneSweep, runs: Sequence[FineTuneRun]) -> str:
     )
 
 
-def _held_out(progress: Progress) -> Curve:
-    return [(step / progress.total_steps, loss) for step, loss in progress.holdout_curve or []]
-
-
 def _training(progress: Progress) -> Curve:
     losses, done = progress.curve or [], progress.step / progress.total_steps
     return [(done * (index + 0.5) / len(losses), loss) for index, loss in enumerate(losses)]
 
 
 def _over_time(title: str, curves: dict[str, Curve]) -> Plot | None:
-    """By the share of each run's steps, since their batch sizes may differ."""
     return _plot(title, {f"{share}%": share for share in range(0, 101, 25)}, curves)
 
 

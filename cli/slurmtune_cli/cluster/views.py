@@ -1,5 +1,7 @@
 """A run, a sweep or an endpoint on a terminal. Every value is a Text, so that nothing is taken for markup."""
 
+from typing import get_args
+
 from rich.console import Group, RenderableType
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -7,14 +9,13 @@ from rich.text import Text
 
 from slurmtune_api.display import format_hours, format_score, format_value
 from slurmtune_api.endpoint import EndpointStatus
-from slurmtune_api.results import Progress, Scores
+from slurmtune_api.kinds import Subject
+from slurmtune_api.results import Metric, Progress, Scores
 from slurmtune_api.status import RunStatus
 from slurmtune_api.sweep import FineTuneSweep
-from slurmtune_cli.cluster.kubectl import Subject
 
 _COLOURS = {"Succeeded": "green", "Serving": "green", "Failed": "red", "Suspended": "yellow", "Pending": "yellow"}
 _BLOCKS, _CURVE_LINES = " ▁▂▃▄▅▆▇█", 4
-_SHARES = ("accuracy", "validCalls", "exactCalls", "falseCalls", "preferenceAccuracy")
 
 
 def view(subject: Subject) -> RenderableType:
@@ -88,7 +89,9 @@ def _curve(losses: list[float]) -> str:
 
 
 def _scores(scores: Scores) -> str:
-    base, tuned = scores.base.wire(), scores.tuned.wire()
-    forms = dict.fromkeys(_SHARES, ".1%") | dict.fromkeys(("loss", "chatLoss"), ".3f")
-    shown = [name for name in forms if name in base and name in tuned]
-    return "\n".join(f"{name} {base[name]:{forms[name]}} -> {tuned[name]:{forms[name]}}" for name in shown)
+    pairs = {metric: (scores.base.value(metric), scores.tuned.value(metric)) for metric in get_args(Metric)}
+    return "\n".join(
+        f"{metric} {format_score(metric, base)} -> {format_score(metric, tuned)}"
+        for metric, (base, tuned) in pairs.items()
+        if base is not None and tuned is not None
+    )

@@ -30,6 +30,8 @@ class Exposure:
                 await self._network.route(endpoint, self._proven[key][1] if key in self._proven else None)
         except NotedError as error:
             return error.note
+        except OSError as error:  # the job still has to be followed, and stopped when asked
+            return Note(reason="ServiceRefused", message=f"The Service cannot be kept up to date. {error}")
         return found
 
     async def _probe(self, key: Key, job: JobRecord, seen: Seen) -> Address | Note | None:

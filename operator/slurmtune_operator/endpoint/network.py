@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import aiohttp
 
-from slurmtune_api.base import API_VERSION, GROUP, digest
+from slurmtune_api.base import API_VERSION, GROUP, Json, digest
 from slurmtune_api.endpoint import SERVICE_PORT, FineTuneEndpoint
 from slurmtune_api.report import JOB_HEADER
-from slurmtune_operator.kube import Json, KubernetesApi
+from slurmtune_operator.kube import KubernetesApi
 from slurmtune_operator.ports import Address
 from slurmtune_operator.slurm.protocol import NotYetError
 

@@ -59,7 +59,7 @@ def order_of(endpoint: FineTuneEndpoint, work: Work) -> tuple[Recipe, Serving]:
     model = spec.model or BaseModelSpec(from_run=spec.runs[0])
     return Recipe(task="evaluate", model=model, datasets=[Dataset(source="/dev/null")]), Serving(
         name=endpoint.metadata.name,
-        runs={name: f"{result.directory}/{result.fingerprint}" for name, result in work.served.items()},
+        runs={name: result.folder for name, result in work.served.items()},
         engine=spec.engine,
         engine_args=spec.engine_args,
         idle_seconds=seconds(spec.idle_timeout),

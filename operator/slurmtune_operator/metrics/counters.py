@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from slurmtune_api.status import JobRecord, WorkloadStatus
 from slurmtune_operator.ports import ConflictError
 from slurmtune_operator.run.failures import POLICIES
-from slurmtune_operator.run.losses import is_interruption
+from slurmtune_operator.run.lost_hours import is_interruption
 from slurmtune_operator.slurm.protocol import NotedError, OutageError, SlurmClient
 
 _QUEUE_SECONDS = (10, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 48 * 3600)

@@ -61,40 +61,19 @@ def plan_submission(
         check_limits(spec, site.tenant.limits)
     training_nodes = _nodes(spec, profile)  # for every stage, so that an impossible shape is refused at once
     # With only a merge or a push left, evaluate belongs where jobs without GPUs go.
-    resources, scheduling = _placement(
-        spec, profile, "prepare" if stage == "evaluate" and not work.scoring_gpus else stage
-    )
+    placed_as = "prepare" if stage == "evaluate" and not work.scoring_gpus else stage
+    resources, scheduling = _placement(spec, profile, placed_as)
     scheduling.exclude += [
-        n for n, strikes in work.setbacks.node_strikes.items() if strikes >= _STRIKES_TO_AVOID_A_NODE
+        node for node, count in work.setbacks.node_strikes.items() if count >= _STRIKES_TO_AVOID_A_NODE
     ]
     asked_minutes = math.ceil(seconds(resources.time_limit) / 60) if resources.time_limit else None
     budget_seconds = budget.seconds_left(spec, status, gpus)
     minutes = budget.whole_minutes(asked_minutes or _DEFAULT_MINUTES, budget_seconds)
     wants_warning = stage == "train" and minutes >= _SHORTEST_WARNED_MINUTES and budget_seconds > minutes * 60
 
-    sequence = status.jobs[-1].sequence + 1 if status.jobs else 1
-    attempt = work.attempts.get(stage, 0) + 1
-    record = JobRecord(
-        id=0,
-        name=job_name(run, stage, attempt, sequence),
-        sequence=sequence,
-        stage=stage,
-        attempt=attempt,
-        recipe=work.inputs.recipe,
-        user=site.tenant.user,
-        gpus=gpus,
-        submit_time=now.replace(microsecond=0),
-        open=OpenJob(
-            connection=site.connection,
-            profile=spec.profile,
-            time_limit_minutes=minutes,
-            stop_grace_seconds=seconds(profile.stop_grace),
-            price_per_hour=profile.gpus.price_per_hour,
-            budget=spec.budget.limit,
-            placement=inputs_of(run, work).placement,
-            recovers=recovers is not None,
-        ),
-    )
+    record = _record(run, status, site, stage, minutes, now)
+    assert record.open
+    record.open.recovers = recovers is not None
     code = code_digest() if stage == "prepare" or not work.code else work.code
     cpus = resources.cpus_per_gpu or _DEFAULT_CPUS
     shares = 1 if stage == "train" else max(gpus, 1)  # its one task has all its GPUs
@@ -116,6 +95,32 @@ def plan_submission(
         scheduling=within(site.tenant.limits, scheduling),
     )
     return Submission(site, request, record, code)
+
+
+def _record(run: Workload, status: WorkloadStatus, site: Site, stage: Stage, minutes: int, now: datetime) -> JobRecord:
+    spec, profile, work = run.spec, site.profile, status.work
+    sequence = status.jobs[-1].sequence + 1 if status.jobs else 1
+    attempt = work.attempts.get(stage, 0) + 1
+    return JobRecord(
+        id=0,
+        name=job_name(run, stage, attempt, sequence),
+        sequence=sequence,
+        stage=stage,
+        attempt=attempt,
+        recipe=work.inputs.recipe,
+        user=site.tenant.user,
+        gpus=gpus_of(spec, work, stage),
+        submit_time=now.replace(microsecond=0),
+        open=OpenJob(
+            connection=site.connection,
+            profile=spec.profile,
+            time_limit_minutes=minutes,
+            stop_grace_seconds=seconds(profile.stop_grace),
+            price_per_hour=profile.gpus.price_per_hour,
+            budget=spec.budget.limit,
+            placement=inputs_of(run, work).placement,
+        ),
+    )
 
 
 def record_submission(status: WorkloadStatus, submission: Submission) -> None:

@@ -69,7 +69,7 @@ def _subject(run: Workload, status: WorkloadStatus) -> dict[str, Any]:
         "recipe": Recipe.model_validate(run.spec.choices(Recipe)),
         **{field: getattr(run.spec, field) for field in ("evaluation", "output", "checkpoint", "tracking")},
         "fingerprint": status.fingerprint if status.work.pinned else None,
-        "parent": f"{parent.directory}/{parent.fingerprint}" if parent else None,
+        "parent": parent.folder if parent else None,
         "is_checkup": CHECKUP_ANNOTATION in run.metadata.annotations,
     }
 

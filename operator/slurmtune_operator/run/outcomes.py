@@ -8,7 +8,7 @@ from slurmtune_api.results import Failure
 from slurmtune_api.status import JobRecord, Note, RunStatus, WorkloadStatus
 from slurmtune_operator.run.edits import adopt_fingerprint
 from slurmtune_operator.run.failures import POLICIES, Ending, Policy, Then, classify
-from slurmtune_operator.run.losses import note_steps
+from slurmtune_operator.run.lost_hours import note_steps
 
 _MAY_FOLLOW = {"prepare": ("train", "evaluate", "done"), "train": ("evaluate", "done"), "evaluate": ("done",)}
 _FIRST_BACK_OFF_SECONDS, _LONGEST_BACK_OFF_SECONDS = 10, 600

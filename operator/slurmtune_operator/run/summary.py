@@ -41,7 +41,7 @@ class Situation:
 
 def summarise(run: Workload, status: WorkloadStatus, situation: Situation, now: datetime) -> WorkloadStatus:
     job = live_job(status)
-    headline = _of_job(run, status, job, situation) if job else _between_jobs(run, status, situation, now)
+    headline = _of_job(status, job, situation) if job else _between_jobs(run, status, situation, now)
     status.state, status.reason, status.message = headline
     if situation.outage and job:
         way_out = f" To delete the run and leave its job, annotate it with {ABANDON_ANNOTATION}=true."
@@ -60,7 +60,7 @@ def summarise(run: Workload, status: WorkloadStatus, situation: Situation, now: 
     return status
 
 
-def _of_job(run: Workload, status: WorkloadStatus, job: JobRecord, situation: Situation) -> Headline:
+def _of_job(status: WorkloadStatus, job: JobRecord, situation: Situation) -> Headline:
     assert job.open
     waits, last = job.state == "PENDING", status.work.setbacks.last
     state = (_WAITING if waits else _RUNNING)[job.stage]
@@ -150,4 +150,5 @@ def events(before: WorkloadStatus, after: WorkloadStatus) -> list[Event]:
             found.append(Event("Warning", job.outcome, f"The {job.stage} job {job.id} ended: {job.outcome}."))
     if (warning := after.progress and after.progress.warning) and not (before.progress and before.progress.warning):
         found.append(Event("Warning", "SlowTraining", warning))
-    return found + headline_events(before, after)
+    says_only_that_it_queues = after.reason is None and after.jobs and after.jobs[-1].sequence not in earlier
+    return found + ([] if says_only_that_it_queues else headline_events(before, after))

@@ -6,14 +6,20 @@ import os
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
 from importlib.resources import files
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from slurmtune_operator.slurm.protocol import AWAITING_RELEASE, JobRequest, OutageError, SlurmJob, Versions
-from slurmtune_operator.slurm.refusals import UNKNOWN_JOB, Endpoint, RefusedError
+from slurmtune_operator.slurm.protocol import (
+    AWAITING_RELEASE,
+    JobRequest,
+    OutageError,
+    SlurmJob,
+    Versions,
+    with_canceller,
+)
+from slurmtune_operator.slurm.refusals import UNKNOWN_JOB, RefusedError, Wording
 
 _JOB = TypeAdapter(SlurmJob)
 _ANSWER_SECONDS, _LONGEST_ANSWER_BYTES = 30, 2**26
@@ -21,7 +27,7 @@ _ANSWER_SECONDS, _LONGEST_ANSWER_BYTES = 30, 2**26
 
 class PyslurmClient:
     def __init__(self, user: str, token: Callable[[], Awaitable[str]]) -> None:
-        self._endpoint, self._token = Endpoint("through pyslurm", user), token
+        self._say, self._token = Wording("through pyslurm", user), token
         self._turn = asyncio.Lock()
         self._worker: asyncio.subprocess.Process | None = None
         self._workers_token = ""
@@ -40,11 +46,8 @@ class PyslurmClient:
         except RefusedError as refusal:
             if refusal.number == UNKNOWN_JOB:
                 return None
-            raise self._endpoint.outage(str(refusal)) from refusal
-        if job.state == "CANCELLED" and job.nodes and not job.comment:  # only accounting knows who cancelled
-            past = [record for record in await self.past_jobs(job_id) if record.name == job.name]
-            return replace(job, cancelled_by_user=any(record.cancelled_by_user for record in past))
-        return job
+            raise self._say.outage(str(refusal)) from refusal
+        return await with_canceller(job, self)
 
     async def past_jobs(self, job_id: int) -> list[SlurmJob]:
         with suppress(OutageError, RefusedError):  # accounting is optional
@@ -86,7 +89,7 @@ class PyslurmClient:
         try:
             return int(await self._call("submit", request.script, given))
         except RefusedError as refusal:
-            raise self._endpoint.rejection(refusal) from refusal
+            raise self._say.rejection(refusal) from refusal
 
     async def release(self, job_id: int, time_limit_minutes: int | None) -> None:
         if time_limit_minutes:
@@ -110,7 +113,7 @@ class PyslurmClient:
         try:
             return await self._call(*call)
         except RefusedError as refusal:
-            raise self._endpoint.outage(str(refusal)) from refusal
+            raise self._say.outage(str(refusal)) from refusal
 
     async def _call(self, *call: Any) -> Any:
         token = await self._token()
@@ -123,9 +126,9 @@ class PyslurmClient:
                 if not isinstance(error, OSError | ValueError):
                     raise
                 cause = "it took too long" if isinstance(error, TimeoutError) else "see the operator's log"
-                raise self._endpoint.outage(f"pyslurm or slurm.conf is missing or does not fit: {cause}") from error
+                raise self._say.outage(f"pyslurm or slurm.conf is missing or does not fit: {cause}") from error
         if "error" in answer:
-            raise self._endpoint.error(*answer["error"])
+            raise self._say.error(*answer["error"])
         return answer["result"]
 
     async def _exchange(self, token: str, call: tuple[Any, ...]) -> Any:

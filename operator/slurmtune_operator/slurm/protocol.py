@@ -1,6 +1,6 @@
 """What the operator needs from Slurm, whichever way it gets there."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Protocol
 
@@ -120,3 +120,11 @@ class SlurmClient(Protocol):
         """Signal the launcher alone, so that the ranks save first."""
 
     async def cancel(self, job_id: int) -> None: ...
+
+
+async def with_canceller(job: SlurmJob, client: SlurmClient) -> SlurmJob:
+    """A job whose prolog failed looks like one that a person cancelled at once. Only accounting knows which."""
+    if job.state != "CANCELLED" or not job.nodes or job.comment:
+        return job
+    past = [record for record in await client.past_jobs(job.id) if record.name == job.name]
+    return replace(job, cancelled_by_user=any(record.cancelled_by_user for record in past))

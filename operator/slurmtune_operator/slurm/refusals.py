@@ -25,7 +25,7 @@ class RefusedError(Exception):
         self.number = number
 
 
-class Endpoint:
+class Wording:
     """Words for what goes wrong between one user and one cluster."""
 
     def __init__(self, place: str, user: str) -> None:

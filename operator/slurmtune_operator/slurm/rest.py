@@ -11,10 +11,10 @@ from urllib.parse import quote
 
 import httpx2
 
+from slurmtune_api.base import Json
 from slurmtune_operator.slurm import wire
-from slurmtune_operator.slurm.protocol import JobRequest, OutageError, RejectedError, SlurmJob, Versions
-from slurmtune_operator.slurm.refusals import AGAINST_POLICY, UNKNOWN_JOB, Endpoint, RefusedError
-from slurmtune_operator.slurm.wire import Json
+from slurmtune_operator.slurm.protocol import JobRequest, OutageError, RejectedError, SlurmJob, Versions, with_canceller
+from slurmtune_operator.slurm.refusals import AGAINST_POLICY, UNKNOWN_JOB, RefusedError, Wording
 
 _API_VERSIONS = [f"v0.0.{minor}" for minor in range(45, 39, -1)]
 _LONGEST_ASKED_PAUSE_SECONDS = 300
@@ -47,7 +47,7 @@ def _trust(ca_bundle: str | None) -> ssl.SSLContext:
 class RestClient:
     def __init__(self, session: httpx2.AsyncClient, url: str, user: str, token: Callable[[], Awaitable[str]]):
         self._session, self._url, self._token = session, url.rstrip("/"), token
-        self._endpoint = Endpoint(f"at {self._url}", user)
+        self._say = Wording(f"at {self._url}", user)
         self._api: str | None = None
 
     async def versions(self) -> Versions:
@@ -66,16 +66,13 @@ class RestClient:
         except RefusedError as refusal:
             if refusal.number == UNKNOWN_JOB:
                 return None
-            raise self._endpoint.outage(str(refusal)) from refusal
+            raise self._say.outage(str(refusal)) from refusal
         if not jobs:
-            raise self._endpoint.outage(f"an empty answer about job {job_id}")
+            raise self._say.outage(f"an empty answer about job {job_id}")
         job = wire.controller_job(jobs[0], datetime.now(UTC))
         if job.state == "PENDING" and "GRES" in job.reason:
             return replace(job, gpu_limit=(await self._qos_limits(jobs[0]["qos"]))[0])
-        if job.state == "CANCELLED" and job.nodes and not job.comment:  # only accounting knows who cancelled
-            past = [record for record in await self.past_jobs(job_id) if record.name == job.name]
-            return replace(job, cancelled_by_user=any(record.cancelled_by_user for record in past))
-        return job
+        return await with_canceller(job, self)
 
     async def past_jobs(self, job_id: int) -> list[SlurmJob]:
         reply = await self._ask_accounting(f"job/{job_id}")
@@ -94,7 +91,7 @@ class RestClient:
         except RefusedError as refusal:
             if refusal.number == AGAINST_POLICY and request.scheduling.qos:
                 await self._check_qos(request, request.scheduling.qos)
-            raise self._endpoint.rejection(refusal) from refusal
+            raise self._say.rejection(refusal) from refusal
 
     async def release(self, job_id: int, time_limit_minutes: int | None) -> None:
         if time_limit_minutes:
@@ -136,18 +133,18 @@ class RestClient:
         try:
             return await self._call("GET", service, path)
         except RefusedError as refusal:
-            raise self._endpoint.outage(str(refusal)) from refusal
+            raise self._say.outage(str(refusal)) from refusal
 
     async def _call(self, method: str, service: str, path: str, body: Json | None = None) -> Json:
         try:
             reply = await self._request(method, f"{service}/{await self._negotiate()}/{path}", body)
         except _NoSuchRouteError as error:
             self._api = None  # Slurm may have been upgraded
-            raise self._endpoint.outage(f"it has no route for {service}/{path}") from error
+            raise self._say.outage(f"it has no route for {service}/{path}") from error
         # A refusal comes as HTTP 500 or 422, or even inside a 200, so only its number tells what it is.
         for problem in reply.get("errors") or []:
             text = problem.get("error") or problem.get("description", "")
-            raise self._endpoint.error(problem.get("error_number", -1), text)
+            raise self._say.error(problem.get("error_number", -1), text)
         return reply
 
     async def _negotiate(self) -> str:
@@ -157,7 +154,7 @@ class RestClient:
                 self._api = candidate
                 break
         if not self._api:
-            raise self._endpoint.outage(f"it serves no API from {_API_VERSIONS[-1]} to {_API_VERSIONS[0]}")
+            raise self._say.outage(f"it serves no API from {_API_VERSIONS[-1]} to {_API_VERSIONS[0]}")
         return self._api
 
     async def _request(self, method: str, path: str, body: Json | None = None) -> Json:
@@ -167,13 +164,13 @@ class RestClient:
         except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeEncodeError) as error:
             untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
             cause = "its certificate is not trusted; check slurm.caBundle" if untrusted else type(error).__name__
-            raise self._endpoint.outage(cause) from error
+            raise self._say.outage(cause) from error
         status, text = response.status_code, response.text
         if status in (401, 511):
-            raise self._endpoint.bad_token()
+            raise self._say.bad_token()
         if (pause := response.headers.get("Retry-After", "")).isdecimal():
-            raise self._endpoint.outage(f"HTTP {status}", min(int(pause), _LONGEST_ASKED_PAUSE_SECONDS))
+            raise self._say.outage(f"HTTP {status}", min(int(pause), _LONGEST_ASKED_PAUSE_SECONDS))
         with suppress(ValueError):
             if isinstance(reply := json.loads(text), dict) and (status == 200 or reply.get("errors")):
                 return reply
-        raise _NoSuchRouteError if status == 404 else self._endpoint.outage(f"HTTP {status}")
+        raise _NoSuchRouteError if status == 404 else self._say.outage(f"HTTP {status}")

@@ -2,11 +2,9 @@
 
 import re
 from datetime import UTC, datetime
-from typing import Any
 
+from slurmtune_api.base import Json
 from slurmtune_operator.slurm.protocol import AWAITING_RELEASE, JobRequest, SlurmJob
-
-Json = dict[str, Any]
 
 
 def number(value: int | None) -> Json | None:

@@ -47,14 +47,15 @@ def usual_hours(runs: Sequence[FineTuneRun]) -> float:
     return median(measured or [run.status.plan.estimated_gpu_hours for run in runs if run.status.plan] or [0])
 
 
-def cut_to(left: float, active: Sequence[FineTuneRun]) -> dict[str, float]:
-    """Lower budgets by name, if the active runs may spend more than is left."""
+def cut_to(left: float, active: Sequence[FineTuneRun]) -> list[tuple[FineTuneRun, float]]:
+    """Lower budgets, if the active runs may spend more than is left."""
     slack = sum(run.spec.resources.gpus for run in active) * _ROUNDING_SECONDS / 3600
     if sum(map(unspent, active)) <= (left := max(left, 0)) + slack:
-        return {}
-    claims = {run.metadata.name: min(unspent(run), left) for run in active}
-    scale = left / max(sum(claims.values()), left) if left else 0
-    return {run.metadata.name: rounded(counted_hours(run) + scale * claims[run.metadata.name]) for run in active}
+        return []
+    claims = [(run, min(unspent(run), left)) for run in active if unspent(run)]
+    scale = left / max(sum(claim for _, claim in claims), left) if left else 0
+    cuts = [(run, rounded(counted_hours(run) + scale * claim)) for run, claim in claims]
+    return [(run, hours) for run, hours in cuts if hours < (run.spec.budget.gpu_hours or math.inf)]
 
 
 def rounded(hours: float) -> float:

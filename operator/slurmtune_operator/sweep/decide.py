@@ -1,12 +1,13 @@
 """Given a sweep and its runs, its next status and the runs to write or delete. Pure, like a run's decision."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from slurmtune_api.placement import Budget
 from slurmtune_api.run import FineTuneRun
-from slurmtune_api.sweep import STOPPED_EARLY_ANNOTATION, FineTuneSweep, SweepStatus
+from slurmtune_api.sweep import STOPPED_EARLY_ANNOTATION, FineTuneSweep, SweepSpec, SweepStatus
 from slurmtune_operator.sweep import allowances, summary
 from slurmtune_operator.sweep.grid import InvalidSweepError
 from slurmtune_operator.sweep.scouting import skip_shared_mistakes
@@ -40,32 +41,36 @@ def decide(sweep: FineTuneSweep, labelled: Sequence[FineTuneRun], taken: Collect
 
     active = [run for run in runs if run.metadata.deletion_timestamp or not run.is_at_rest]
     left = (spec.budget.gpu_hours or math.inf) - status.gpu_hours
-    cuts = allowances.cut_to(left, active) if spec.budget.gpu_hours else {}
     # A run is deleted only at rest, so that all its hours are on the sweep's record.
-    writes = [_suspended(run) for run in removed if _can_be_stopped(run)]
-    writes += filter(None, (_steered(trial, trials, cuts) for trial in trials if trial.standing == "active"))
+    edits = [*(_suspended(run) for run in removed if _can_be_stopped(run)), *_steered(spec, trials)]
+    writes = {run.metadata.name: run for run in edits}
+    for run, hours in allowances.cut_to(left, active) if spec.budget.gpu_hours else []:
+        writes[run.metadata.name] = edited(writes.get(run.metadata.name, run), budget=Budget(gpu_hours=hours))
     if not summary.is_suspended(spec):
         free = max(left - sum(map(allowances.unspent, active)), 0) if spec.budget.gpu_hours else math.inf
-        writes += starts(spec, trials, free, len(active))
+        writes |= {run.metadata.name: run for run in starts(spec, trials, free, len(active))}
     deletions = [run for run in removed if run.is_at_rest and not run.metadata.deletion_timestamp]
-    return Decision(summary.summarise(sweep, status, trials, taken, len(removed), now), writes, deletions)
+    return Decision(summary.summarise(sweep, status, trials, taken, len(removed), now), [*writes.values()], deletions)
 
 
-def _steered(trial: Trial, trials: Sequence[Trial], cuts: dict[str, float]) -> FineTuneRun | None:
-    """The edit that an active run needs, if any."""
-    run, spec = trial.run, trial.sweep.spec
-    if not (run and _can_be_stopped(run)):
-        return None
-    # A new recipe would get the run's whole budget again, so it waits for a turn of its own.
-    if summary.is_suspended(spec) or trial.starts_over or (spec.qos and not trial.qos):
-        return _suspended(run)
-    if spec.early_stopping and run.is_seen and run.status.state == "Training" and run.status.progress:
-        peers = [other.run for other in trials if other.run and other is not trial and not other.starts_over]
-        if why := why_behind(run.status.progress, [peer.status.progress for peer in peers if peer.status.progress]):
-            return edited(run, {STOPPED_EARLY_ANNOTATION: why}, suspend=True)
-    allowance = cuts.get(run.metadata.name, run.spec.budget.gpu_hours) if spec.budget.gpu_hours else None
-    wanted = trial.wanted(trial.qos, allowance)
-    return None if (wanted.metadata, wanted.spec.choices()) == (run.metadata, run.spec.choices()) else wanted
+def _steered(spec: SweepSpec, trials: Sequence[Trial]) -> Iterator[FineTuneRun]:
+    """The edits that active runs need."""
+    progress = {trial.point.name: trial.run.status.progress for trial in trials if trial.run and not trial.starts_over}
+    curves = {name: own.holdout_by_share() for name, own in progress.items() if own}
+    for trial in trials:
+        if not ((run := trial.run) and _can_be_stopped(run)):
+            continue
+        own, is_judged = progress.get(trial.point.name), spec.early_stopping and run.status.state == "Training"
+        others = (curve for name, curve in curves.items() if name != trial.point.name)
+        # A new recipe would get the run's whole budget again, so it waits for a turn of its own.
+        if summary.is_suspended(spec) or trial.starts_over or (spec.qos and not trial.qos):
+            yield _suspended(run)
+        elif is_judged and run.is_seen and own and (why := why_behind(own, others)):
+            yield edited(run, {STOPPED_EARLY_ANNOTATION: why}, suspend=True)
+        else:
+            wanted = trial.wanted(trial.qos, run.spec.budget.gpu_hours if spec.budget.gpu_hours else None)
+            if (wanted.metadata, wanted.spec.choices()) != (run.metadata, run.spec.choices()):
+                yield wanted
 
 
 def _can_be_stopped(run: FineTuneRun) -> bool:

@@ -4,6 +4,7 @@ import json
 import math
 import random
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from itertools import chain, combinations, product
@@ -54,6 +55,9 @@ def points(sweep: FineTuneSweep, begun: Iterable[Values] = ()) -> list[Point]:
     found = [Point(_name(sweep.metadata.name, values), values, _spec(template, values, spec)) for values in chosen]
     if len({point.name for point in found}) < len(found):
         raise InvalidSweepError("Two combinations would give their runs one name. Write each value in one way only.")
+    repositories = Counter(point.spec.output.hub.repo for point in found if point.spec.output.hub)
+    if shared := next((repository for repository, count in repositories.items() if count > 1), None):
+        raise InvalidSweepError(f"Several runs would overwrite {shared}. Take output.hub out, and push the best alone.")
     return found
 
 
@@ -62,8 +66,18 @@ def overlaps(path: str, *others: str) -> bool:
     return any(_share_a_branch(_steps(path), _steps(other)) for other in others)
 
 
-def changes_the_rows(path: str) -> bool:
-    return overlaps(path, "datasets", "data") and not _KEEP_THE_ROWS.fullmatch(path)
+def doubts(spec: SweepSpec) -> Iterator[str]:
+    """Why the leaderboard may mean less than it seems to."""
+    paths, template = [one.path for one in spec.parameters if not _KEEP_THE_ROWS.fullmatch(one.path)], spec.template
+    rows = ["evaluation.datasets"] if template.evaluation.datasets else ["evaluation.datasets", "datasets", "data"]
+    if any(overlaps(path, *rows) for path in paths):
+        yield "The runs are scored on different rows. To compare them, set evaluation.datasets in the template."
+    elif template.data.holdout_rows == 0 and not template.evaluation.datasets and template.task != "evaluate":
+        yield "No rows are held out, so no run gets a score."
+    if not spec.objective.endswith("Calls") and any(
+        overlaps(path, "model.source", "model.tokenizer") for path in paths
+    ):
+        yield f"{spec.objective} is per token, so it compares only models that have one tokenizer."
 
 
 def _check_parameters(spec: SweepSpec) -> None:

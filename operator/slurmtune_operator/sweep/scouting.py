@@ -1,5 +1,6 @@
 """One run goes ahead through prepare. The others find its downloads and tokens in the cache, or skip its mistake."""
 
+import re
 from collections.abc import Sequence
 
 from slurmtune_api.base import digest
@@ -7,14 +8,9 @@ from slurmtune_operator.run.edits import is_prepared
 from slurmtune_operator.sweep.grid import overlaps
 from slurmtune_operator.sweep.trials import Trial
 
-_INPUTS = ("profile", "env", "task", "model", "datasets", "data", "evaluation")
-_ABOUT_INPUTS = (
-    "ModelNotFound",
-    "DatasetNotFound",
-    "InvalidDataset",
-    "InvalidData",
-    "NoTrainableTokens",
-    "InvalidGate",
+_INPUTS = ("profile", "env", "task", "model", "datasets", "data", "evaluation", "output", "tracking")
+_ABOUT_INPUTS = re.compile(
+    r"(Dataset|Hub|Tracker|Parent)\w+|Model(NotFound|Gated)|Invalid(Data|Dataset|Model|Gate)|\w+(Tokens|Rows)"
 )
 _HARMLESS = (
     *(f"training.{field}" for field in ("learningRate", "batchSize", "schedule", "warmup", "weightDecay", "seed")),
@@ -30,7 +26,9 @@ def skip_shared_mistakes(trials: Sequence[Trial]) -> None:
             continue
         reason, paths = failed.run.status.reason, list(failed.point.values)
         suspects = (
-            _input_paths(failed) if reason in _ABOUT_INPUTS else [path for path in paths if path not in _HARMLESS]
+            _input_paths(failed)
+            if _ABOUT_INPUTS.fullmatch(reason or "")
+            else [path for path in paths if path not in _HARMLESS]
         )
         mistake = _key(failed, suspects)
         if reason != "Cancelled" and all(_key(trial, suspects) != mistake for trial in prepared):
@@ -43,10 +41,11 @@ class Scouts:
     def __init__(self, trials: Sequence[Trial]) -> None:
         self._cached = {_inputs(trial) for trial in trials if _is_prepared(trial)}
         self._ahead = {_inputs(trial) for trial in trials if trial.standing == "active"} - self._cached
+        self._held_up = {_inputs(trial) for trial in trials if trial.run and trial.run.status.state == "Pending"}
 
     def must_wait(self, trial: Trial) -> bool:
         # The very first goes alone, since runs on other data may still share its model.
-        return _inputs(trial) in self._ahead or bool(self._ahead and not self._cached)
+        return _inputs(trial) in self._ahead or bool(self._ahead - self._held_up and not self._cached)
 
     def started(self, trial: Trial) -> None:
         self._ahead |= {_inputs(trial)} - self._cached

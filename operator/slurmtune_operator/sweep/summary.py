@@ -20,7 +20,7 @@ from slurmtune_api.sweep import (
     SweepStatus,
 )
 from slurmtune_operator.conditions import standard_facts
-from slurmtune_operator.sweep.grid import changes_the_rows
+from slurmtune_operator.sweep.grid import doubts
 from slurmtune_operator.sweep.trials import Trial
 
 _GONE = "gone"
@@ -55,7 +55,8 @@ def summarise(
 ) -> SweepStatus:
     status.runs = Counts(total=len(trials), **Counter[str](trial.standing for trial in trials))
     board = leaderboard(trials)
-    first = board[0] if board and board[0].state == "Succeeded" and board[0].objective is not None else None
+    eligible = {trial.point.name for trial in trials if trial.may_be_best}
+    first = next((place for place in board if place.name in eligible and place.objective is not None), None)
     status.leaderboard, status.best = board[:MOST_LEADERS], first.name if first else None
     score = format_score(sweep.spec.objective, first.objective or 0) if first else None
     status.display = SweepDisplay(runs=f"{status.runs.succeeded}/{len(trials)}", objective=score)
@@ -74,13 +75,12 @@ def leaderboard(trials: Sequence[Trial]) -> list[Place]:
     for trial in trials:
         if run := trial.run:
             status, metric = run.status, trial.sweep.spec.objective
-            is_current = trial.standing in ("succeeded", "failed")
-            score = status.scores.tuned.value(metric) if status.scores and is_current else None
+            score = status.scores.tuned.value(metric) if status.scores and trial.has_its_recipe else None
             reason = "StoppedEarly" if trial.is_stopped_early and status.state == "Suspended" else status.reason
             facts = {"state": status.state, "reason": reason, "objective": score, "gpu_hours": status.gpu_hours}
             rank = (score or 0) * (1 if metric in LOWER_IS_BETTER else -1)
             place = Place(name=trial.point.name, values=trial.point.values, **facts)
-            ranked.append(((score is None, trial.standing != "succeeded", rank), place))
+            ranked.append(((score is None, not trial.may_be_best, rank), place))
     return [place for _, place in sorted(ranked, key=lambda entry: entry[0])]
 
 
@@ -101,8 +101,7 @@ def _at_rest(spec: SweepSpec, status: SweepStatus, trials: Sequence[Trial]) -> H
         spent = f"{status.gpu_hours:.4g} of {spec.budget.gpu_hours or 0:g} GPU hours are spent"
         return "Suspended", "BudgetSpent", f"{account} {spent}. Raise budget.gpuHours to go on."
     if counts.succeeded:
-        unranked = "" if status.best else f" No run has a score for {spec.objective}: hold out some rows."
-        return "Succeeded", None, account + unranked
+        return "Succeeded", None, account
     if any(trial.standing == "stopped" and not trial.is_stopped_early for trial in trials):
         return "Suspended", "BudgetSpent", f"{account} Raise template.budget.gpuHours, or the tenant's limit, to go on."
     failed = next((trial.run for trial in trials if trial.run and trial.standing == "failed"), None)
@@ -117,9 +116,7 @@ def _account(spec: SweepSpec, status: SweepStatus) -> str:
     sentences = [f"Of {status.runs.total} runs: {counts}."]
     if status.best:
         sentences.append(f"The best is {status.best}, with {spec.objective} {status.display.objective}.")
-    if not spec.template.evaluation.datasets and any(changes_the_rows(one.path) for one in spec.parameters):
-        sentences.append("The runs hold out different rows. To score all on the same, set evaluation.datasets.")
-    return " ".join(sentences)
+    return " ".join([*sentences, *doubts(spec)])
 
 
 def _finished(sweep: FineTuneSweep, status: SweepStatus, headline: Headline, now: datetime) -> SweepStatus:

@@ -1,12 +1,14 @@
 """One combination of a sweep together with its run, and where the two stand."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
-from slurmtune_api.base import GROUP
+from slurmtune_api.base import GROUP, digest
 from slurmtune_api.meta import RERUN_ANNOTATION, Metadata, Owner
 from slurmtune_api.recipe import Recipe
 from slurmtune_api.run import FineTuneRun, RunSpec
@@ -54,13 +56,21 @@ class Trial:
     def rerun(self) -> str:
         return self.sweep.rerun_or(self.sweep.status.work.rerun)
 
+    @cached_property
+    def has_its_recipe(self) -> bool:
+        return bool(self.run and self.run.spec.choices(Recipe) == self.point.spec.choices(Recipe))
+
     @property
     def starts_over(self) -> bool:
         """Whether the sweep now wants other weights of the run, or its inputs read again."""
-        if not self.run:
-            return True
-        is_rerun = self.run.metadata.annotations.get(_PASSED_ON_RERUN, "") != self.rerun
-        return is_rerun or self.run.spec.choices(Recipe) != self.point.spec.choices(Recipe)
+        is_rerun = self.run and self.run.metadata.annotations.get(_PASSED_ON_RERUN, "") != self.rerun
+        return bool(is_rerun) or not self.has_its_recipe
+
+    @property
+    def may_be_best(self) -> bool:
+        if not (self.run and self.has_its_recipe and self.run.is_seen and self.run.status.state == "Succeeded"):
+            return False
+        return not self.point.spec.evaluation.breaches(self.run.status.scores)
 
     @property
     def is_stopped_early(self) -> bool:
@@ -107,8 +117,24 @@ class Trial:
 
 
 def trials_of(sweep: FineTuneSweep, labelled: Sequence[FineTuneRun]) -> list[Trial]:
-    by_name = {run.metadata.name: run for run in labelled}
-    return [Trial(sweep, point, by_name.get(point.name)) for point in points(sweep, map(values_of, labelled))]
+    found, spare = points(sweep, map(values_of, labelled)), {run.metadata.name: run for run in labelled}
+    named, by_recipe = {point.name: spare.pop(point.name, None) for point in found}, defaultdict(list)
+    for run in spare.values():
+        by_recipe[digest(run.spec.choices(Recipe))].append(run)
+    trials = []
+    for point in found:
+        # A new parameter changes every name. A run that has had its value all along stays, under its old one.
+        alike = by_recipe[digest(point.spec.choices(Recipe))] if spare and not named[point.name] else []
+        if heir := next((run for run in alike if _agree(values_of(run), point.values)), None):
+            alike.remove(heir)
+        trials.append(
+            Trial(sweep, point._replace(name=heir.metadata.name) if heir else point, heir or named[point.name])
+        )
+    return trials
+
+
+def _agree(one: Values, other: Values) -> bool:
+    return all(one[path] == other[path] for path in one.keys() & other.keys())
 
 
 def trials_on_record(sweep: FineTuneSweep, labelled: Sequence[FineTuneRun]) -> list[Trial]:

@@ -54,8 +54,9 @@ def _grant(trial: Trial, free: float, seats: int, usual: float, *, is_alone: boo
     least = allowances.least_to_go_on(run) if run and counted else allowances.shortest_turn(spec)
     own_limit = spec.budget.gpu_hours or math.inf
     needed = min(max(least, min(usual, counted + free) if is_alone else usual), own_limit) - counted
-    if needed > free + 1e-9 and spec.resources.gpus:
+    may_be_done = run and run.status.work.next == "done"  # which prepare finds out with no GPU
+    if needed > free + 1e-9 and spec.resources.gpus and not may_be_done:
         return None
     share = free / max(1, min(seats, free // max(needed, 1e-6)))
-    allowance = allowances.rounded(min(counted + share, own_limit))
+    allowance = min(allowances.rounded(counted + share), own_limit)
     return allowance, free - max(allowance - counted, 0)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+from slurmtune_api.base import without_nulls
 from slurmtune_trainer.data.columns import KNOWN_NAMES
 from slurmtune_trainer.data.conversation import Json, MalformedRowError
 from slurmtune_trainer.data.csv_rows import csv_rows
@@ -103,13 +104,6 @@ def _arrow_rows(file: IO[bytes], name: str, kind: str) -> Iterator[PlacedRow]:
         else:
             batches = pyarrow.ipc.open_stream(file)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()}
+            yield f"{name}, row {number}", {column: without_nulls(value) for column, value in row.items()}
     except pyarrow.ArrowInvalid as error:
         raise InputError("InvalidData", f"{name} is no whole {kind[1:].title()} file: {first_line(error)}") from error
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every struct the keys of all the others."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(child) for key, child in value.items() if child is not None}
-    return [_without_nulls(child) for child in value] if isinstance(value, list) else value

@@ -1,24 +1,21 @@
 """The files behind a URL. Messages are public, so they show neither its credentials nor its query."""
 
-import shutil
-from base64 import b64encode
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from http.client import HTTPException, HTTPResponse, IncompleteRead, InvalidURL
 from pathlib import Path
 from typing import Any
-from urllib.error import HTTPError, URLError
-from urllib.parse import quote, unquote, urlsplit
-from urllib.request import Request, urlopen
+
+import httpx2
 
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.data.locations import DataFile, check_no_splits, is_glob
 from slurmtune_trainer.data.splits import files_of_split, may_hold_rows
 from slurmtune_trainer.errors import InputError, StageError, explain
-from slurmtune_trainer.redact import public_name
+from slurmtune_trainer.redact import describe, public_name
 
 _TIMEOUT_SECONDS = 60
-_HTTP_ERRORS = (OSError, HTTPException, ValueError)
+_HTTP_ERRORS = (OSError, ValueError, httpx2.HTTPError, httpx2.InvalidURL)
 _S3_ERRORS = (Exception,)  # botocore's share no narrower base
 
 
@@ -29,30 +26,25 @@ def http_files(url: str, split: str) -> list[DataFile]:
     def version() -> str | None:
         # Not HEAD, which a signed URL does not permit. The body is left unread.
         with _download_errors(name), _get(url) as response:
-            tag = response.headers["ETag"] or response.headers["Last-Modified"]
-            return f"{url} {tag} {response.length}" if tag else None
+            tag = response.headers.get("ETag") or response.headers.get("Last-Modified")
+            return f"{url} {tag} {response.headers.get('Content-Length')}" if tag else None
 
     def fetch(scratch: Path) -> Path:
         with _download_errors(name), _get(url) as response, scratch.open("wb") as file:
-            if response.headers.get_content_type() == "text/html":
+            if response.headers.get("Content-Type", "").lower().startswith("text/html"):
                 raise InputError("InvalidDataset", f"{name} is a web page. Use the address of the raw file.")
-            shutil.copyfileobj(response, file)
-            if response.length:
-                raise IncompleteRead(b"")
+            file.writelines(response.iter_raw())
         return scratch
 
     return [DataFile(name, version, fetch)]
 
 
-def _get(url: str) -> HTTPResponse:
-    parts = urlsplit(url)
-    path, query = (quote(text, safe="%/:=&?~+!$,;'@()*[]") for text in (parts.path, parts.query))
-    request = Request(parts._replace(netloc=parts.netloc.rpartition("@")[2], path=path, query=query).geturl())
-    if parts.username:
-        login = unquote(f"{parts.username}:{parts.password or ''}")
-        request.add_unredirected_header("Authorization", f"Basic {b64encode(login.encode()).decode()}")
-    response: HTTPResponse = urlopen(request, timeout=_TIMEOUT_SECONDS)
-    return response
+@contextmanager
+def _get(url: str) -> Iterator[httpx2.Response]:
+    logging.getLogger("httpx2").setLevel(logging.WARNING)  # below, it logs the whole URL
+    as_stored = {"Accept-Encoding": "identity"}
+    with httpx2.stream("GET", url, headers=as_stored, follow_redirects=True, timeout=_TIMEOUT_SECONDS) as response:
+        yield response.raise_for_status()
 
 
 def s3_files(url: str, split: str) -> list[DataFile]:
@@ -104,14 +96,14 @@ def _download_errors(name: str, caught: tuple[type[Exception], ...] = _HTTP_ERRO
 
 
 def _failure(name: str, error: Exception) -> StageError:
-    status = error.code if isinstance(error, HTTPError) else 0
+    status = error.response.status_code if isinstance(error, httpx2.HTTPStatusError) else 0
     if status in (404, 410) or isinstance(error, FileNotFoundError):
         return InputError("DatasetNotFound", f"{name} does not exist. Check the URL.")
     if status in (400, 401, 403) or isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
         return InputError("DatasetNotFound", f"{name} may not be read. Check the credentials, or sign the URL again.")
-    if isinstance(error, InvalidURL | ValueError):
+    if isinstance(error, httpx2.InvalidURL | ValueError):
         return InputError("InvalidDataset", f"{name} is no valid URL. Percent-encode its special characters.")
-    cause = error.reason if isinstance(error, URLError) else error
-    why = f"HTTP {status}" if status else getattr(cause, "strerror", None) or type(cause).__name__
+    is_free_of_the_url = isinstance(error, httpx2.ConnectError | httpx2.RemoteProtocolError)
+    why = f"HTTP {status}" if status else describe(error) if is_free_of_the_url else type(error).__name__
     advice = f"Could not download {name}: {why}. Check the server, and the network of the node."
     return StageError(Exit.CRASHED, advice, reason="DatasetUnreachable")

@@ -6,11 +6,11 @@ from slurmtune_api.aftermath import Evaluation
 from slurmtune_api.base import digest
 from slurmtune_api.recipe import BaseModelSpec
 from slurmtune_api.results import Metric
-from slurmtune_trainer.checks import check_capacity
 from slurmtune_trainer.data.build import tokens_of
 from slurmtune_trainer.data.store import Question, Row, Tokens
 from slurmtune_trainer.errors import InputError
 from slurmtune_trainer.inputs import Busy
+from slurmtune_trainer.model_checks import check_capacity
 from slurmtune_trainer.origin import Origin
 from slurmtune_trainer.planning.study import Study
 from slurmtune_trainer.records import Exam

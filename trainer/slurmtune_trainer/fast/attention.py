@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy
 import torch
@@ -55,13 +55,9 @@ class Attention:
         return found
 
 
-class Sight(Protocol):
-    def attend(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
-
-
 @contextmanager
 def by_sight(model: LanguageModel) -> Iterator[None]:
-    """Inside, every call of the model takes a Sight. Transformers builds no mask for an attention that it lacks."""
+    """Inside, every call of the model takes a sight, whose `attend` stands in for its attention and its mask."""
     decoder = bare(model).get_decoder()
     own = decoder.config._attn_implementation
     decoder.set_attn_implementation(_OWN_NAMES[own])

@@ -11,6 +11,7 @@ from pathlib import Path
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.launcher.__main__ import launch
 from slurmtune_trainer.launcher.channel import Message
+from slurmtune_trainer.launcher.ledger import entry_file
 
 _GOES_ON = (Exit.TIME_LIMIT, Exit.GPU_MEMORY_TIGHT)
 _KEPT_SLURM_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER")
@@ -32,7 +33,7 @@ def main() -> Exit:
     os.environ["SLURMTUNE_ORDER"] = json.dumps(order)
     code = launch(order)
 
-    file = Path(order["directory"], "jobs", f"{order['job']}.json")
+    file = entry_file(Path(order["directory"]), order["job"])
     entry: Message = json.loads(file.read_bytes()) if file.exists() else {"report": {}, "seconds": 0}
     report = entry["report"]
     state["hours"] += order["gpus"] * entry["seconds"] / 3600

@@ -22,17 +22,17 @@ def write_entry(order: Message, started: float, seconds: float, exit_code: int |
     }
     # A full disk must not hide the job's own account of that.
     with suppress(OSError):
-        write_text(_path(Path(order["directory"]), order["job"]), json.dumps(entry))
+        write_text(entry_file(Path(order["directory"]), order["job"]), json.dumps(entry))
 
 
 def recovered_report(directory: Path, job: str) -> Message:
     """That job's last report, with its time and exit code. A job that left no entry never ran."""
-    path = _path(directory, job)
+    path = entry_file(directory, job)
     if not path.exists():
         return {"recovered": {}}
     entry = json.loads(path.read_text(encoding="utf-8"))
     return {**entry["report"], "recovered": {"seconds": entry["seconds"], "exitCode": entry["exitCode"]}}
 
 
-def _path(directory: Path, job: str) -> Path:
+def entry_file(directory: Path, job: str) -> Path:
     return directory / "jobs" / f"{job}.json"

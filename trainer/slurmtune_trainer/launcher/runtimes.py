@@ -8,7 +8,7 @@ from pathlib import Path
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.errors import StageError
 from slurmtune_trainer.launcher.channel import Message
-from slurmtune_trainer.launcher.environment import link_of
+from slurmtune_trainer.launcher.venvs import link_of
 
 _TASK = ["-m", "slurmtune_trainer.task"]
 
@@ -20,7 +20,7 @@ def command(order: Message) -> list[str]:
     python = sys.executable
     if managed := runtime.get("managed"):
         if prepares:
-            return [python, "-m", "slurmtune_trainer.launcher.environment"]
+            return [python, "-m", "slurmtune_trainer.launcher.venvs"]
         if not Path(python := str(link_of(order["cache"], managed) / "bin/python")).exists():
             raise StageError(Exit.FILES_MISSING, "The environment that prepare built has gone.")
     return [python, *_TASK] if prepares else [*_srun(order), python, *_TASK]

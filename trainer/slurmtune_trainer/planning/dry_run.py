@@ -14,6 +14,7 @@ from slurmtune_trainer import models
 from slurmtune_trainer.adapters import add_adapter, freeze_towers, lora_config, without_dropout
 from slurmtune_trainer.errors import InputError, first_line
 from slurmtune_trainer.fast.fit import misfits
+from slurmtune_trainer.fast.patches import bare
 from slurmtune_trainer.models import LanguageModel, from_config, read_config
 from slurmtune_trainer.origin import ADAPTER_WEIGHTS, Origin
 from slurmtune_trainer.planning.study import Shape
@@ -153,7 +154,7 @@ def _unshardable(model: LanguageModel, recipe: Recipe) -> str | None:
         rewrites = config.init_lora_weights not in (True, False, "gaussian")
         if config.use_dora or config.modules_to_save or config.bias != "none" or rewrites:
             return "this kind of adapter"
-    base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
+    base: Any = bare(model)
     names = {name for name, _ in base.named_modules()}
     shards_layers = any(part.replace("*", "0") in names for part in base.fsdp_plan if "*" in part)
     return None if shards_layers else "this architecture"

@@ -68,7 +68,7 @@ def savings_of(study: Study, hardware: Hardware, layout: Layout) -> Savings:
 
 def storage_of(study: Study, order: Order) -> Storage:
     recipe, shape = study.recipe, study.shape
-    model, is_full = shape.size_bytes, recipe.tuning == "full" and recipe.task != "evaluate"
+    model, is_full = shape.size_bytes, recipe.trains_all_weights
     downloaded = is_hub_id(recipe.model.source) and not recipe.model.from_scratch
     derived = recipe.model.from_scratch or (is_full and bool(recipe.model.adapter))
     tokens = max(study.sizes.summary.tokens, _trained_tokens(study) if recipe.task == "pretrain" else 0)

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from slurmtune_api.recipe import Recipe
-from slurmtune_api.results import LOWER_IS_BETTER, Metric, Metrics, Scores
+from slurmtune_api.results import LOSSES, LOWER_IS_BETTER, Metric, Metrics, Scores
 from slurmtune_trainer.publish.story import Story
 from slurmtune_trainer.redact import public_name
 
@@ -87,7 +87,7 @@ def _estimate(metrics: Metrics, metric: Metric) -> Estimate | None:
     value, ends = metrics.value(metric), metrics.intervals.get(metric)
     if value is None:
         return None
-    return Estimate(value, (ends[0], ends[1]) if ends else None, is_share=metric not in ("loss", "chatLoss"))
+    return Estimate(value, (ends[0], ends[1]) if ends else None, is_share=metric not in LOSSES)
 
 
 def settings(story: Story) -> dict[str, str]:

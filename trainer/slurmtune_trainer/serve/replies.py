@@ -59,6 +59,7 @@ class Reply:
                     yield sure[sent:]
                     sent = len(sure)
         content, calls = self._voice.answer(text, self._tools)
+        calls = calls if self._request.parallel_tool_calls else calls[:1]
         if calls and self._finish == "stop":
             text, self._calls, self._finish = content.rstrip(), list(map(_tool_call, calls)), "tool_calls"
         if text[sent:]:
@@ -66,12 +67,14 @@ class Reply:
 
     async def _texts(self) -> AsyncGenerator[str]:
         """All the text so far, after each token."""
-        tokens, stops = list[int](), self._writer.stops(self._voice)
+        # Some tokenizers drop the space that starts a text, and a completion starts none.
+        tokens, stops = [] if self._is_chat else self._prompt[-4:], self._writer.stops(self._voice)
+        before = len(self._voice.tokenizer.decode(tokens))
         async with aclosing(self._writer.tokens(self._voice, self._prompt, self._limit, self._request)) as stream:
             async for token in stream:
                 self._written += 1
                 tokens += [] if token in stops else [token]
-                text = str(self._voice.tokenizer.decode(tokens))
+                text = str(self._voice.tokenizer.decode(tokens))[before:]
                 ends = [text.index(stop) for stop in self._request.stop_texts if stop in text]
                 yield text[: min(ends, default=None)]
                 if ends or token in stops:

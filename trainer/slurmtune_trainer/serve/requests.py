@@ -18,11 +18,12 @@ class Request(BaseModel):
     messages: list[dict[str, Any]] = []
     tools: list[dict[str, Any]] = []
     tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     temperature: float = Field(1, ge=0, le=2)
-    top_p: float = Field(1, gt=0, le=1)
+    top_p: float = Field(1, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: str | Annotated[list[str], Field(max_length=16)] = []
     stream: bool = False
@@ -40,6 +41,7 @@ _ONLY = {
     "frequency_penalty": 0,
     "presence_penalty": 0,
     "logit_bias": {},
+    "functions": [],
     "response_format": {"type": "text"},
 }
 
@@ -48,6 +50,8 @@ def read_request(body: Any) -> Request:
     if not isinstance(body, dict):
         raise RefusalError("The body must be a JSON object.")
     given = {field: value for field, value in body.items() if value is not None}
+    if isinstance(prompts := given.get("prompt"), list) and len(prompts) == 1:
+        given["prompt"] = prompts[0]
     if field := next((field for field, only in _ONLY.items() if given.get(field, only) != only), None):
         raise RefusalError(f"The transformers engine does not support {field}. Leave it out, or use vllm.")
     try:

@@ -82,7 +82,7 @@ class Writer:
                 eos_token_id=stops,
                 pad_token_id=stops[0],
                 stopping_criteria=StoppingCriteriaList([_EachToken(take)]),
-                **sampling if request.temperature > _COLDEST else {"do_sample": False},
+                **sampling if min(request.temperature, request.top_p) > _COLDEST else {"do_sample": False},
             )
 
     def _speaking_as(self, voice: Voice) -> AbstractContextManager[Any]:

@@ -15,7 +15,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from slurmtune_api.exits import Exit
-from slurmtune_trainer.errors import StageError
+from slurmtune_trainer.errors import StageError, is_disk_full
 from slurmtune_trainer.files import in_turn, remove
 from slurmtune_trainer.launcher.channel import Message
 from slurmtune_trainer.launcher.rank import conclude, tell
@@ -91,7 +91,7 @@ def _run(command: list[str], advice: str, **variables: str) -> None:
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     print(done.stdout, flush=True)
-    if "No space left on device" in done.stdout or "Disk quota exceeded" in done.stdout:
+    if is_disk_full(RuntimeError(done.stdout)):
         raise StageError(Exit.DISK_FULL, "The environment does not fit in storage.cache. It needs about 8 GiB.")
     if done.returncode:
         cause = ([line for line in done.stdout.splitlines() if line.lower().startswith("error")] or ["See the log"])[-1]

@@ -76,7 +76,7 @@ def _score(job: Job, prepared: Prepared, exam: Exam) -> None:
     workspace, recipe, start = job.workspace, prepared.recipe, prepared.start
     continues = start.adapter if recipe.task != "evaluate" else None
     before = _Candidate(Path(start.model), Path(continues) if continues else None)
-    is_full = recipe.tuning == "full" and recipe.task != "evaluate"
+    is_full = recipe.trains_all_weights
     after = _Candidate(workspace.model if is_full else before.model, workspace.tuned_adapter(prepared))
     examiner, loader = (
         Examiner(Path(exam.tokens_path), job.order.evaluation, recipe.model, job.beat),
