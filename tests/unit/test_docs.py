@@ -8,21 +8,32 @@ import pytest
 from ruamel.yaml import YAML
 
 from localcluster.machine import PROJECT
+from slurmtune_api.kinds import KINDS
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.recipe import is_hub_id
 from slurmtune_api.run import FineTuneRun
 from slurmtune_cli.manifest import read_runs
 from slurmtune_operator.run.failures import POLICIES
+from slurmtune_operator.sweep.grid import points
 from slurmtune_trainer.data.formats import to_example
 from slurmtune_trainer.data.sources import examples_of
 from support.objects import profile_manifest, run_manifest
 
-MANUAL = "".join(path.read_text() for path in [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))])
+PAGES = [*sorted(PROJECT.glob("*.md")), *sorted(PROJECT.glob("docs/*.md")), PROJECT / "examples/README.md"]
+MANUAL = "".join(path.read_text() for path in PAGES)
 RUN_EXAMPLES = [path for path in sorted(PROJECT.glob("examples/*.yaml")) if "kind: FineTuneRun" in path.read_text()]
 
 
 def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", MANUAL, re.DOTALL)
+
+
+def _check(document):
+    if "kind" not in document:
+        _check_values(document)
+        return
+    subject = KINDS[document["kind"]].model_validate(document, extra="forbid")
+    assert subject.kind != "FineTuneSweep" or points(subject)
 
 
 def _check_values(values):
@@ -37,10 +48,7 @@ def _check_values(values):
 @pytest.mark.parametrize("block", blocks("yaml"), ids=lambda block: block.partition(":")[0])
 def test_manifests_and_parts_of_specs_are_valid(block):
     document = YAML(typ="safe").load(block)
-    if {"tenants", "runs", "profile"} & document.keys():
-        _check_values(document)
-    else:
-        assert FineTuneRun.model_validate(document if "kind" in document else run_manifest(**document), extra="forbid")
+    _check(document if {"kind", "tenants", "runs", "profile"} & document.keys() else run_manifest(**document))
 
 
 @pytest.mark.parametrize("block", blocks("json"), ids=lambda block: block.split('"')[1])
@@ -55,8 +63,18 @@ def test_the_example_runs_are_valid_listed_and_have_their_data(path):
         assert is_hub_id(dataset.source) or list(examples_of(dataset))
 
 
-def test_the_example_profile_is_valid():
-    assert SlurmProfile.model_validate(YAML(typ="safe").load(PROJECT / "examples/profile.yaml"), extra="forbid")
+@pytest.mark.parametrize("name", ["profile", "sweep", "endpoint", "values/slurmtune", "values/finetune-run"])
+def test_the_other_examples_are_valid(name):
+    _check(YAML(typ="safe").load(PROJECT / f"examples/{name}.yaml"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(PROJECT)))
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize("reason", POLICIES)

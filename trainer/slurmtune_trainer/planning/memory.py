@@ -1,4 +1,4 @@
-"""How much of a GPU a step takes, and the fastest way to train that fits. docs/plan.md has the method."""
+"""How much of a GPU a step takes, and the fastest way to train that fits. docs/training.md has the method."""
 
 import math
 from typing import NamedTuple
