@@ -9,6 +9,7 @@ from pathlib import Path
 
 from localcluster.cluster import Cluster
 from localcluster.machine import PROJECT
+from slurmtune_api.comment import REPORT_BYTES, packed
 from slurmtune_api.crd import definitions
 from support.bench import Bench, Run
 from support.objects import endpoint_manifest, sweep_manifest
@@ -56,7 +57,9 @@ def freeze(target, cluster):
     bench.start_operator()
     work(bench, snapshot)
 
-    (target / "reports.txt").write_text(bench.slurm("squeue", "--noheader", "--states=all", "--format=%k"))
+    reports = bench.slurm("squeue", "--noheader", "--states=all", "--format=%k").splitlines()
+    deflated = packed(max(reports, key=len).ljust(REPORT_BYTES + 1))  # runs this small never need that form
+    (target / "reports.txt").write_text("\n".join([*reports, deflated, ""]))
     (target / "crds.json.xz").write_bytes(lzma.compress(json.dumps(definitions()).encode()))
     for folder in ("manifests", "values"):
         shutil.copytree(PROJECT / "examples" / folder.removeprefix("manifests"), target / folder, ignore=_all_but_yaml)
