@@ -40,20 +40,22 @@ class Poller:
     async def poll(self) -> None:
         try:
             states = await self._client.states()
-            self._wake_runs(states)
+            self._wake_runs(states, everyone=self._down)
             self._down = False
             await self._cancel_strays(states)
         except OutageError as outage:
-            if not self._down:
+            if self._down:
+                # A run may have had an answer between two rounds that had none, and would not learn of this outage.
+                self._wake_runs({job.job_id: job.state for job in self.followed.values()}, everyone=False)
+            else:
                 log.warning("%s", outage)
-                for key in self.followed:  # once: each then looks again by itself
-                    self._wake(key)
+                self._wake_runs({}, everyone=True)
             self._down = True
 
-    def _wake_runs(self, states: dict[int, str]) -> None:
+    def _wake_runs(self, states: dict[int, str], *, everyone: bool) -> None:
         unchanged = defaultdict(list)
         for key, job in self.followed.items():
-            if states.get(job.job_id) == job.state and job.state in _UNCHANGED_JOBS_PER_ROUND and not self._down:
+            if states.get(job.job_id) == job.state and job.state in _UNCHANGED_JOBS_PER_ROUND and not everyone:
                 unchanged[job.state].append(key)
             else:
                 self._wake(key)

@@ -39,8 +39,9 @@ def test_changed_and_running_jobs_wake_their_runs_at_once_and_queued_ones_in_tur
     assert set(queued) <= set().union(*woken)
 
 
-def test_an_outage_wakes_the_runs_once():
-    assert rounds(Slurm(None), {1: "RUNNING"}, 2) == [[1], []]
+def test_an_outage_wakes_every_run_once_and_then_a_few_in_turn():
+    first, *later = rounds(Slurm(None), dict.fromkeys(range(30), "PENDING"), 4)
+    assert first == sorted(key for keys in later for key in keys) == [*range(30)]
 
 
 def test_other_users_jobs_are_looked_at_once_and_only_so_many_a_round():
