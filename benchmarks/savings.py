@@ -32,7 +32,7 @@ LADDER = {
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        rows = workloads.xlam_rows(workloads.XLAM, Path(name, "rows.jsonl"))
+        rows = workloads.xlam_rows(Path(name, "rows.jsonl"))
         stages = Stages(Path(name), workloads.SMOLLM2, rows, training={"batchSize": 6})
         stages.run("prepare")
         prepared, layout = stages.workspace.pinned(), Layout(False, CPU_MICRO_BATCH, 0)

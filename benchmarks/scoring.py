@@ -51,14 +51,9 @@ def timed(work, *arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--rows",
-        type=Path,
-        default=workloads.XLAM.with_name("xlam_function_calling_first_rows.jsonl"),
-        help="any file that slurmtune reads",
-    )
+    parser.add_argument("--rows", type=Path, help="any file that slurmtune reads, in place of XLAM")
     parser.add_argument("--prompts", type=int, default=200)
-    parser.add_argument("--tokens", type=int, default=96, help="the most in an answer")
+    parser.add_argument("--tokens", type=int, default=24, help="the most in an answer")
     parser.add_argument("--batch", type=int, default=200 if DEVICE.type == "cuda" else 32, help="of plain generate")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -67,7 +62,7 @@ def main():
         stages = Stages(
             Path(folder),
             workloads.SMOLLM2,
-            arguments.rows,
+            arguments.rows or workloads.xlam_rows(Path(folder, "rows.jsonl")),
             order | {"cpus_per_rank": None},
             training=training,
             data={"holdoutRows": 0},

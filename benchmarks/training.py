@@ -114,12 +114,9 @@ def peak_flops():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=workloads.SHAPES, help="random models, in place of SmolLM2")
-    parser.add_argument("--xlam", type=Path, default=workloads.XLAM, help="xLAM rows, as one JSON array")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="for each model")
     arguments = parser.parse_args()
-    if not (arguments.shapes or arguments.xlam.exists()):
-        parser.error("give --xlam a file of Salesforce's xlam-function-calling-60k, or use --shapes")
     with tempfile.TemporaryDirectory() as name:
         folder, limits = Path(name), (arguments.rounds, arguments.seconds)
         for shape in arguments.shapes or []:
@@ -127,7 +124,7 @@ def main():
             compare(workloads.Work(f"{shape}, generated rows", model, rows), folder, *limits)
             remove(folder / shape)
         for title, one in {} if arguments.shapes else {"xLAM rows": False, "one tool list": True}.items():
-            rows = workloads.xlam_rows(arguments.xlam, folder / f"{one}.jsonl", one_tool_list=one)
+            rows = workloads.xlam_rows(folder / f"{one}.jsonl", one_tool_list=one)
             compare(workloads.Work(f"SmolLM2-135M, {title}", workloads.SMOLLM2, rows), folder, *limits)
 
 

@@ -1,7 +1,9 @@
 """The models and rows of the speed benchmarks."""
 
 import json
+import os
 import random
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +13,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from support.tiny import CITIES, SIZES, make_tokenizer, write_jsonl
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-XLAM = Path(__file__).parents[2] / "shared/data/xlam_function_calling_1000.json"
 _EIGHT_BILLION = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 SHAPES = {
     "Llama-3.1-8B": (
@@ -56,9 +57,11 @@ def generated_rows(file, count=512):
     return write_jsonl(file, [{"messages": [system, *both]} for both in turns])
 
 
-def xlam_rows(source, file, *, one_tool_list=False):
+def xlam_rows(file, *, one_tool_list=False):
     """With one list, that of median length stands in for all, and each call takes the name of one of its tools."""
-    rows = json.loads(source.read_bytes())
+    if not (source := os.getenv("XLAM")):
+        sys.exit("Set XLAM to a JSON array of rows of Salesforce's xlam-function-calling-60k. See docs/performance.md.")
+    rows = json.loads(Path(source).read_bytes())
     if one_tool_list:
         tools = sorted((row["tools"] for row in rows), key=len)[len(rows) // 2]
         names = [tool["name"] for tool in json.loads(tools)]

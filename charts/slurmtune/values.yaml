@@ -14,6 +14,7 @@ profile:
   create: true
   name: default
   # Any other field of kubectl explain slurmprofile.spec, such as gpus. slurm and access replace Soperator's.
+  # With your own slurm, set access too: the command line needs it to reach logs and results.
   spec: {}
 
 # The only namespaces to watch. The operator then has no right in any other, but to read the profile's key.
