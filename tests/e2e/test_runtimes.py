@@ -43,18 +43,24 @@ def test_a_rendered_script_does_a_whole_run_under_plain_sbatch(bench, tmp_path):
     root = bench.storage / "it's 100% $(plain)"
     profile = bench.cluster.profile(storage={"root": str(root)})
     del profile["spec"]["slurm"]
-    (tmp_path / "run.yaml").write_text(json.dumps(run_manifest("plain", **spec)))
     (tmp_path / "profile.yaml").write_text(json.dumps(profile))
-    script = bench.cli("render", tmp_path / "run.yaml", "--profile", tmp_path / "profile.yaml").out
     shell = {"PATH": "/usr/bin:/bin", "SLURM_CONF": str(bench.cluster.slurm.conf), "TOKEN": "from the shell"}
-    run(bench.cluster.slurm.bin / "sbatch", input=script, env=shell, user=JOB_USER, group=JOB_USER, cwd="/")
-    wait_until(lambda: not bench.queue(), PATIENCE_SECONDS, "the three jobs")
 
-    logs = "".join(path.read_text() for path in root.glob("default/plain/logs/*"))
-    assert (done := re.search("Done. The results and report.html are in (.*)", logs)), logs
+    def last_log_of(**changes):
+        (tmp_path / "run.yaml").write_text(json.dumps(run_manifest("plain", **spec | changes)))
+        script = bench.cli("render", tmp_path / "run.yaml", "--profile", tmp_path / "profile.yaml").out
+        run(bench.cluster.slurm.bin / "sbatch", input=script, env=shell, user=JOB_USER, group=JOB_USER, cwd="/")
+        wait_until(lambda: not bench.queue(), PATIENCE_SECONDS, "the script's jobs")
+        return max(root.glob("default/plain/logs/*"), key=lambda path: path.stat().st_mtime).read_text()
+
+    log = last_log_of(evaluation={"prompts": 1, "gate": [{"metric": "loss", "max": 0.01}]})
+    assert (done := re.search("The gate failed. The results and report.html are in (.*)", log)), log
     assert weights_of(Path(done[1], "adapter")) and Path(done[1], "report.html").exists()
     entries = [
         json.loads(path.read_text())
         for path in sorted(root.glob("default/plain/jobs/*"), key=lambda p: p.stat().st_mtime)
     ]
     assert [(entry["stage"], entry["gpus"]) for entry in entries] == [("prepare", 0), ("train", 2), ("evaluate", 1)]
+    spent = sum(entry["gpus"] * entry["seconds"] for entry in entries) / 3600
+    assert "The budget is spent" in last_log_of(evaluation={"prompts": 2}, budget={"gpuHours": 0.99 * spent})
+    assert "Done. The results" in last_log_of()

@@ -5,7 +5,7 @@ import base64
 import os
 import ssl
 import time
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -139,12 +139,16 @@ def test_refusals_unknown_jobs_and_a_wrong_key(with_client, job):
     with_client(locked_out, b"x" * 32)
 
 
+async def versions_by_profile(key, **slurm):
+    kubernetes = SimpleNamespace(secret=AsyncMock(return_value=Secret(key, "uid")))
+    async with aclosing(SlurmClusters(kubernetes, None, None, lambda client: client)) as clusters:
+        return await clusters.client(Connection(slurm=slurm | {"jwtKeySecretRef": KEY_REF}, user=JOB_USER)).versions()
+
+
 def test_pyslurm_that_is_missing_is_an_outage(monkeypatch):
     monkeypatch.setenv("SLURMTUNE_PYSLURM_PYTHON", "/bin/false")
-    kubernetes = SimpleNamespace(secret=AsyncMock(return_value=Secret(b"x" * 32, "uid")))
-    connection = Connection(slurm={"backend": "pyslurm", "jwtKeySecretRef": KEY_REF}, user=JOB_USER)
     with pytest.raises(OutageError, match=r"pyslurm or slurm\.conf is missing"):
-        asyncio.run(SlurmClusters(kubernetes, None, None, lambda client: client).client(connection).states())
+        asyncio.run(versions_by_profile(b"x" * 32, backend="pyslurm"))
 
 
 def test_https_is_trusted_only_through_its_ca_bundle(cluster):
@@ -162,14 +166,9 @@ def test_https_is_trusted_only_through_its_ca_bundle(cluster):
         await asyncio.gather(copy(reader, inner_writer), copy(inner_reader, writer))
 
     async def versions(bundle):
-        async with (
-            await asyncio.start_server(forward, "127.0.0.1", ssl=context) as front,
-            rest.new_session(bundle) as session,
-        ):
+        async with await asyncio.start_server(forward, "127.0.0.1", ssl=context) as front:
             url = f"https://127.0.0.1:{front.sockets[0].getsockname()[1]}"
-            return await rest.RestClient(
-                session, url, JOB_USER, token_by(cluster.slurm.jwt_key.read_bytes())
-            ).versions()
+            return await versions_by_profile(cluster.slurm.jwt_key.read_bytes(), url=url, caBundle=bundle)
 
     for bundle in (pem, base64.b64encode(pem.encode()).decode()):
         assert asyncio.run(versions(bundle)).api == f"v0.0.{SERVED[-1]}"

@@ -13,6 +13,7 @@ import pytest
 from localcluster.daemons import wait_until
 from localcluster.machine import JOB_USER, KUBERNETES_BIN, PROJECT, run
 from support.bench import Run
+from support.objects import endpoint_manifest, sweep_manifest
 from support.prometheus import Prometheus
 from support.tiny import assert_same_weights
 
@@ -47,6 +48,8 @@ def test_doctor_push_helm_follow_and_pull(bench, alpaca, tmp_path):
     with closing(Prometheus(bench.cluster, tmp_path)) as prometheus, ThreadPoolExecutor() as pool:
         doctor = pool.submit(bench.cli, "doctor", "--profile", profile, "--no-hub")  # both need the environment
         bench.cluster.kubernetes.helm(*release, values={"runs": {"day": spec}})
+        for idle in (sweep_manifest(suspend=True), endpoint_manifest()):  # for their panels
+            bench.cluster.apply(idle)
         logs, watched = pool.submit(bench.cli, "logs", "day", "-f"), bench.cli("status", "day", "--watch")
         assert (doctor.result().code, watched.code, logs.result().code) == (0, 0, 0), (doctor.result(), watched)
         day = Run(bench, "day", "default")

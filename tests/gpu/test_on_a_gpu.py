@@ -1,6 +1,7 @@
 """What only a GPU really shows. Without one, the same code runs at tiny size, in emulated bf16."""
 
 from contextlib import closing
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -34,6 +35,8 @@ def as_on_a_gpu(monkeypatch):
     if not CUDA:
         monkeypatch.setattr(models, "has_bf16", lambda _: True)
         monkeypatch.setattr(attention, "varlen_attn", varlen_on_a_cpu)
+        # The same graphs and guards. Their C++ takes minutes to build, and no CPU run uses it.
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
         for module in (plan, scoring):
             monkeypatch.setattr(module, "savings_for", lambda a, _, **b: savings.savings_for(a, "bf16 gpu", **b))
 

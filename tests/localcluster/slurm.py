@@ -4,6 +4,7 @@ import os
 import secrets
 import socket
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from string import Template
 
@@ -58,8 +59,8 @@ class Slurm:
         """Before the daemons stop, since a job's processes would outlive them."""
         if self._daemons.pid("slurmctld"):
             with suppress(ClusterError, TimeoutError):
-                for how in (["--signal=KILL", "--full"], []):
-                    self.command("scancel", "--quiet", *how, f"--user={JOB_USER},{OTHER_USER}")
+                for how, user in product((["--signal=KILL", "--full"], []), (JOB_USER, OTHER_USER)):
+                    self.command("scancel", "--quiet", *how, f"--user={user}")
                 wait_until(lambda: not self.command("squeue", "--noheader"), 70)
 
     def configure(self, min_job_age=3600):

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
+from slurmtune_api.status import Parent
 from slurmtune_cli.cluster.files import Files
 from slurmtune_cli.cluster.gc import Folder, why_needed
 from slurmtune_cli.cluster.kubectl import CommandError
@@ -32,6 +33,12 @@ def other(**spec):
     return run
 
 
+def finished_child_of(fingerprint):
+    run = succeeded().run
+    run.metadata.name, run.status.work.parent = "other", Parent(directory="/r/run", fingerprint=fingerprint)
+    return run
+
+
 GC = {
     "training": ([training().run], FINGERPRINT, False, "is Queued"),
     "an earlier recipe of a run that trains": ([training().run], EARLIER, False, None),
@@ -43,6 +50,8 @@ GC = {
     "the result in status": ([succeeded().run], FINGERPRINT, True, "delete that run first"),
     "an earlier result": ([succeeded().run], EARLIER, True, None),
     "a parent's result": ([other(model={"fromRun": "run"})], EARLIER, True, "other starts from it"),
+    "what a finished run started from": ([finished_child_of(EARLIER)], EARLIER, True, "other starts from it"),
+    "another result of that parent": ([finished_child_of(FINGERPRINT)], EARLIER, True, None),
     "a result named by path": ([other(model={"source": f"/r/run/{EARLIER}/model"})], EARLIER, True, "other starts"),
 }
 

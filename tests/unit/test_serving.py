@@ -144,11 +144,14 @@ def test_a_full_tuning_is_served_alone_and_other_weights_are_refused(tmp_path, r
     assert refusal.value.reason == "DifferentBaseModels"
 
 
-def test_an_empty_key_and_a_model_that_does_not_fit_fail_in_prepare(tmp_path, runs):
+def test_an_empty_key_and_a_model_that_does_not_fit_fail_in_prepare(tmp_path, runs, model, alpaca):
     with pytest.raises(InputError, match="key is empty"):
         Endpoint(tmp_path, runs, key="\n").prepare()
+    (quantised := Stages(tmp_path / "qlora", model, alpaca, method="qlora", training={"maxSteps": 1})).train()
+    tight = {"hardware": {"gpus": 1, "memoryBytes": 2 * quantised.workspace.pinned().shape.parameters}}
     with pytest.raises(InputError, match="no room"):
-        Endpoint(tmp_path, runs, {"hardware": {"memoryBytes": 1000}}).prepare()
+        Endpoint(tmp_path, runs, tight).prepare()
+    assert Endpoint(tmp_path, {"quantised": quantised}, tight).prepare().next == "serve"
 
 
 @pytest.fixture

@@ -53,6 +53,7 @@ INVALID = {
     "over maxRuns": ({"maxRuns": 1}, "may have 1."),
     "the QoS": ({"parameters": over(scheduling_qos=["a"]), "qos": {"a": 1}}, "the sweep's own"),
     "other losses": ({"parameters": over(dpo_beta=[1, 2]), "earlyStopping": True}, "dpo.beta changes"),
+    "other parents": ({"parameters": over(model_fromRun=["a", "b"]), "earlyStopping": True}, "model.fromRun changes"),
     "one repository": ({"template": {"output": {"hub": {"repo": "a/b"}}}}, "would overwrite a/b"),
     "a value that is not drawn": (
         {"parameters": over(lora_rank=[*range(1, 99), "x"]), "search": "random", "maxRuns": 1},

@@ -20,9 +20,7 @@ CHECKS = (
     "all-reduce",
     "access",
 )
-_NO_OPERATOR = (
-    "No operator has looked at it. See kubectl logs deployment/slurmtune, and that it watches this namespace."
-)
+_NO_OPERATOR = "No operator has looked at it. See kubectl logs -n slurmtune deployment/slurmtune, and what it watches."
 _BY_REASON = {
     "SlurmUnreachable": "url",
     "NoTenants": "user",

@@ -1,6 +1,6 @@
 """List the namespace's checkpoints that no run needs, and with --delete remove them.
 
-What a live or suspended run needs is never touched, nor the result that a run's status points to.
+What a live or suspended run needs is never touched, nor a result that a run has or started from.
 """
 
 import argparse
@@ -86,8 +86,11 @@ def why_needed(folder: Folder, runs: Sequence[FineTuneRun], *, is_busy: bool) ->
             return f"it is the result of {folder.run}, so delete that run first"
     elif is_busy:
         return "a job is writing there"
-    for run in filter(_may_go_on, runs) if folder.is_result else []:
-        if run.spec.model.from_run == folder.run or folder.path in run.spec.model_dump_json():
+    for run in runs if folder.is_result else []:
+        # A finished adapter still needs the weights that it was trained on.
+        began_there = run.status.work.parent and run.status.work.parent.folder == folder.path
+        may_begin_there = _may_go_on(run) and run.spec.model.from_run == folder.run
+        if began_there or may_begin_there or folder.path in run.spec.model_dump_json():
             return f"{run.metadata.name} starts from it"
     return None
 

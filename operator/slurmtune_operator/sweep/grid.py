@@ -21,7 +21,14 @@ from slurmtune_api.sweep import MOST_RUNS, FineTuneSweep, SweepSpec
 Values = dict[str, Any]
 _LONGEST_NAME = 100
 _SHORT_FIELDS = {"learningRate": "lr", "batchSize": "batch", "weightDecay": "decay"}
-_CHANGE_THE_LOSS = ("task", "dpo", "model.source", "model.tokenizer", "datasets", "data")
+_CHANGE_THE_TOKENS = (
+    "model.source",
+    "model.fromRun",
+    "model.tokenizer",
+    "model.chatTemplate",
+    "model.chatTemplateKwargs",
+)
+_CHANGE_THE_LOSS = (*_CHANGE_THE_TOKENS, "task", "dpo", "datasets", "data")
 _KEEP_THE_ROWS = re.compile(r"datasets\[\d+\]\.share|data\.maxSkipped")
 
 
@@ -74,10 +81,8 @@ def doubts(spec: SweepSpec) -> Iterator[str]:
         yield "The runs are scored on different rows. To compare them, set evaluation.datasets in the template."
     elif template.data.holdout_rows == 0 and not template.evaluation.datasets and template.task != "evaluate":
         yield "No rows are held out, so no run gets a score."
-    if not spec.objective.endswith("Calls") and any(
-        overlaps(path, "model.source", "model.tokenizer") for path in paths
-    ):
-        yield f"{spec.objective} is per token, so it compares only models that have one tokenizer."
+    if not spec.objective.endswith("Calls") and any(overlaps(path, *_CHANGE_THE_TOKENS) for path in paths):
+        yield f"{spec.objective} is per token, so it compares only models that have one tokenizer and template."
 
 
 def _check_parameters(spec: SweepSpec) -> None:

@@ -11,16 +11,17 @@ from pathlib import Path
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.launcher.__main__ import launch
 from slurmtune_trainer.launcher.channel import Message
-from slurmtune_trainer.launcher.ledger import entry_file
+from slurmtune_trainer.launcher.ledger import entry_file, gpu_hours
 
 _GOES_ON = (Exit.TIME_LIMIT, Exit.GPU_MEMORY_TIGHT)
+_BUDGET_SPENT = "The budget is spent. To go on, raise budget.gpuHours and render the script again."
 _KEPT_SLURM_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER")
 
 
-def main() -> Exit:
+def main() -> int:
     """Standard input has each job that there can be, by its stage and GPUs. The argument is the script itself."""
     chain = json.loads(base64.b64decode(sys.stdin.read()))
-    state = json.loads(os.getenv("SLURMTUNE_CHAIN", '{"job": "prepare-0", "hours": 0}'))
+    state = json.loads(os.getenv("SLURMTUNE_CHAIN", '{"job": "prepare-0"}'))
     for name, value in chain["environment"].items():
         os.environ[name] = f"{value}:{os.environ[name]}" if name == "PATH" else value
     if missing := [name for name in chain["secrets"] if name not in os.environ]:
@@ -28,31 +29,38 @@ def main() -> Exit:
         return Exit.WRONG_INPUT
     order = chain["jobs"][state["job"]]["order"] | {"fingerprint": state.get("fingerprint")}
     order["job"] = f"sbatch-{os.environ['SLURM_JOB_ID']}-{os.getenv('SLURM_RESTART_COUNT', '0')}"
+    directory, budget = Path(order["directory"]), chain["budget"] or math.inf
     if order["gpus"] and chain["budget"]:
-        order["budgetSeconds"] = (chain["budget"] - state["hours"]) * 3600 / order["gpus"]
+        # From the ledger, which also has the jobs that Slurm requeued, and those of earlier submissions.
+        order["budgetSeconds"] = (budget - gpu_hours(directory, order["fingerprint"])) * 3600 / order["gpus"]
+        if order["budgetSeconds"] <= 0:
+            print(_BUDGET_SPENT)
+            return Exit.BUDGET_SPENT
     os.environ["SLURMTUNE_ORDER"] = json.dumps(order)
     code = launch(order)
 
-    file = entry_file(Path(order["directory"]), order["job"])
-    entry: Message = json.loads(file.read_bytes()) if file.exists() else {"report": {}, "seconds": 0}
-    report = entry["report"]
-    state["hours"] += order["gpus"] * entry["seconds"] / 3600
+    file = entry_file(directory, order["job"])
+    report: Message = json.loads(file.read_bytes())["report"] if file.exists() else {}
     state["fingerprint"] = report.get("fingerprint") or state.get("fingerprint")
+    if code == Exit.DONE and report.get("next") == "done":
+        has_failed = report.get("reason") == "GateFailed"
+        outcome = "The gate failed" if has_failed else "Done"
+        print(f"{outcome}. The results and report.html are in {directory / state['fingerprint']}")
+        return int(has_failed)
+    if code == Exit.BUDGET_SPENT or gpu_hours(directory, state["fingerprint"]) >= budget:
+        print(_BUDGET_SPENT)
+        return Exit.BUDGET_SPENT
     if following := _following(chain, state, order, code, report):
         print(f"Next: {following.partition('-')[0]}. {_submit(chain['jobs'][following], state | {'job': following})}")
-    elif code == Exit.DONE and report.get("next") == "done":
-        print(f"Done. The results and report.html are in {order['directory']}/{state['fingerprint']}")
     else:
         print(f"Ended: {code.name}. {report.get('message', '')} Submit the script again to go on.")
     return code
 
 
 def _following(chain: Message, state: Message, order: Message, code: Exit, report: Message) -> str | None:
-    if state["hours"] >= (chain["budget"] or math.inf):
-        return None
     if code in _GOES_ON and order["stage"] == "train" and (code != Exit.TIME_LIMIT or report.get("usage")):
         return str(state["job"])
-    if code != Exit.DONE or report.get("next") == "done":
+    if code != Exit.DONE:
         return None
     return "train" if report["next"] == "train" else f"evaluate-{report['scoringGpus'] if chain['hasGpus'] else 0}"
 

@@ -34,5 +34,10 @@ def recovered_report(directory: Path, job: str) -> Message:
     return {**entry["report"], "recovered": {"seconds": entry["seconds"], "exitCode": entry["exitCode"]}}
 
 
+def gpu_hours(directory: Path, fingerprint: str | None) -> float:
+    entries = (json.loads(path.read_bytes()) for path in directory.glob("jobs/[!.]*.json"))
+    return float(sum(one["gpus"] * one["seconds"] for one in entries if one["fingerprint"] == fingerprint)) / 3600
+
+
 def entry_file(directory: Path, job: str) -> Path:
     return directory / "jobs" / f"{job}.json"

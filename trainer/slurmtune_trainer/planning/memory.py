@@ -4,8 +4,9 @@ import math
 from typing import NamedTuple
 
 from slurmtune_api.order import Hardware
+from slurmtune_api.recipe import Recipe
 from slurmtune_api.units import GIB
-from slurmtune_trainer.planning.study import Study
+from slurmtune_trainer.planning.study import Shape, Study
 
 FULL_MICRO_BATCH, CPU_MICRO_BATCH = 8192, 768
 RECOMPUTED_SHARES = (0.25, 0.5, 0.75, 1.0)
@@ -62,7 +63,7 @@ def scoring_bytes(study: Study, hardware: Hardware) -> float:
     logits = min(sizes.longest_answer * shape.vocabulary, LOGITS_AT_ONCE) * 10
     working = sizes.longest * _layer_bytes_per_token(study, width) + logits
     adapter = 0 if study.recipe.tuning == "full" else 4 * shape.trainable
-    return (_frozen_bytes(study, width) + adapter + cache + working) * _FRAGMENTATION
+    return (weights_bytes(study.shape, study.recipe, width) + adapter + cache + working) * _FRAGMENTATION
 
 
 def scoring_gpus(study: Study, hardware: Hardware) -> int:
@@ -80,9 +81,9 @@ def _width(hardware: Hardware) -> int:
     return 2 if hardware.has_bf16 else 4
 
 
-def _frozen_bytes(study: Study, width: int) -> float:
-    quantised = study.shape.quantisable if study.recipe.tuning == "qlora" else 0
-    return quantised * _NF4_BYTES + (study.shape.parameters - quantised) * width
+def weights_bytes(shape: Shape, recipe: Recipe, width: int) -> float:
+    quantised = shape.quantisable if recipe.tuning == "qlora" else 0
+    return quantised * _NF4_BYTES + (shape.parameters - quantised) * width
 
 
 def _resting_bytes(study: Study, layout: Layout, ranks: int, width: int) -> float:
@@ -90,7 +91,7 @@ def _resting_bytes(study: Study, layout: Layout, ranks: int, width: int) -> floa
     trained = state_bytes(study) + 4 * shape.trainable
     if study.recipe.tuning == "full":
         return (trained + 4 * (shape.parameters - shape.trainable)) / shards
-    return trained + _frozen_bytes(study, width) / shards
+    return trained + weights_bytes(study.shape, study.recipe, width) / shards
 
 
 def _step_bytes(study: Study, layout: Layout, ranks: int, width: int) -> float:

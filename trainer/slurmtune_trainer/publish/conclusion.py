@@ -1,5 +1,6 @@
 """How every stage ends: it says what is left, and if nothing is, writes the report and the model cards first."""
 
+import logging
 from pathlib import Path
 
 from slurmtune_trainer.job import Job
@@ -8,6 +9,8 @@ from slurmtune_trainer.publish.report import render_report
 from slurmtune_trainer.publish.story import Story
 from slurmtune_trainer.records import Attempt, Prepared, Trained, load
 
+log = logging.getLogger(__name__)
+
 
 def conclude(job: Job, prepared: Prepared) -> None:
     workspace = job.workspace
@@ -15,7 +18,11 @@ def conclude(job: Job, prepared: Prepared) -> None:
         job.busy("writing the report")
         write_cards(job, prepared)
         workspace.write(workspace.report_file, render_report(_story(job, prepared)))
-    job.report(workspace.survey(prepared))
+    report = workspace.survey(prepared)
+    if report.next == "done" and (breaches := job.order.evaluation.breaches(report.scores)):
+        log.error("The gate failed: %s", "; ".join(breaches))
+        report.reason = "GateFailed"  # for a rendered script. The operator judges the scores itself
+    job.report(report)
 
 
 def write_cards(job: Job, prepared: Prepared) -> None:

@@ -14,6 +14,7 @@ from slurmtune_trainer.errors import InputError
 from slurmtune_trainer.files import publishing
 from slurmtune_trainer.job import Job
 from slurmtune_trainer.lineage import continued
+from slurmtune_trainer.planning.memory import weights_bytes
 from slurmtune_trainer.serve import vllm
 from slurmtune_trainer.serve.idleness import idle_file
 from slurmtune_trainer.serve.menu import Menu, Served, menu_file
@@ -40,14 +41,14 @@ def prepare(job: Job) -> None:
     # As they were scored: in 4 bits only if every adapter was trained on that form.
     in_4_bits = order.serving.engine == "transformers" and all(one.recipe.tuning == "qlora" for one in sources)
     recipe = first.recipe.model_copy(update={"method": "qlora" if in_4_bits else "lora"})
-    size = inputs.shape_of(recipe, first.files, cache).size_bytes
-    _check_fits(size, order)
+    shape = inputs.shape_of(recipe, first.files, cache)
+    _check_fits(weights_bytes(shape, recipe, width=2), order)
 
     served = [_served(source, Path(order.directory), cache) for source in sources]
     base = None if order.serving.runs and any(not one.adapter for one in served) else str(first.recipe.model.source)
     if base and all(one.adapter for one in served):
         served.append(served[0].model_copy(update={"name": base, "adapter": None}))
-    menu = Menu(model=str(first.files.model), recipe=recipe, size_bytes=size, served=served)
+    menu = Menu(model=str(first.files.model), recipe=recipe, size_bytes=shape.size_bytes, served=served)
     if order.serving.engine == "vllm":
         options = vllm.options(menu, order)
         menu.vllm = [*vllm.program(order, job.busy), *options]
@@ -80,7 +81,7 @@ def _check_one_base(sources: list[_Source], cache: Path) -> None:
         )
 
 
-def _check_fits(size_bytes: int, order: Order) -> None:
+def _check_fits(size_bytes: float, order: Order) -> None:
     memory = order.hardware.memory_bytes
     if memory and size_bytes > _WEIGHTS_SHARE_OF_MEMORY * memory * order.hardware.gpus:
         message = f"The weights leave no room for requests on {order.hardware.gpus} GPUs. Raise resources.gpus."

@@ -25,7 +25,8 @@ from slurmtune_trainer.serve.menu import Menu, Served
 
 REQUIREMENT = "vllm==0.35.0"
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-_OURS_ALONE = ("--host", "--port", "--uds", "--api-key", "--config", "--grpc", "--headless", "--served-model-name")
+_NAMES = ("--served-model-name", "--lora-modules")
+_OURS_ALONE = ("--host", "--port", "--uds", "--api-key", "--config", "--grpc", "--headless", *_NAMES)
 _UNSUPPORTED = {"use_dora": False, "modules_to_save": None, "bias": "none", "trainable_token_indices": None}
 # By what a model's own template writes. The first that fits is taken.
 _PARSERS = {
