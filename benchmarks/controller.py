@@ -140,6 +140,11 @@ def measure(flood, count):
         flood.apply(50, "stuck", "other", "dead")
         yield "a run beside 50 on a Slurm that hangs, s", flood.single_run("alive")
 
+    # The first apply shared the cores with the operator and Slurm, which flatters the ratio.
+    flood.cluster.daemons.stop("operator")
+    yield "kubectl apply with no operator, s", (alone := flood.apply(count, "alone"))
+    yield "  the release as a ratio to that", released / alone
+
 
 def delay_of_news(flood, name):
     time.sleep(random.uniform(0, POLL_SECONDS))
