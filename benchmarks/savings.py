@@ -20,6 +20,7 @@ from slurmtune_trainer.train.passes import Passes
 from slurmtune_trainer.train.ranks import Ranks
 from support.stages import Stages
 
+ROUNDS = 4
 PACKED = ["oneDnn", "packing", "sharedPrefix", "lastLayer"]
 LADDER = {
     "the plain path": [],
@@ -30,21 +31,29 @@ LADDER = {
     "foldedLora in its place": [*PACKED, "foldedLora"],
 }
 
+
+def climb(folder, *, one_tool_list):
+    """Tokens a second on each rung, in each round."""
+    rows = workloads.xlam_rows(folder / "rows.jsonl", one_tool_list=one_tool_list)
+    stages = Stages(folder, workloads.SMOLLM2, rows, training={"batchSize": 4})
+    stages.run("prepare")
+    prepared, layout = stages.workspace.pinned(), Layout(False, CPU_MICRO_BATCH, 0)
+    ranks, speeds = Ranks(Job(stages.order("train"), print), torch.device("cpu")), defaultdict(list)
+    sequences = contenders.sequences_by_step(prepared)[0]
+    with closing(Engine(trainable_model(prepared, layout, ranks, 2))) as engine:
+        learner = Learner(Passes(engine, layout, ranks, lambda: None), NextToken(None), prepared.recipe, 1)
+        for title, savings in [*LADDER.items()] * ROUNDS:
+            engine.adopt(savings)
+            began = time.perf_counter()
+            learner.compute_gradients([Piece([sequence]) for sequence in sequences])
+            speeds[title].append(sum(len(sequence.tokens) for sequence in sequences) / (time.perf_counter() - began))
+    return speeds
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as name:
-        rows = workloads.xlam_rows(Path(name, "rows.jsonl"))
-        stages = Stages(Path(name), workloads.SMOLLM2, rows, training={"batchSize": 6})
-        stages.run("prepare")
-        prepared, layout = stages.workspace.pinned(), Layout(False, CPU_MICRO_BATCH, 0)
-        ranks, times = Ranks(Job(stages.order("train"), print), torch.device("cpu")), defaultdict(list)
-        sequences = contenders.sequences_by_step(prepared)[0]
-        with closing(Engine(trainable_model(prepared, layout, ranks, 2))) as engine:
-            learner = Learner(Passes(engine, layout, ranks, lambda: None), NextToken(None), prepared.recipe, 1)
-            for title, savings in [*LADDER.items()] * 2:
-                engine.adopt(savings)
-                began = time.perf_counter()
-                learner.compute_gradients([Piece([sequence]) for sequence in sequences])
-                times[title].append(time.perf_counter() - began)
-        for title, seconds in times.items():
-            speeds = [f"{sum(len(sequence.tokens) for sequence in sequences) / one:5.0f}" for one in seconds]
-            print(f"{title:28} {' and '.join(speeds)} tokens/s")
+    for work, one in {"xLAM rows": False, "one tool list": True}.items():
+        with tempfile.TemporaryDirectory() as name:
+            for title, speeds in climb(Path(name), one_tool_list=one).items():
+                print(
+                    f"{work:15} {title:26} {max(speeds):4.0f} tokens/s at best, {min(speeds):4.0f} at worst", flush=True
+                )
