@@ -19,6 +19,10 @@ class ModelKubernetes:
 
     def create(self, subject):
         self._change(subject, {}, uid=f"{self._writes:08d}", generation=1)
+        # The garbage collector also takes what is created after its owner has gone.
+        uids = {other.metadata.uid for other in self.stored.values()}
+        if any(owner.uid not in uids for owner in subject.metadata.owner_references):
+            self.delete(Key.of(subject))
 
     def edit(self, key, annotations=None, **changes):
         subject = self.stored[key]
