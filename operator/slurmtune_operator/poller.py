@@ -40,22 +40,21 @@ class Poller:
     async def poll(self) -> None:
         try:
             states = await self._client.states()
-            self._wake_runs(states, everyone=self._down)
+            self._wake_runs(lambda job: self._down or states.get(job.job_id) != job.state)
             self._down = False
             await self._cancel_strays(states)
         except OutageError as outage:
-            if self._down:
-                # A run may have had an answer between two rounds that had none, and would not learn of this outage.
-                self._wake_runs({job.job_id: job.state for job in self.followed.values()}, everyone=False)
-            else:
+            if not self._down:
                 log.warning("%s", outage)
-                self._wake_runs({}, everyone=True)
+            # Later rounds still take turns: a run may have had an answer between two that had none.
+            self._wake_runs(lambda _: not self._down)
             self._down = True
 
-    def _wake_runs(self, states: dict[int, str], *, everyone: bool) -> None:
+    def _wake_runs(self, has_news: Callable[[Followed], bool]) -> None:
+        """Those with news at once, and the others in turn."""
         unchanged = defaultdict(list)
         for key, job in self.followed.items():
-            if states.get(job.job_id) == job.state and job.state in _UNCHANGED_JOBS_PER_ROUND and not everyone:
+            if job.state in _UNCHANGED_JOBS_PER_ROUND and not has_news(job):
                 unchanged[job.state].append(key)
             else:
                 self._wake(key)
