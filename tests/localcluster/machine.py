@@ -96,7 +96,7 @@ def install(release):
         _once("host", " ".join(_HOST_PACKAGES), _install_host_packages)
         steps = [
             pool.submit(_once, "jobs-env", locked, _install_jobs_python),
-            pool.submit(_once, "kubernetes", "2", _install_kubernetes),
+            pool.submit(_once, "kubernetes", "3", _install_kubernetes),
             pool.submit(_once, "tools", "1", _unpack_tools),
             pool.submit(_once, f"slurm-{release}", "1", lambda: _unpack_slurm(release)),
         ]
@@ -133,7 +133,7 @@ def _install_jobs_python():
 
 
 def _install_kubernetes():
-    packages = ["kubernetes-server", "kubernetes-client", "kubernetes-helm", "etcd"]
+    packages = ["kubernetes-server", "kubernetes-client", "kubernetes-helm", "etcd", "actionlint"]
     run("micromamba", "create", "--yes", "--prefix", KUBERNETES_BIN.parent, "--channel", "conda-forge", *packages)
 
 
