@@ -24,7 +24,7 @@ _NAME = "slurmtune-operator"
 class Lease:
     def __init__(self, api: client.ApiClient, namespace: str, seconds: int) -> None:
         self._leases, self._namespace, self._seconds = client.CoordinationV1Api(api), namespace, seconds
-        self._identity = f"{socket.gethostname()}-{os.getpid()}"
+        self.identity = f"{socket.gethostname()}-{os.getpid()}"
         self._pause = seconds / 8
         self._version: str | None = None
         self._changed_at = 0.0
@@ -32,9 +32,9 @@ class Lease:
     async def lead(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Do `work` whenever this process holds the Lease. Losing it, as in an outage, only pauses the work."""
         while True:
-            while not await self._claim(self._identity):
+            while not await self._claim(self.identity):
                 await asyncio.sleep(self._pause)
-            log.info("Leading as %s", self._identity)
+            log.info("Leading as %s", self.identity)
             try:
                 async with asyncio.TaskGroup() as group:
                     term = group.create_task(work())
@@ -49,7 +49,7 @@ class Lease:
         renewed = time.monotonic()
         while time.monotonic() - renewed < self._seconds * 2 / 3:
             await asyncio.sleep(self._pause)
-            if await self._claim(self._identity):
+            if await self._claim(self.identity):
                 renewed = time.monotonic()
 
     async def _claim(self, holder: str | None) -> bool:
@@ -78,7 +78,7 @@ class Lease:
         if lease.metadata.resource_version != self._version:
             self._version, self._changed_at = lease.metadata.resource_version, time.monotonic()
         is_fresh = time.monotonic() - self._changed_at < (lease.spec.lease_duration_seconds or 0)
-        if is_fresh and lease.spec.holder_identity not in (None, self._identity):
+        if is_fresh and lease.spec.holder_identity not in (None, self.identity):
             return False
         lease.spec = spec
         await self._leases.replace_namespaced_lease(_NAME, self._namespace, lease)

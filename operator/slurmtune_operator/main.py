@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import logging
+import signal
 import sys
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -31,6 +32,8 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
+    # Linux drops an unhandled SIGTERM to a container's first process, and kopf handles it only once it has started.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     options = parser().parse_args()
     if options.poll_seconds <= 0 or options.lease_seconds < 3:
         parser().error("--poll-seconds must be above 0, and --lease-seconds at least 3")

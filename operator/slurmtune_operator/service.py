@@ -98,6 +98,8 @@ async def serve(options: Options) -> None:
         await kopf.operator(
             registry=watches.registry(operator.saw, lambda: lease.lead(operator.lead), stop),
             settings=watches.settings(),
+            # Without one, kopf looks up the user's name, and the Pod's user has no passwd entry.
+            identity=lease.identity,  # type: ignore[arg-type]
             standalone=True,
             clusterwide=not options.namespaces,
             namespaces=options.namespaces,
@@ -107,6 +109,7 @@ async def serve(options: Options) -> None:
 
 
 async def _wait_for_definitions(kubernetes: kube.KubernetesApi, namespaces: list[str]) -> None:
+    """The probes fail meanwhile, so a rollout that lacks a CRD or a right leaves the earlier Pods running."""
     paths = [kube.path_of(kind, namespace) for kind in KINDS.values() for namespace in namespaces or [""]]
     while paths:
         try:
