@@ -63,10 +63,15 @@ test-gpu:  ## bf16, NCCL, QLoRA, the kernels, and running out of memory
 bench-gpu:  ## Training beside TRL, on random models of 8 billion parameters
 	$(OFFLINE) benchmarks/training.py --shapes $(SHAPES) --seconds 280
 
-image:  ## Build the operator's image with buildah, and start it once. TARGET=trainer builds the one for pyxis
+image:  ## Build the operator's image with buildah, and start it as its Pod. TARGET=trainer builds the one for pyxis
 	$(BUILDAH) bud --isolation chroot --target $(TARGET) --tag $(IMAGE) $(if $(BASE),--build-arg BASE=$(BASE)) $(BUILD_OPTIONS) .
 	container=$$($(BUILDAH) from --pull-never $(IMAGE)) && trap "$(BUILDAH) rm $$container" EXIT && \
 		$(BUILDAH) run --isolation chroot $$container -- $(START_$(TARGET))
+ifeq ($(TARGET),operator)
+	@export PYTHONPATH=tests BUILDAH='$(BUILDAH)'; \
+	if $(PYTHON) -m localcluster check; then $(PYTHON) -m localcluster image --image $(IMAGE); \
+	else echo "$(IMAGE) is built and loads, but was not started as a Pod. You can push it."; fi
+endif
 
 lint: .venv/.all
 	$(BIN)/ruff check

@@ -21,16 +21,11 @@ def test_no_stage_runs_twice_however_two_replicas_are_killed(bench):
     runs = [bench.apply(f"chaos{n}", resources=ONE_GPU, training={"maxSteps": 5, "batchSize": 2}) for n in range(8)]
     chance, kills = random.Random(0), 0
 
-    def leader():
-        holder = bench.kubectl("get", "leases", "--namespace=slurmtune", "-o=jsonpath={..holderIdentity}")
-        names = ("operator", "operator-2")
-        return next((name for name in names if holder.endswith(f"-{bench.cluster.daemons.pid(name)}")), None)
-
     while kills < 5 or any(run.get()["status"].get("state") != "Succeeded" for run in runs):
         assert kills < 100
         bench.start_operator()
         bench.start_operator("operator-2")
-        name = wait_until(leader, PATIENCE_SECONDS, "a leader")
+        name = wait_until(bench.cluster.leader, PATIENCE_SECONDS, "a leader")
         time.sleep(chance.uniform(0, 1.5))
         bench.kill_operator(name)
         kills += 1
@@ -78,11 +73,13 @@ def test_outages_and_an_expired_token_fail_nothing(bench):
     bench.cluster.daemons.stop("slurmctld")
     reachable("SlurmUnreachable")
     assert run.last["state"] == "Training"
+    bench.cluster.pods["operator"].check_liveness()
     bench.cluster.slurm.start()
     reachable("Answered")
 
     bench.cluster.daemons.stop("kube-apiserver", how=9)
     wait_until(lambda: "Lost the Lease" in bench.cluster.daemons.log("operator").read_text()[-2000:])
+    bench.cluster.pods["operator"].check_liveness()
     bench.cluster.kubernetes.start()
     bench.apply("afterwards", suspend=True).reaches("Suspended")
 
@@ -113,10 +110,10 @@ def test_a_forged_status_cannot_redirect_the_operators_token(bench):
 
 
 @pytest.mark.xdist_group("patient")
-def test_new_runs_are_seen_after_a_401_and_after_a_watch_goes_silent(bench, tmp_path):
+def test_new_runs_are_seen_after_a_401_and_after_a_watch_goes_silent(bench):
     bench.cluster.daemons.stop("operator")
-    with KubernetesProxy(bench.cluster, tmp_path) as proxy:
-        bench.start_operator("operator-2", kubeconfig=proxy.kubeconfig)
+    with KubernetesProxy(bench.cluster) as proxy:
+        bench.start_operator("operator-2", api_port=proxy.port)
         bench.apply("before", suspend=True).reaches("Suspended")
         proxy.silence_watches_and_refuse_the_next()
         bench.apply("after", suspend=True).reaches("Suspended")

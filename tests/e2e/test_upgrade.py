@@ -1,4 +1,4 @@
-"""make test-upgrade FROM=COMMIT: runs begin under that commit's operator, and end under this one."""
+"""make test-upgrade FROM=COMMIT: runs begin under that commit's chart and operator, and end under these."""
 
 import os
 import sys
@@ -12,10 +12,6 @@ from support.tiny import assert_same_weights
 EARLIER = os.getenv("UPGRADE_FROM")
 
 
-def install_definitions(bench, checkout):
-    bench.kubectl("apply", "--server-side", "--force-conflicts", "--filename", checkout / "crds")
-
-
 @pytest.mark.skipif(not EARLIER, reason="make test-upgrade FROM=COMMIT runs this")
 def test_runs_that_an_earlier_operator_began_finish_under_this_one(bench, tmp_path):
     run("git", "clone", "--no-checkout", PROJECT, checkout := tmp_path / "earlier")
@@ -23,9 +19,8 @@ def test_runs_that_an_earlier_operator_began_finish_under_this_one(bench, tmp_pa
     run(sys.executable, "-m", "venv", tmp_path / "env")
     run(tmp_path / "env/bin/pip", "install", "--constraint", checkout / "requirements.lock", f"{checkout}[operator]")
     bench.cluster.daemons.stop("operator")
-    install_definitions(bench, checkout)
-    earlier = {"program": tmp_path / "env/bin/slurmtune-operator", "kubeconfig": bench.cluster.kubernetes.kubeconfig}
-    bench.cluster.start_operator("--poll-seconds=1", **earlier)
+    bench.cluster.install_chart(checkout, env=[{"name": "USER", "value": "slurmtune"}])  # 0.1.0 crashes without it
+    bench.cluster.start_operator("--poll-seconds=1", program=tmp_path / "env/bin/slurmtune-operator")
 
     spec = {"switches": ["slow"], "data": {}, "evaluation": {"prompts": 2}, "resources": {"gpus": 1}}
     going, resting = bench.apply("going", **spec), bench.apply("resting", **spec)
@@ -35,7 +30,7 @@ def test_runs_that_an_earlier_operator_began_finish_under_this_one(bench, tmp_pa
     job = going.trains()["jobs"][-1]["id"]
 
     bench.cluster.daemons.stop("operator")
-    install_definitions(bench, PROJECT)
+    bench.cluster.install_chart()
     wait_until(lambda: "holdoutCurve" in bench.kubectl("explain", "ftr.status.progress"))
     bench.start_operator()
     resting.edit(suspend=False)

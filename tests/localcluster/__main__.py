@@ -1,4 +1,4 @@
-"""python -m localcluster check | install | up | down | demo"""
+"""python -m localcluster check | install | up | down | demo | image --image NAME"""
 
 import argparse
 import os
@@ -6,9 +6,11 @@ import sys
 
 from localcluster import machine
 from localcluster.cluster import Cluster
+from localcluster.smoke_test import try_image
 
 parser = argparse.ArgumentParser(prog="localcluster")
-parser.add_argument("command", choices=["check", "install", "up", "down", "demo"])
+parser.add_argument("command", choices=["check", "install", "up", "down", "demo", "image"])
+parser.add_argument("--image", help="the operator's, as buildah names it")
 parser.add_argument("--slurm", choices=machine.SUITES, default=os.getenv("SLURM_RELEASE", "24.11"))
 arguments = parser.parse_args()
 
@@ -19,7 +21,9 @@ if arguments.command == "down":
 if problem := machine.obstacle():
     sys.exit(problem)
 try:
-    if arguments.command != "check":
+    if arguments.command == "image":
+        try_image(arguments.image)
+    elif arguments.command != "check":
         machine.install(arguments.slurm)
     if arguments.command in ("up", "demo"):
         cluster = Cluster("demo", arguments.slurm)

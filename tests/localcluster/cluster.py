@@ -8,9 +8,10 @@ import socket
 import sys
 from pathlib import Path
 
-from localcluster import control_plane, machine, slurm
+from localcluster import control_plane, images, machine, slurm
 from localcluster.daemons import Daemons
 from localcluster.login import Login
+from localcluster.pod import REPLICAS, OperatorPod
 
 _PORTS = ["apiserver", "etcd", "etcd-peers", "mariadb", "slurmdbd", "slurmctld", "slurmrestd", "slurmrestd-bare"]
 _PORTS += ["sshd", "metrics", "health", "prometheus"]
@@ -44,6 +45,7 @@ class Cluster:
         self.login = Login(self.folder, self.ports, self.daemons)
         self.path = f"{Path(sys.executable).parent}:{self.login.bin}:{machine.KUBERNETES_BIN}:{self.slurm.bin}"
         self.kubectl = self.kubernetes.kubectl
+        self.pods = {name: OperatorPod(self, name) for name in REPLICAS}
 
     def up(self):
         machine.install(self.release)
@@ -54,18 +56,27 @@ class Cluster:
         self.login.start()
         key = {"key": base64.b64encode(self.slurm.jwt_key.read_bytes()).decode()}
         self.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "slurm-jwt"}, "data": key})
-        spec = self.profile()["spec"]
-        self.kubernetes.install_chart({"tenants": spec.pop("tenants"), "profile": {"spec": spec}})
-        self.kubernetes.admit_operator()
+        self.install_chart()
         (self.folder / "env").write_text(
             f"export KUBECONFIG={self.kubernetes.kubeconfig} SLURM_CONF={self.slurm.conf}\n"
             f'export PATH="{self.path}:$PATH"\n'
         )
 
-    def start_operator(self, *options, name="operator", program=None, kubeconfig=None):
-        program = program or Path(sys.executable).with_name("slurmtune-operator")
-        environment = os.environ | {"KUBECONFIG": str(kubeconfig or self.kubernetes.operator_kubeconfig)}
-        self.daemons.start(name, [program, *options], env=environment)
+    def install_chart(self, checkout=machine.PROJECT, **values):
+        spec = self.profile()["spec"]
+        values |= {"tenants": spec.pop("tenants"), "profile": {"spec": spec}}
+        self.kubernetes.install_chart(values, chart=checkout / "charts/slurmtune")
+
+    def start_operator(self, *options, name="operator", program=None, api_port=None):
+        """As a Pod of the installed chart. If it already runs, this only asks its probes."""
+        image = images.from_installed(program or Path(sys.executable).with_name("slurmtune-operator"))
+        self.pods[name].start(image, options, api_port)
+
+    def leader(self):
+        """The name of the running replica that holds the Lease, or None."""
+        lease = self.kubernetes.get("/apis/coordination.k8s.io/v1/namespaces/slurmtune/leases/slurmtune-operator")
+        holder = lease.get("spec", {}).get("holderIdentity")
+        return next((name for name in self.pods if holder == f"{name}-{self.daemons.pid(name)}"), None)
 
     def down(self):
         for record in self.folder.glob("pids/operator*"):

@@ -1,4 +1,4 @@
-"""etcd, the API server and the controller manager. There is no kubelet, so Pods never run."""
+"""etcd, the API server and the controller manager. There is no kubelet: pod.py stands in for one."""
 
 import json
 import secrets
@@ -95,7 +95,7 @@ class ControlPlane:
         self.kubeconfig.chmod(0o600)
 
     def admit_operator(self):
-        """It gets only the rights that the chart gives it, so a missing one fails the tests."""
+        """For an operator outside the cluster: a kubeconfig with only the rights that the chart gives it."""
         token = self.kubectl("create", "token", "slurmtune", "--namespace=slurmtune", "--duration=8760h").strip()
         self.operator_kubeconfig.write_text(json.dumps(self._config(token, "slurmtune")))
 

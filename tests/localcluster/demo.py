@@ -22,8 +22,7 @@ def on_cluster(cluster):
     shown, status = None, {}
     while status.get("state") not in ("Succeeded", "Failed"):
         time.sleep(1)
-        if not cluster.daemons.pid("operator"):
-            raise ClusterError(f"The operator has stopped. See {cluster.daemons.log('operator')}.")
+        cluster.pods["operator"].check_liveness()
         status = json.loads(cluster.kubectl("get", "finetunerun", NAME, "--output=json"))["status"]
         if (line := f"{status.get('state', 'Pending'):<11} {status.get('message', '')}") != shown:
             print(shown := line, flush=True)

@@ -8,11 +8,12 @@ import platform
 import pwd
 import shutil
 import socket
+import stat
 import subprocess
 import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parents[2]
@@ -67,12 +68,20 @@ def obstacle():
     is_debian = sys.platform == "linux" and Path("/etc/debian_version").exists()
     needs = {
         "Debian 12 or later": is_debian and platform.freedesktop_os_release()["ID"] == "debian",
-        "root": os.geteuid() == 0,
+        "root, with the right to mount (CAP_SYS_ADMIN, in a container)": os.geteuid() == 0 and _can_mount(),
+        "a checkout that other users can read": (PROJECT / "pyproject.toml").stat().st_mode & stat.S_IROTH,
         "micromamba on PATH": KUBERNETES_BIN.exists() or shutil.which("micromamba"),
         "a host name that resolves to loopback": ipaddress.ip_address(host_address() or "0.0.0.0").is_loopback,
     }
     missing = [need for need, met in needs.items() if not met]
     return f"The local cluster cannot start here. It needs {', and '.join(missing)}." if missing else None
+
+
+def _can_mount():
+    with suppress(ClusterError, OSError):
+        run("unshare", "--mount", "--uts", "true")
+        return True
+    return False
 
 
 def slurm_home(release):
@@ -96,7 +105,7 @@ def install(release):
         _once("host", " ".join(_HOST_PACKAGES), _install_host_packages)
         steps = [
             pool.submit(_once, "jobs-env", locked, _install_jobs_python),
-            pool.submit(_once, "kubernetes", "3", _install_kubernetes),
+            pool.submit(install_kubernetes),
             pool.submit(_once, "tools", "1", _unpack_tools),
             pool.submit(_once, f"slurm-{release}", "1", lambda: _unpack_slurm(release)),
         ]
@@ -132,9 +141,10 @@ def _install_jobs_python():
     run(JOBS_PYTHON, "-m", "pip", "install", "--constraint", PROJECT / "requirements.lock", *packages)
 
 
-def _install_kubernetes():
+def install_kubernetes():
     packages = ["kubernetes-server", "kubernetes-client", "kubernetes-helm", "etcd", "actionlint"]
-    run("micromamba", "create", "--yes", "--prefix", KUBERNETES_BIN.parent, "--channel", "conda-forge", *packages)
+    create = ["micromamba", "create", "--yes", "--prefix", KUBERNETES_BIN.parent, "--channel", "conda-forge"]
+    _once("kubernetes", "3", lambda: run(*create, *packages))
 
 
 def _unpack_tools():

@@ -1,7 +1,6 @@
 """Stands between the operator and the API server on loopback, to show faults that the server cannot be made to."""
 
 import asyncio
-import json
 import ssl
 import threading
 
@@ -11,8 +10,8 @@ _UNAUTHORIZED = b"HTTP/1.1 401 Unauthorized\r\nContent-Type: application/json\r\
 
 
 class KubernetesProxy:
-    def __init__(self, cluster, folder):
-        self._cluster, self.kubeconfig = cluster, folder / "kubeconfig"
+    def __init__(self, cluster):
+        self._cluster, self.port = cluster, None
         self._watches, self._silenced = set(), set()
         self._refuse, self.refusals = False, 0
         self._loop = self._stop = None
@@ -23,7 +22,7 @@ class KubernetesProxy:
 
     def __enter__(self):
         threading.Thread(target=asyncio.run, args=(self._serve(),), daemon=True).start()
-        wait_until(self.kubeconfig.exists)
+        wait_until(lambda: self.port)
         return self
 
     def __exit__(self, *_):
@@ -32,9 +31,7 @@ class KubernetesProxy:
     async def _serve(self):
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
         server = await asyncio.start_server(self._connect, "127.0.0.1", 0, ssl=self._tls(ssl.Purpose.CLIENT_AUTH))
-        config = json.loads(self._cluster.kubernetes.operator_kubeconfig.read_text())
-        config["clusters"][0]["cluster"]["server"] = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        self.kubeconfig.write_text(json.dumps(config))
+        self.port = server.sockets[0].getsockname()[1]
         await self._stop.wait()
 
     def _tls(self, purpose):

@@ -13,6 +13,7 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: {{ include "slurmtune.name" . }}
+      enableServiceLinks: false
       {{- range $field, $value := pick .Values "nodeSelector" "tolerations" "priorityClassName" }}
       {{- if $value }}
       {{ $field }}: {{ toJson $value }}
