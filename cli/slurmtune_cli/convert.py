@@ -6,6 +6,7 @@ import os
 import sys
 
 from slurmtune_cli.source import add_source_arguments, dataset_of
+from slurmtune_trainer.redact import escape_controls
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,10 +17,12 @@ def execute(arguments: argparse.Namespace) -> int:
     from slurmtune_trainer.data.openai_rows import to_openai
     from slurmtune_trainer.data.sources import examples_of
 
+    is_terminal = sys.stdout.isatty()
     try:
         for _, example in examples_of(dataset_of(arguments)):
+            line = json.dumps(to_openai(example), ensure_ascii=False)
             # As bytes, so that the locale cannot change the encoding.
-            sys.stdout.buffer.write(json.dumps(to_openai(example), ensure_ascii=False).encode() + b"\n")
+            sys.stdout.buffer.write((escape_controls(line) if is_terminal else line).encode() + b"\n")
         sys.stdout.buffer.flush()
     except BrokenPipeError:
         # The reader has had enough. Python flushes once more as it exits, which must not fail again.

@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -16,12 +15,14 @@ from slurmtune_api.report import Report
 from slurmtune_api.results import Failure, Stage
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import RunStatus
+from slurmtune_cli.output import Warnings
 from slurmtune_cli.progress import ProgressBar
 from slurmtune_trainer.errors import InputError, StageError, explain, first_line, raised_at
 from slurmtune_trainer.files import Ownership, write_text
 from slurmtune_trainer.job import Job
 from slurmtune_trainer.launcher import ledger
 from slurmtune_trainer.launcher.channel import Message
+from slurmtune_trainer.redact import escape_controls
 from slurmtune_trainer.stages import run_stage
 
 log = logging.getLogger("slurmtune_trainer")
@@ -42,9 +43,9 @@ def environment_of(run: FineTuneRun) -> Iterator[None]:
         os.environ.update(before)
 
 
-class Warnings(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr)
+class _EscapingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return escape_controls(super().format(record))
 
 
 class LocalRun:
@@ -82,7 +83,7 @@ class LocalRun:
         path = self._directory / "logs" / f"{self._name}.log"
         path.parent.mkdir(parents=True, exist_ok=True)
         file = logging.FileHandler(path, encoding="utf-8")
-        file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        file.setFormatter(_EscapingFormatter("%(asctime)s %(message)s"))
         log.handlers, log.propagate = [file, Warnings(logging.WARNING)], False
         log.setLevel(logging.INFO)
         self.status.log_path = str(path)

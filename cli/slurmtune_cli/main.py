@@ -1,6 +1,7 @@
 """The `slurmtune` command, also `kubectl finetune`. Exit status: 0 done, 1 the run failed, 2 the input is wrong."""
 
 import argparse
+import logging
 import os
 import sys
 from importlib.metadata import version
@@ -10,6 +11,7 @@ from pathlib import Path
 from slurmtune_api.exits import Exit
 from slurmtune_cli import convert, plan, render, run, score
 from slurmtune_cli.cluster import doctor, gc, logs, pull, push, report, rerun, status
+from slurmtune_cli.output import Warnings, print_message
 from slurmtune_trainer.errors import InputError, explain
 
 # Each module has `add_arguments` and `execute`. These import the training libraries, and only in the second.
@@ -35,6 +37,8 @@ def main() -> int:
     arguments = parser().parse_args()
     for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(name, "1")
+    logger = logging.getLogger("slurmtune_trainer")
+    logger.handlers, logger.propagate = [Warnings(logging.WARNING)], False
     try:
         if arguments.module in _WITH_THE_TRAINER and not all(map(find_spec, ("torch", "peft", "trl", "datasets"))):
             raise InputError("PackageMissing", "this needs the trainer extra: pip install '.[trainer]' in its folder")
@@ -44,6 +48,6 @@ def main() -> int:
     except Exception as error:
         if not (known := explain(error)):
             raise
-        print(f"slurmtune: {known}", file=sys.stderr)
+        print_message(f"slurmtune: {known}")
         return 2 if known.code == Exit.WRONG_INPUT else 1
     return code

@@ -1,19 +1,35 @@
-"""How commands print their results."""
+"""How commands print their results and messages. Text from a user's files never acts on the terminal."""
 
 import json
+import logging
 import sys
 from typing import Any
 
 from ruamel.yaml import YAML
 
+from slurmtune_trainer.redact import escape_controls
+
 
 def print_result(result: Any, output: str | None, text: str | None = None) -> None:
     """With no format asked for, the text if there is one, and otherwise YAML."""
     if output is None and text is not None:
-        print(text)
+        print_text(text)
     elif output == "json":
         print(json.dumps(result, indent=2))
     else:
         yaml = YAML()
         yaml.width = 4096
-        yaml.dump(result, sys.stdout)
+        yaml.dump(result, sys.stdout, transform=escape_controls)
+
+
+def print_text(text: str) -> None:
+    print(escape_controls(text))
+
+
+def print_message(message: str) -> None:
+    print(escape_controls(message), file=sys.stderr)
+
+
+class Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print_message(record.getMessage())

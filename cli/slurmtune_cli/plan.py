@@ -1,7 +1,6 @@
 """Say whether a FineTuneRun will work and what it needs, without downloading weights or using a GPU."""
 
 import argparse
-import logging
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from slurmtune_api.recipe import Recipe
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.units import size_bytes
 from slurmtune_cli.manifest import ManifestError, chosen, read_limits, read_runs
-from slurmtune_cli.output import print_result
+from slurmtune_cli.output import print_result, print_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,10 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     everyone = read_runs(arguments.file)
     runs = chosen(everyone, arguments.name)
-    from slurmtune_cli.local import Warnings, environment_of
+    from slurmtune_cli.local import environment_of
 
-    logger = logging.getLogger("slurmtune_trainer")
-    logger.handlers, logger.propagate = [Warnings(logging.WARNING)], False
     results: dict[str, dict[str, Any]] = {}
     shown = []
     with tempfile.TemporaryDirectory() as folder:
@@ -43,7 +40,7 @@ def execute(arguments: argparse.Namespace) -> int:
                 shown += [f"--- {run.metadata.name}, row {number}\n{row}" for number, row in enumerate(found.rows, 1)]
     print_result(results if len(runs) > 1 else results[run.metadata.name], arguments.output)
     for row in shown:
-        print(row)
+        print_text(row)
     return 0
 
 

@@ -1,6 +1,5 @@
 """What `score` asks a server, from BFCL's files or from any other data, and how it judges each answer."""
 
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from slurmtune_api.recipe import Dataset
 from slurmtune_api.results import Metric
+from slurmtune_cli.output import print_message
 from slurmtune_trainer.data.conversation import Conversation, Document, Json, Pair, UnusableRowError, calls_of
 from slurmtune_trainer.data.openai_rows import to_openai
 from slurmtune_trainer.data.sources import examples_of, rows_of
@@ -55,7 +55,7 @@ def _from_examples(dataset: Dataset) -> Iterator[Prompt]:
             check_calls(conversation)
             turn = asked_turn(conversation)
         except UnusableRowError as error:
-            print(f"{place}: skipped, because {error}.", file=sys.stderr)
+            print_message(f"{place}: skipped, because {error}.")
             continue
         verdict = partial(judge, reference=calls_of(conversation.messages[turn]), tools=conversation.tools)
         sent = to_openai(Conversation(conversation.messages[:turn], conversation.tools))["messages"]

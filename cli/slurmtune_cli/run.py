@@ -1,15 +1,16 @@
 """Prepare, train and evaluate the FineTuneRuns of a file on this machine.
 
-It uses one GPU if there is any. Ctrl-C stops at a checkpoint, and the same command goes on from there.
+It uses one GPU if there is any. Ctrl-C or a closed terminal stops it at a checkpoint, and the same command goes on from
+there.
 """
 
 import argparse
-import sys
 from pathlib import Path
 
 from slurmtune_api.exits import Exit
+from slurmtune_cli.hangup import hangup_as_interrupt
 from slurmtune_cli.manifest import chosen, read_runs
-from slurmtune_cli.output import print_result
+from slurmtune_cli.output import print_message, print_result
 
 _CLUSTER_ONLY = {"jobs", "history", "conditions", "observed_generation", "display", "work", "total_gpu_hours"}
 
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", help="only this run of the file")
 
 
+@hangup_as_interrupt()
 def execute(arguments: argparse.Namespace) -> int:
     runs = chosen(read_runs(arguments.file), arguments.name)
     from slurmtune_cli.local import LocalRun, environment_of
@@ -36,5 +38,5 @@ def execute(arguments: argparse.Namespace) -> int:
     print_result(statuses if len(runs) > 1 else statuses[run.metadata.name], arguments.output)
     if local.status.state == "Succeeded":
         return 0
-    print(f"slurmtune: {local.status.message}", file=sys.stderr)
+    print_message(f"slurmtune: {local.status.message}")
     return 2 if code == Exit.WRONG_INPUT else 1

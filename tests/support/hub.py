@@ -151,6 +151,21 @@ def hub_handler(repositories, gated, accounts=None, writes=None):
     return Hub
 
 
+def rate_limited(hub, is_limited, headers):
+    """That Hub, which answers 429 with these headers whenever `is_limited()`."""
+
+    class Limited(hub):
+        def answer(self):
+            if not is_limited():
+                return super().answer()
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            return self.send(429, b"{}", **headers)
+
+        do_GET = do_HEAD = do_POST = answer  # noqa: N815
+
+    return Limited
+
+
 def _entry(item):
     name, content = item
     return {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}

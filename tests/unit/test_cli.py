@@ -1,9 +1,12 @@
 import json
 import os
+import pty
 import re
 import signal
 import subprocess
 import sys
+import time
+from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
@@ -11,10 +14,16 @@ import datasets
 import pytest
 from huggingface_hub import constants
 
+from slurmtune_api.exits import Exit
+from slurmtune_api.recipe import Dataset
 from slurmtune_cli.manifest import ManifestError, read_runs
+from slurmtune_cli.progress import ProgressBar
+from slurmtune_trainer.data.sources import examples_of
+from slurmtune_trainer.hub import download_model
 from support.commands import slurmtune
-from support.hub import COMMIT, hub_handler, pointing_at, serving
+from support.hub import COMMIT, hub_handler, pointing_at, rate_limited, serving
 from support.objects import run_manifest
+from support.tiny import write_jsonl
 
 SLURMTUNE = Path(sys.executable).with_name("slurmtune")
 MANIFEST = """\
@@ -98,6 +107,56 @@ def test_ctrl_c_saves_and_the_same_command_goes_on(tmp_path, model, xlam):
     assert "validCalls" in status["scores"]["tuned"]
 
 
+def test_a_run_saves_when_its_terminal_closes(tmp_path, model, xlam):
+    training = {"maxSteps": 10_000, "batchSize": 2}
+    arguments = command(tmp_path, model={"source": str(model)}, datasets=[{"source": str(xlam)}], training=training)
+    window, terminal = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    own_terminal = ["env", "--default-signal=HUP", "TERM=xterm", "COLUMNS=200", "setsid", "--ctty"]
+    with subprocess.Popen([*own_terminal, *arguments], **streams) as process:
+        os.close(terminal)
+        shown = b""
+        while b"Step " not in shown:
+            shown += os.read(window, 4096)
+        os.close(window)  # the kernel sends SIGHUP, and writes fail from now on
+    assert process.returncode == 1
+    assert list(tmp_path.glob("root/*/*/*/checkpoints/step-*/manifest.json"))
+    (entry,) = tmp_path.glob("root/*/*/jobs/*-train.json")
+    assert json.loads(entry.read_text())["exitCode"] == Exit.STOPPED
+
+
+@pytest.mark.parametrize(
+    ("stage", "inherited", "state"),
+    [("prepare", signal.SIG_DFL, "Suspended"), ("train", signal.SIG_IGN, "Succeeded")],
+    ids=["before training", "under nohup"],
+)
+def test_sighup_stops_any_stage_unless_it_is_ignored(tmp_path, monkeypatch, model, alpaca, stage, inherited, state):
+    monkeypatch.setattr(ProgressBar, "show", lambda bar, _: bar._stage == stage and signal.raise_signal(signal.SIGHUP))
+    quick = {"training": {"maxSteps": 3, "batchSize": 2}, "data": {"holdoutRows": 0}}
+    previous = signal.signal(signal.SIGHUP, inherited)
+    try:
+        _, status = run(tmp_path, model={"source": str(model)}, datasets=[{"source": str(alpaca)}], **quick)
+    finally:
+        restored = signal.signal(signal.SIGHUP, previous)
+    assert (status["state"], restored) == (state, inherited)
+
+
+def test_terminal_escapes_in_data_are_shown_as_text(tmp_path, model):
+    escape, shown = "\x1b[2J\x9b\u202e", r"\x1b[2J\x9b\u202e"
+    (folder := tmp_path / "data").mkdir()
+    (folder / f"{escape}.md").touch()
+    write_jsonl(folder / "rows.jsonl", [{f"q{escape}": "a", "r": "b"}])
+    file = command(tmp_path, model={"source": str(model)}, datasets=[{"source": str(folder)}])[2]
+    refusals = [slurmtune("convert", folder), slurmtune("run", file, "--root", tmp_path / "root")]
+    assert all(f"{shown}.md" in done.err and f"columns q{shown}" in done.err for done in refusals)
+    write_jsonl(folder / "rows.jsonl", [{"prompt": f"Zürich{escape}", "completion": "b"}])
+    preview = slurmtune("plan", file, "--show", 1)
+    assert f"Zürich{shown}" in preview.out
+    (log,) = tmp_path.glob("root/*/*/logs/*")
+    printed = "".join(done.out + done.err for done in [*refusals, preview]) + log.read_text()
+    assert not set(printed) & set("\x1b\x9b\u202e")
+
+
 def test_a_missing_file_is_wrong_input(tmp_path, model):
     code, status = run(tmp_path, model={"source": str(model)}, datasets=[{"source": "gone.jsonl"}])
     assert (code, status["reason"], status["failure"]["stage"]) == (2, "DatasetNotFound", "prepare")
@@ -163,3 +222,50 @@ def test_what_the_hub_refuses_is_explained(tmp_path, hub, model_spec, dataset, r
         code, status = run(tmp_path, model=model_spec, datasets=[{"source": "org/rows"} | dataset])
     assert (code, status["reason"]) == (2, reason)
     assert words in status["message"]
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    monkeypatch.setattr(time, "sleep", (seconds := []).append)
+    return seconds
+
+
+@pytest.mark.parametrize("kind", ["model", "rows"])
+def test_the_hubs_rate_limit_is_waited_out_at_whichever_request_it_begins(tmp_path, waits, kind):
+    card = b"---\nconfigs:\n- config_name: default\n  data_files: [{split: train, path: chosen.txt}]\n---\n"
+    hub = hub_handler({"org/both": {"README.md": card, "chosen.txt": b"right", "train.txt": b"wrong"}}, {})
+
+    def is_limited():
+        return next(requests) >= allowed and not waits
+
+    for allowed in count():
+        requests = count()
+        waits.clear()
+        with (
+            pointing_at(rate_limited(hub, is_limited, {"RateLimit": '"api";r=0;t=240'})),
+            patch.multiple(datasets.config, HF_ENDPOINT=constants.ENDPOINT, HF_DATASETS_CACHE=tmp_path / str(allowed)),
+        ):
+            if kind == "model":
+                assert (download_model("org/both", None, ["*.txt"]) / "chosen.txt").read_text() == "right"
+            else:
+                assert [row.text for _, row in examples_of(Dataset(source="org/both"))] == ["right"]
+        if next(requests) <= allowed:
+            break
+        assert set(waits) == {241}, allowed
+    assert allowed > 3
+
+
+@pytest.mark.parametrize(
+    ("headers", "expected"),
+    [
+        ({"RateLimit": '"api";r=0;t=240'}, [241] * 5),
+        ({"Retry-After": "7"}, [8] * 5),
+        ({}, [61] * 5),
+        ({"RateLimit": '"api";r=0;t=86400'}, []),
+    ],
+)
+def test_a_rate_limit_that_lasts_suggests_a_token(tmp_path, hub, waits, headers, expected):
+    with pointing_at(rate_limited(hub, lambda: True, headers)):
+        done = slurmtune(*command(tmp_path, model={"source": "org/model"})[1:])
+    assert (done.code, done.json["reason"], waits) == (1, "HubUnreachable", expected)
+    assert done.err.count("HF_TOKEN") == len(expected) + 1 and "rate limit" in done.json["message"]

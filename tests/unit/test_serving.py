@@ -1,7 +1,9 @@
 """An endpoint's jobs, with tiny models that have really learnt to call a tool."""
 
+import gzip
 import json
 import sys
+import zlib
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import httpx2
 import openai
 import pytest
+from transformers import PreTrainedTokenizerFast
 
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.data.tools import read_tools
@@ -108,6 +111,78 @@ def test_requests_that_cannot_be_honoured_are_refused_with_the_cause(tmp_path, m
                 client_of(address).chat.completions.create(**{"model": str(model)} | QUESTION | fields)
         assert httpx2.post(f"http://{address}/v1/chat/completions", content=b"\xff{", headers=SIGNED).status_code == 400
         assert_locked(address)
+
+    endpoint.serve(visit)
+
+
+def test_a_huge_prompt_is_refused_from_a_prefix_while_health_answers(tmp_path, monkeypatch, model):
+    (endpoint := Endpoint(tmp_path, model={"source": str(model)})).prepare()
+    huge, real = "Oslo Lima " * 1_600_000, PreTrainedTokenizerFast._encode_plus
+    requests = [
+        ("completions", {"prompt": huge}),
+        ("chat/completions", {"messages": [{"role": "user", "content": huge}]}),
+        ("chat/completions", QUESTION | {"tools": [FORECAST | {"description": huge}]}),
+        ("chat/completions", {"messages": QUESTION["messages"] * 50_000}),
+    ]
+
+    def visit(address):
+        seen = []
+
+        def spy(self, text, *arguments, **options):
+            seen.append((len(text), httpx2.get(f"http://{address}/health", timeout=60).status_code))
+            return real(self, text, *arguments, **options)
+
+        monkeypatch.setattr(PreTrainedTokenizerFast, "_encode_plus", spy)
+        for path, fields in requests:
+            body = {"model": str(model)} | fields
+            reply = httpx2.post(f"http://{address}/v1/{path}", json=body, headers=SIGNED, timeout=120)
+            assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
+        assert seen == [(100_000, 200)] * 3
+
+    endpoint.serve(visit)
+
+
+@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+def test_a_body_is_decoded_as_its_headers_say_or_gets_openais_error(tmp_path, with_vllm, model, engine):
+    spec = {"model": {"source": str(model)}}
+    (endpoint := with_vllm(**spec) if engine == "vllm" else Endpoint(tmp_path, **spec)).prepare()
+    text = json.dumps({"model": str(model), "prompt": "Zürich", "max_tokens": 1}, ensure_ascii=False)
+    plain = text.encode()
+    readable = [
+        (plain, {"Content-Type": b"application/json; note=\xff"}),
+        (text.encode("latin-1"), {"Content-Type": "application/json; charset=latin-1"}),
+        (gzip.compress(plain), {"Content-Encoding": "gzip"}),
+        (zlib.compress(plain), {"Content-Encoding": "deflate"}),
+        (zlib.compress(plain, wbits=-15), {"Content-Encoding": "deflate"}),
+    ]
+    refused = [
+        (plain.replace(b"Z", rb"\ud83d"), {}, 400, "surrogate"),
+        (plain.replace(b"Z", b"\xed\xa0\xbd"), {}, 400, "UTF-8"),
+        (plain, {"Content-Type": "application/json; charset=klingon"}, 400, "charset"),
+        (plain, {"Content-Type": "application/json; charset=hex"}, 400, "charset"),
+        *((plain, {"Content-Encoding": name}, 400, name) for name in ("gzip", "deflate", "br", "zstd")),
+        (gzip.compress(plain)[:-9], {"Content-Encoding": "gzip"}, 400, "gzip"),
+        (gzip.compress(bytes(33 << 20), 1), {"Content-Encoding": "gzip"}, 413, "32 MiB"),
+        (bytes((32 << 20) + 1), {}, 413, "32 MiB"),
+    ]
+
+    def visit(address):
+        def post(body, headers, path="completions"):
+            return httpx2.post(f"http://{address}/v1/{path}", content=body, headers=SIGNED | headers, timeout=60)
+
+        for body, headers, status, words in refused:
+            reply = post(body, headers)
+            assert (reply.status_code, words in reply.json()["error"]["message"]) == (status, True), headers
+        assert post(plain.replace(b"Z", rb"\ud83d\ude00 \\ud83d"), {}).is_success
+        replies = [post(body, headers) for body, headers in readable]
+        if engine == "vllm":
+            assert {reply.content for reply in replies} == {plain}
+            assert post(b"\xff", {"Content-Type": "multipart/form-data; boundary=b"}).content == b"\xff"
+            return
+        assert len({reply.json()["usage"]["prompt_tokens"] for reply in replies}) == 1
+        call = {"function": {"name": "forecast", "arguments": json.dumps({"city": "\ud83d"})}}
+        hidden = {"model": str(model), "messages": [*QUESTION["messages"], {"role": "assistant", "tool_calls": [call]}]}
+        assert "surrogate" in post(json.dumps(hidden), {}, "chat/completions").json()["error"]["message"]
 
     endpoint.serve(visit)
 

@@ -33,6 +33,30 @@ def test_folders_and_globs_give_their_files_in_order(tmp_path, names, pattern, s
     assert texts(tmp_path / pattern, split=split) == expected.split()
 
 
+@pytest.mark.parametrize("pattern", ["", "**", "**/*.txt"])
+def test_links_give_each_file_once_and_a_pipe_is_passed_over(tmp_path, pattern):
+    for name in ("data/a.txt", "data/old/b.txt", "elsewhere/c.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name[-5])
+    links = {"current": ".", "same": ".", "old/up": "..", "top": "..", "previous": "old", "z.txt": "a.txt"}
+    for name, target in (links | {"shared": "../elsewhere", "shared/back": "../data", "knot": "knot"}).items():
+        (tmp_path / "data" / name).symlink_to(target)
+    os.mkfifo(tmp_path / "data/pipe.txt")
+    assert texts(tmp_path / "data" / pattern) == ["a", "b", "c"]
+
+
+def test_a_link_may_name_a_split_and_a_broken_one_is_not_passed_over(tmp_path):
+    (tmp_path / "batch").mkdir()
+    (tmp_path / "batch/a.txt").write_text("a")
+    (tmp_path / "train").symlink_to("batch")
+    assert texts(tmp_path) == ["a"]
+    for target, words in [("gone", "link to nothing"), ("b.txt", "in a circle")]:
+        (link := tmp_path / "batch/b.txt").symlink_to(target)
+        with pytest.raises(StageError, match=words):
+            texts(tmp_path)
+        link.unlink()
+
+
 def test_the_stamp_follows_the_files(tmp_path):
     dataset, stamps = Dataset(source=str(tmp_path)), set()
     for name, text in [("a.txt", "a"), ("a.txt", "ab"), ("b.txt", "a")]:

@@ -1,24 +1,60 @@
 """Downloading from the Hugging Face Hub, and saying why it refused."""
 
+import logging
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RevisionNotFoundError
+from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.errors import InputError, StageError, explain, first_line
 
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
 _TOKEN_ADVICE = "set HF_TOKEN in env to a token that has access"
+_RATE_ADVICE = "Set HF_TOKEN in env: without a token, all who share an IP address share one limit"
+# The Hub counts requests in windows of five minutes.
+_MAX_WAITS, _DEFAULT_WAIT_SECONDS, _MAX_WAIT_SECONDS = 5, 60, 900
 
 
 def download_model(source: str, revision: str | None, patterns: list[str]) -> Path:
-    with hub_errors("Model", source):
+    def download() -> Path:
         unwanted = ["*/*", "consolidated*"]
         return Path(snapshot_download(source, revision=revision, allow_patterns=patterns, ignore_patterns=unwanted))
+
+    return call_hub("Model", source, download)
+
+
+def call_hub(kind: Literal["Model", "Dataset"], source: str, call: Callable[[], Result]) -> Result:
+    """Waits out rate limits. huggingface_hub does so for a file's content, but not when it looks up a repository."""
+    with hub_errors(kind, source):
+        for _ in range(_MAX_WAITS):
+            try:
+                return call()
+            except Exception as error:
+                seconds = _rate_limit_seconds(error)
+                if seconds is None or seconds > _MAX_WAIT_SECONDS:
+                    raise
+            log.warning("The Hub's rate limit is reached, so %s waits for %d s. %s.", source, seconds, _RATE_ADVICE)
+            time.sleep(seconds + 1)  # the header's seconds are rounded
+        return call()
+
+
+def _rate_limit_seconds(error: Exception) -> int | None:
+    """How long the Hub asks to wait, if the error comes from a 429."""
+    for cause in _causes(error):
+        if isinstance(cause, HfHubHTTPError) and cause.response.status_code == 429:
+            headers = cause.response.headers
+            if (limit := parse_ratelimit_headers(headers)) and not limit.remaining:
+                return limit.reset_in_seconds
+            return int(after) if (after := headers.get("Retry-After", "")).isdecimal() else _DEFAULT_WAIT_SECONDS
+    return None
 
 
 @contextmanager
@@ -32,6 +68,9 @@ def hub_errors(kind: Literal["Model", "Dataset"], source: str) -> Iterator[None]
 
 
 def _refusal(kind: str, source: str, error: Exception) -> StageError:
+    if (seconds := _rate_limit_seconds(error)) is not None:
+        message = f"The Hub's rate limit holds up {source} for another {seconds} s. {_RATE_ADVICE}."
+        return StageError(Exit.CRASHED, message, reason="HubUnreachable")
     causes = list(_causes(error))
     if any(isinstance(cause, GatedRepoError) for cause in causes):
         return InputError(f"{kind}Gated", f"{source} is gated. Accept its terms on the Hub, and {_TOKEN_ADVICE}.")

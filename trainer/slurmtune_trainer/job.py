@@ -101,7 +101,9 @@ class Job:
         def request_stop(_number: int, _frame: object) -> None:
             self.stop_requested = True
 
-        numbers = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+        numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            numbers.append(signal.SIGHUP)
         previous = [signal.signal(number, request_stop) for number in numbers]
         try:
             yield

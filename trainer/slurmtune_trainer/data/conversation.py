@@ -47,5 +47,13 @@ class UnusableRowError(Exception):
     """The row is well formed, but this run cannot learn from it. It is skipped and counted."""
 
 
+class TooLongError(UnusableRowError):
+    """Found before all of the text was tokenised."""
+
+    def __init__(self, at_least: int) -> None:
+        super().__init__(f"it has at least {at_least} tokens")
+        self.at_least = at_least
+
+
 def calls_of(message: Json) -> list[Json]:
     return [call["function"] for call in message.get("tool_calls", [])]

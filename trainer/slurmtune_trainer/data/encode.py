@@ -5,11 +5,12 @@ An answer is the difference between two renderings, so this needs no marks in th
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
-from os.path import commonprefix
 
 from jinja2 import TemplateError
 
 from slurmtune_trainer.data.conversation import Conversation, Document, Example, Json, Pair, UnusableRowError, calls_of
+from slurmtune_trainer.data.lengths import check_length, check_prefix
+from slurmtune_trainer.data.prompts import common_prefix
 from slurmtune_trainer.data.store import Question, Row, Sequence
 from slurmtune_trainer.data.template import Template
 from slurmtune_trainer.data.turns import asked_turn, check_calls, trained_turns
@@ -28,16 +29,19 @@ class Encoder:
         self._end_of_turn = template.end_of_turn()
         self.stop_token: str = self._end_of_turn or str(template.tokenizer.eos_token)
 
-    def encode(self, example: Example) -> Row:
+    def encode(self, example: Example, max_length: int | None = None) -> Row:
+        """Raises TooLongError for a row far over `max_length`. One that is only somewhat longer is returned."""
         if isinstance(example, Document):
+            check_length(self._template.tokenizer, example.text, max_length)
             return Row([trained_throughout(self.as_text(example))])
         if isinstance(example, Conversation):
             check_calls(example)
-            return self._conversation(example)
+            return self._conversation(example, max_length)
         if example.chosen == example.rejected:
             raise UnusableRowError("its chosen and its rejected answer are the same")
-        rejected = self._conversation(example.continued(example.rejected))  # it may well call a tool not on offer
-        return replace(self.encode(example.continued(example.chosen)), rejected=rejected.sequences)
+        # The rejected answer may well call a tool that is not on offer.
+        rejected = self._conversation(example.continued(example.rejected), max_length)
+        return replace(self.encode(example.continued(example.chosen), max_length), rejected=rejected.sequences)
 
     def as_text(self, example: Example) -> list[int]:
         """All of it as one run of tokens, with the token that ends it."""
@@ -51,11 +55,14 @@ class Encoder:
         end = tokenizer.eos_token_id
         return tokens if tokens[-1] == end else [*tokens, end]
 
-    def _conversation(self, conversation: Conversation) -> Row:
+    def _conversation(self, conversation: Conversation, max_length: int | None = None) -> Row:
         turns, asked = trained_turns(conversation), asked_turn(conversation)
         texts = [_Text()]
+        if max_length:
+            self._check_first_turns(conversation, turns, max_length)
         for turn in turns:
             text, start = self._through(conversation, turn)
+            check_length(self._template.tokenizer, text, max_length)
             # Some templates rewrite earlier turns. Each answer must follow the text that the model will really see.
             if not text.startswith(texts[-1].text):
                 texts.append(_Text())
@@ -66,6 +73,15 @@ class Encoder:
                 said = [message["content"] for message in conversation.messages[:turn] if message["role"] == "user"]
                 question = Question(text[:start], text[start:], calls, conversation.tools, said[-1] if said else "")
         return Row([self._tokenise(text) for text in texts], question)
+
+    def _check_first_turns(self, conversation: Conversation, turns: list[int], max_length: int) -> None:
+        """Each answer is rendered with all before it, which takes quadratic time. So look ahead in doubling steps."""
+        count = 32
+        while count < len(turns):
+            text, _ = self._through(conversation, turns[count])
+            check_length(self._template.tokenizer, text, max_length)
+            check_prefix(self._template.tokenizer, text, max_length)
+            count *= 2
 
     def _through(self, conversation: Conversation, turn: int) -> tuple[str, int]:
         """The text up to the end token of that turn, and where its answer starts."""
@@ -99,7 +115,7 @@ def trained_throughout(tokens: list[int]) -> Sequence:
 
 def _parting(prompt: str, text: str, last_said: Json) -> int:
     """Where the answer starts, if the template opens one otherwise when it asks for it, as with <think>."""
-    shared = commonprefix([prompt, text])  # noqa: RUF071 (these are texts, not paths)
+    shared = common_prefix(prompt, text)
     if last_said["content"].strip() in prompt and last_said["content"].strip() not in shared:
         raise UnusableRowError("the model's chat template renders its prompt otherwise once it has an answer")
     return max(shared.rfind(mark) for mark in " \n>]") + 1  # never inside a tag

@@ -1,9 +1,10 @@
 """The files that make up a source on disk or on the Hub."""
 
 import glob
+import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,8 @@ from pathlib import Path
 from slurmtune_api.recipe import Dataset
 from slurmtune_trainer.data.splits import files_of_split, may_hold_rows
 from slurmtune_trainer.errors import InputError
-from slurmtune_trainer.hub import hub_errors
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,14 +41,18 @@ def local_files(source: str, split: str) -> list[DataFile]:
     except PermissionError as error:
         advice = f"{error.filename} cannot be read by this user. Fix its permissions."
         raise InputError("DatasetNotFound", advice) from error
-    return [_local_file(path) for path in paths]
+    # Links can give a file several names. This comes after the choice of split, which goes by those names.
+    first_names: dict[str, Path] = {}
+    for path in paths:
+        first_names.setdefault(os.path.realpath(path), path)
+    return [_local_file(path) for path in first_names.values()]
 
 
 def _local_paths(source: str, split: str) -> list[Path]:
     path = Path(source)
     if path.is_dir():
-        walk = os.walk(path, onerror=_raise, followlinks=True)
-        inside = [str(Path(folder, name).relative_to(path)) for folder, _, names in walk for name in names]
+        files = (folder / name for folder, names in _walk(path, _raise) for name in names)
+        inside = [str(file.relative_to(path)) for file in files if not _is_special(file)]
         return [path / name for name in files_of_split(source, inside, split)]
     found = [path] if path.exists() else _matches(path)
     if not found:
@@ -64,8 +70,41 @@ def _local_paths(source: str, split: str) -> list[Path]:
 def _matches(pattern: Path) -> list[Path]:
     # A folder that exists is no pattern, whatever its name. Unlike Path.glob, glob.glob passes over hidden files.
     root = next(folder for folder in pattern.parents if folder.is_dir())
-    names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    return [root / name for name in sorted(names) if may_hold_rows(name) and (root / name).is_file()]
+    paths = sorted(_glob(root, pattern.relative_to(root).parts), key=str)
+    return [path for path in paths if may_hold_rows(path.name) and path.is_file()]
+
+
+def _glob(root: Path, parts: tuple[str, ...]) -> Iterator[Path]:
+    """glob's own `**` would follow a link that leads in a circle."""
+    if not parts:
+        yield root
+    elif parts[0] == "**":
+        for folder, _ in _walk(root):
+            if not any(part.startswith(".") for part in folder.relative_to(root).parts):
+                yield from _glob(folder, parts[1:] or ("*",))
+    else:
+        for name in glob.glob(parts[0] + "/" * (len(parts) > 1), root_dir=root):  # noqa: PTH207
+            yield from _glob(root / name, parts[1:])
+
+
+def _walk(root: Path, onerror: Callable[[OSError], None] | None = None) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder with its files' names. Follows links, except back to a folder on the way there, or above one."""
+    for name, children, files in os.walk(root, onerror=onerror, followlinks=True):
+        folder = Path(name)
+        way = [(root / step).resolve() for step in (folder.relative_to(root) / "child").parents]
+        children[:] = [child for child in children if not _leads_back(folder / child, way)]
+        yield folder, files
+
+
+def _leads_back(folder: Path, way: list[Path]) -> bool:
+    return folder.is_symlink() and any(step.is_relative_to(folder.resolve()) for step in way)
+
+
+def _is_special(path: Path) -> bool:
+    """Opening a pipe would wait for ever. A link to nothing is not special: it fails when it is read."""
+    if is_special := os.path.exists(path) and not path.is_file():  # noqa: PTH110 (Path's own raises if it may not look)
+        log.warning("%s is a pipe, a socket or a device, and is not read.", path)
+    return is_special
 
 
 def _raise(error: OSError) -> None:
@@ -87,8 +126,10 @@ def hub_files(dataset: Dataset, split: str) -> list[DataFile]:
     """`datasets` knows which files make up a config and split."""
     from datasets import load_dataset_builder
 
-    with hub_errors("Dataset", dataset.source):
-        splits = load_dataset_builder(dataset.source, dataset.config, revision=dataset.revision).config.data_files
+    from slurmtune_trainer.hub import call_hub  # commands that need no trainer extra import this module too
+
+    load = partial(load_dataset_builder, dataset.source, dataset.config, revision=dataset.revision)
+    splits = call_hub("Dataset", dataset.source, load).config.data_files
     if not splits:  # `datasets` fell back on its cache, which lists no files
         raise InputError("DatasetNotFound", f"The Hub did not list the files of {dataset.source}. Give their path.")
     if split not in splits:
@@ -106,5 +147,6 @@ def _hub_file(source: str, url: str) -> DataFile:
 def _download_from_hub(source: str, url: str, _scratch: Path) -> Path:
     from datasets import DownloadManager
 
-    with hub_errors("Dataset", source):
-        return Path(DownloadManager().download(url))
+    from slurmtune_trainer.hub import call_hub
+
+    return Path(call_hub("Dataset", source, lambda: DownloadManager().download(url)))

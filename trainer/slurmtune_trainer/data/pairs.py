@@ -1,13 +1,12 @@
 """Preference rows, in the shapes of OpenAI, TRL, LLaMA-Factory and Anthropic's hh-rlhf."""
 
 import re
-from os.path import commonprefix
 
 from slurmtune_trainer.data.columns import cell, is_filled
 from slurmtune_trainer.data.conversation import Json, MalformedRowError, Pair
 from slurmtune_trainer.data.hermes import untag
 from slurmtune_trainer.data.messages import read_messages, turn
-from slurmtune_trainer.data.prompts import holds_messages, read_answer, read_prompt, with_system
+from slurmtune_trainer.data.prompts import common_prefix, holds_messages, read_answer, read_prompt, with_system
 from slurmtune_trainer.data.tools import read_tools
 
 _PROMPT_COLUMNS = ("conversations", "messages", "instruction", "prompt", "input")
@@ -67,7 +66,7 @@ def _split_messages(chosen: list[Json], rejected: list[Json]) -> _Parts:
 
 def _split_texts(chosen: str, rejected: str) -> _Parts:
     """As TRL does, but never inside a word."""
-    shared = commonprefix([chosen, rejected])  # noqa: RUF071 (these are no paths)
+    shared = common_prefix(chosen, rejected)
     end = max(shared.rfind(" "), shared.rfind("\n"))
     end = end if end > 0 else len(shared)
     if not shared[:end].strip():

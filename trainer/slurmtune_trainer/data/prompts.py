@@ -1,6 +1,7 @@
 """Prompts and answers that have columns of their own, as text or as messages."""
 
 import re
+from os.path import commonprefix
 from typing import Any
 
 from slurmtune_trainer.data.columns import cell
@@ -36,6 +37,14 @@ def read_answer(value: Any, column: str, *, as_json: bool = False) -> list[Json]
     if as_json or (isinstance(first, dict) and {"role", "from"} & {key.lower() for key in first}):
         return read_messages(value, column)
     return [turn("assistant", text_of(value, column))]
+
+
+def common_prefix(one: str, other: str) -> str:
+    """Block by block, since `commonprefix` alone takes seconds on a huge row."""
+    blocks = (slice(start, start + 4096) for start in range(0, len(one), 4096))
+    if block := next((block for block in blocks if one[block] != other[block]), None):
+        return one[: block.start] + commonprefix([one[block], other[block]])  # noqa: RUF071 (these are no paths)
+    return one
 
 
 def _history(row: Json) -> list[Json]:

@@ -1,6 +1,7 @@
 """Rows from one file of any kind, each with its place in the file."""
 
 import bz2
+import errno
 import gzip
 import io
 import lzma
@@ -62,6 +63,8 @@ def read_rows(path: Path, name: str, columns: Collection[str] = ()) -> Iterator[
     except FileNotFoundError as error:
         raise InputError("DatasetNotFound", f"{name} is gone, or is a link to nothing. Restore it.") from error
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if getattr(error, "errno", None) == errno.ELOOP:
+            raise InputError("DatasetNotFound", f"{name} is a link that leads in a circle. Remove it.") from error
         if getattr(error, "errno", None):  # a fault of the storage, not of the file
             raise
         raise InputError("InvalidData", f"{name} is cut short, or is not what its name says. Copy it again.") from error

@@ -22,6 +22,7 @@ class Tally:
         self._recipe = recipe
         self._too_long = f"it is longer than data.maxLength, {recipe.data.max_length} tokens"
         self.read = self._longest_seen = self.longest = self.longest_answer = self.largest_token = 0
+        self._longest_is_exact = True
         self._keys: list[PromptKeys] = []
         self._sources, self._tokens, self._trained = array("i"), array("i"), array("i")
         self._skipped: Counter[str] = Counter()
@@ -30,9 +31,8 @@ class Tally:
     def keeps(self, source: int, place: str, row: Row, keys: PromptKeys) -> bool:
         sequences = row.sequences + row.rejected
         longest = max(len(sequence.tokens) for sequence in sequences)
-        self._longest_seen = max(self._longest_seen, longest)
         if longest > self._recipe.data.max_length:
-            self.skip(place, self._too_long)
+            self.skip_too_long(place, longest)
             return False
         self.longest = max(self.longest, longest)
         self.longest_answer = max(self.longest_answer, *(sum(sequence.trained) for sequence in sequences))
@@ -50,13 +50,19 @@ class Tally:
         if self._skipped.total() <= _LOGGED_ROWS:
             log.info("Skipping %s: %s", place, cause)
 
+    def skip_too_long(self, place: str, tokens: int, *, is_exact: bool = True) -> None:
+        self._longest_seen = max(self._longest_seen, tokens)
+        self._longest_is_exact &= is_exact
+        self.skip(place, self._too_long)
+
     def causes(self) -> tuple[dict[str, int], dict[str, str]]:
         """How many rows each cause cost, and the place of the first."""
         counts = {self._explained(cause): count for cause, count in self._skipped.most_common()}
         return counts, {self._explained(cause): place for cause, place in self._first_skipped.items()}
 
     def _explained(self, cause: str) -> str:
-        return f"{cause} (the longest row needs {self._longest_seen})" if cause == self._too_long else cause
+        needs = f"{'' if self._longest_is_exact else 'at least '}{self._longest_seen}"
+        return f"{cause} (the longest row needs {needs})" if cause == self._too_long else cause
 
     def divide(self, scoring_only: bool) -> tuple[Rows, list[int], DataSummary]:
         """The rows of an epoch, and those held out."""

@@ -9,7 +9,7 @@ import numpy
 
 from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.data.blocks import blocks_of
-from slurmtune_trainer.data.conversation import Document, Example, UnusableRowError
+from slurmtune_trainer.data.conversation import Document, Example, TooLongError, UnusableRowError
 from slurmtune_trainer.data.encode import Encoder, trained_throughout
 from slurmtune_trainer.data.holdout import PromptKeys, prompt_keys
 from slurmtune_trainer.data.spool import Spool
@@ -32,6 +32,9 @@ class Writer:
                 self._tally.read += 1
                 try:
                     row = self._encode(example)
+                except TooLongError as cause:
+                    self._tally.skip_too_long(place, cause.at_least, is_exact=False)
+                    continue
                 except UnusableRowError as cause:
                     self._tally.skip(place, str(cause))
                     continue
@@ -42,7 +45,7 @@ class Writer:
 
     def _encode(self, example: Example) -> Row:
         if not (self._scoring_only and isinstance(example, Document)):
-            return self._encoder.encode(example)
+            return self._encoder.encode(example, self._recipe.data.max_length)
         # Text of any length can be scored. Parts overlap by a token, as a part's first is not predicted.
         tokens, length = self._encoder.as_text(example), self._recipe.data.max_length
         return Row([trained_throughout(tokens[at : at + length]) for at in range(0, len(tokens) - 1, length - 1)])

@@ -1,14 +1,17 @@
 """The routes of the transformers engine."""
 
+import asyncio
 import json
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager
 
 from aiohttp import web
 
 from slurmtune_trainer.evaluate.calls import parse_json
 from slurmtune_trainer.job import Job
+from slurmtune_trainer.serve.bodies import read_body
 from slurmtune_trainer.serve.front import Engine, RefusalError
 from slurmtune_trainer.serve.menu import Menu
 from slurmtune_trainer.serve.replies import Reply
@@ -24,30 +27,35 @@ async def running(job: Job, menu: Menu) -> AsyncIterator[Engine]:
     voices = {served.name: Voice(served, menu.recipe.model.trust_remote_code) for served in menu.served}
     models = [{"id": name, "object": "model", "created": int(time.time()), "owned_by": "slurmtune"} for name in voices]
 
+    def reply_to(path: str, body: bytes) -> tuple[Request, Reply]:
+        request = _request(path, body)
+        if request.model not in voices:
+            raise RefusalError(f"There is no such model. There are: {', '.join(voices)}.", 404, "model_not_found")
+        return request, Reply(request, voices[request.model], writer)
+
+    # Off the event loop, so that /health answers meanwhile. One thread, so that large prompts do not add up in memory.
+    tokenising = ThreadPoolExecutor(1)
+
     async def handle(http: web.Request) -> web.StreamResponse:
         if (http.method, http.path) == ("GET", "/v1/models"):
             return web.json_response({"object": "list", "data": models})
         if http.method != "POST" or http.path not in ("/v1/chat/completions", "/v1/completions"):
             raise RefusalError("This engine has /v1/models, /v1/chat/completions and /v1/completions.", 404)
-        request = await _request(http)
-        if request.model not in voices:
-            raise RefusalError(f"There is no such model. There are: {', '.join(voices)}.", 404, "model_not_found")
-        reply = Reply(request, voices[request.model], writer)
+        body = await read_body(http)
+        request, reply = await asyncio.get_running_loop().run_in_executor(tokenising, reply_to, http.path, body)
         return await _stream(reply, http) if request.stream else web.json_response(await reply.whole())
 
     yield handle
 
 
-async def _request(http: web.Request) -> Request:
+def _request(path: str, body: bytes) -> Request:
     try:
-        request = read_request(await http.json(loads=parse_json))
+        request = read_request(parse_json(body.decode()))
     except ValueError as error:
         raise RefusalError("The body is not valid JSON.") from error
-    is_chat = "chat" in http.path
+    is_chat = "chat" in path
     if (bool(request.messages), request.prompt is None) != (is_chat, is_chat):
-        raise RefusalError(
-            f"{http.path} takes {'messages, and no prompt' if is_chat else 'a prompt, and no messages'}."
-        )
+        raise RefusalError(f"{path} takes {'messages, and no prompt' if is_chat else 'a prompt, and no messages'}.")
     return request
 
 

@@ -12,7 +12,7 @@ from slurmtune_api.report import JOB_HEADER, PORTS
 from slurmtune_trainer.serve.idleness import Idleness
 
 Engine = Callable[[web.Request], Awaitable[web.StreamResponse]]
-_LARGEST_REQUEST_BYTES = 32 * 2**20
+MAX_REQUEST_BYTES = 32 * 2**20
 _SECONDS_TO_FINISH = 10
 
 
@@ -36,7 +36,7 @@ def front(engine: Engine, key: str, job: str, idleness: Idleness) -> web.AppRunn
         except RefusalError as refusal:
             return refusal.response
 
-    application = web.Application(client_max_size=_LARGEST_REQUEST_BYTES)
+    application = web.Application(client_max_size=MAX_REQUEST_BYTES, handler_args={"auto_decompress": False})
     application.router.add_route("*", "/{path:.*}", handle)
     return web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=_SECONDS_TO_FINISH)
 

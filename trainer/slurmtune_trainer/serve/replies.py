@@ -6,7 +6,7 @@ import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from slurmtune_trainer.data.conversation import Json
+from slurmtune_trainer.data.conversation import Json, TooLongError
 from slurmtune_trainer.serve.front import RefusalError
 from slurmtune_trainer.serve.requests import Request
 from slurmtune_trainer.serve.voices import Voice, before_any_call, tools_of
@@ -19,11 +19,13 @@ class Reply:
     def __init__(self, request: Request, voice: Voice, writer: Writer) -> None:
         self._request, self._voice, self._writer = request, voice, writer
         self._is_chat, self._tools = request.prompt is None, tools_of(request)
-        self._prompt = voice.prompt(request, self._tools)
+        try:
+            self._prompt = voice.prompt(request, self._tools, writer.positions)
+        except TooLongError as error:
+            raise _wrong_length(f"at least {error.at_least}", writer.positions) from error
         room = writer.positions - len(self._prompt) if writer.positions else _DEFAULT_LIMIT
         if room <= 0 or not self._prompt:
-            message = f"The prompt has {len(self._prompt)} tokens, and the model takes 1 to {writer.positions}."
-            raise RefusalError(message, code="context_length_exceeded")
+            raise _wrong_length(str(len(self._prompt)), writer.positions)
         self._limit = min(request.max_completion_tokens or request.max_tokens or _DEFAULT_LIMIT, room)
         self._head = {"id": f"cmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": request.model}
         self._written, self._finish = 0, "length"
@@ -88,6 +90,11 @@ class Reply:
     def _usage(self) -> Json:
         read = len(self._prompt)
         return {"prompt_tokens": read, "completion_tokens": self._written, "total_tokens": read + self._written}
+
+
+def _wrong_length(tokens: str, positions: int | None) -> RefusalError:
+    message = f"The prompt has {tokens} tokens, and the model takes 1 to {positions}."
+    return RefusalError(message, code="context_length_exceeded")
 
 
 def _tool_call(call: Json) -> Json:

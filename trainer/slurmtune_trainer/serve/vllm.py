@@ -20,6 +20,7 @@ from slurmtune_api.order import KEY_VARIABLE, Order
 from slurmtune_trainer.errors import InputError, StageError
 from slurmtune_trainer.job import Job
 from slurmtune_trainer.launcher import venvs
+from slurmtune_trainer.serve.bodies import is_upload, read_body
 from slurmtune_trainer.serve.front import Engine, RefusalError
 from slurmtune_trainer.serve.menu import Menu, Served
 
@@ -164,7 +165,8 @@ async def _until_healthy(session: aiohttp.ClientSession) -> None:
 
 
 async def _relay(session: aiohttp.ClientSession, request: web.Request) -> web.StreamResponse:
-    headers, body = {"Content-Type": request.headers.get("Content-Type", "application/json")}, await request.read()
+    body = await read_body(request)
+    headers = {"Content-Type": request.headers["Content-Type"] if is_upload(request) else "application/json"}
     try:
         reply = await session.request(request.method, request.rel_url, data=body or None, headers=headers)
     except aiohttp.ClientError as error:

@@ -6,8 +6,9 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
-from slurmtune_trainer.data.conversation import Conversation, Json, MalformedRowError, UnusableRowError
+from slurmtune_trainer.data.conversation import Conversation, Json, MalformedRowError, TooLongError, UnusableRowError
 from slurmtune_trainer.data.encode import Encoder
+from slurmtune_trainer.data.lengths import check_length
 from slurmtune_trainer.data.messages import read_messages, turn
 from slurmtune_trainer.data.template import Template
 from slurmtune_trainer.data.tools import read_tools
@@ -27,15 +28,22 @@ class Voice:
         self.tokenizer = AutoTokenizer.from_pretrained(served.tokenizer, trust_remote_code=trust_remote_code)
         self._read = self._reader()
 
-    def prompt(self, request: Request, tools: list[Json]) -> list[int]:
-        if request.prompt is not None:
-            return list(self.tokenizer.encode(request.prompt))
+    def prompt(self, request: Request, tools: list[Json], max_tokens: int | None) -> list[int]:
+        """Raises TooLongError for one far over `max_tokens`."""
+        if max_tokens and len(request.messages) > max_tokens:  # rendering that many would itself take long
+            raise TooLongError(len(request.messages))
+        text = self._chat(request, tools) if request.prompt is None else request.prompt
+        check_length(self.tokenizer, text, max_tokens)
+        return list(self.tokenizer.encode(text, add_special_tokens=request.prompt is not None))
+
+    def _chat(self, request: Request, tools: list[Json]) -> str:
         template = Template(self.tokenizer, self.served.template_variables | _variables(request))
         try:
             text = template.render(read_messages(request.messages, "messages"), tools, prompt=True)
-        except (MalformedRowError, TemplateError, TypeError, ValueError) as error:
+            text.encode()  # JSON within a string, such as a call's arguments, can hide a lone surrogate
+        except (MalformedRowError, TemplateError, TypeError, ValueError, RecursionError) as error:
             raise RefusalError(f"The messages cannot be used: {first_line(error)}.") from error
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
+        return text
 
     def answer(self, text: str, tools: list[Json]) -> tuple[str, list[Json]]:
         """The content and the calls. A call that does not parse as it stands stays in the content."""
