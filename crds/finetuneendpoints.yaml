@@ -187,7 +187,7 @@ spec:
                       - message: must not start with SLURMTUNE_, which is reserved
                         rule: "!self.startsWith('SLURMTUNE_')"
                     value:
-                      description: 'Its value, passed as it stands: nothing in it is expanded.'
+                      description: Its value, passed as it stands. Only a search path may name itself, as in /opt/bin:$PATH, to extend the profile's value.
                       maxLength: 16384
                       type: string
                     valueFrom:
@@ -332,12 +332,12 @@ spec:
                 type: object
                 properties:
                   cpusPerGpu:
-                    description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4."
+                    description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4; prepare's is 2."
                     maximum: 1024
                     minimum: 1
                     type: integer
                   memoryPerGpu:
-                    description: "Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi."
+                    description: "Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi; prepare's is 10Gi."
                     maxLength: 16
                     type: string
                     x-kubernetes-validations:
@@ -685,6 +685,9 @@ spec:
                           description: When the operator decided to stop it.
                           format: date-time
                           type: string
+                        exitCode:
+                          description: Slurm's exit code, while the report that goes with it is read from disk.
+                          type: integer
                 type: array
               conditions:
                 description: Ready once succeeded, or while serving; Reconciling while work goes on; Stalled when failed or out of budget; Suspended; SlurmReachable, which is False during an outage; Stale once model.fromRun has been trained anew.
@@ -836,6 +839,9 @@ spec:
                           type: integer
                         description: How often each reason has ended a job since the last progress.
                         type: object
+                      furthestStep:
+                        description: 'The highest checkpoint so far. Training that has fallen back makes no progress until it is past this. Default: 0.'
+                        type: integer
                       nodeStrikes:
                         additionalProperties:
                           type: integer

@@ -192,7 +192,7 @@ spec:
                       type: string
                       x-kubernetes-validations:
                       - message: must be a split such as train, train[:200] or train[10%:]
-                        rule: self.matches(r'^([\w.-]+(\[(-?[0-9]+%?)?:(-?[0-9]+%?)?\])?)$')
+                        rule: self.matches(r'^([^\x00-,/:-@\[-^`{-\xa0]+(\[(-?[0-9]+%?)?:(-?[0-9]+%?)?\])?)$')
                     revision:
                       description: 'A branch, tag or commit on the Hub. Default: main.'
                       maxLength: 255
@@ -466,7 +466,7 @@ spec:
                       - message: must not start with SLURMTUNE_, which is reserved
                         rule: "!self.startsWith('SLURMTUNE_')"
                     value:
-                      description: 'Its value, passed as it stands: nothing in it is expanded.'
+                      description: Its value, passed as it stands. Only a search path may name itself, as in /opt/bin:$PATH, to extend the profile's value.
                       maxLength: 16384
                       type: string
                     valueFrom:
@@ -504,12 +504,12 @@ spec:
                   rule: '!has(self.nodes) || self.nodes == 1 || (has(self.gpus) && self.nodes <= self.gpus)'
                 properties:
                   cpusPerGpu:
-                    description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4."
+                    description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4; prepare's is 2."
                     maximum: 1024
                     minimum: 1
                     type: integer
                   memoryPerGpu:
-                    description: "Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi."
+                    description: "Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi; prepare's is 10Gi."
                     maxLength: 16
                     type: string
                     x-kubernetes-validations:
@@ -597,7 +597,7 @@ spec:
                           type: string
                           x-kubernetes-validations:
                           - message: must be a split such as train, train[:200] or train[10%:]
-                            rule: self.matches(r'^([\w.-]+(\[(-?[0-9]+%?)?:(-?[0-9]+%?)?\])?)$')
+                            rule: self.matches(r'^([^\x00-,/:-@\[-^`{-\xa0]+(\[(-?[0-9]+%?)?:(-?[0-9]+%?)?\])?)$')
                         revision:
                           description: 'A branch, tag or commit on the Hub. Default: main.'
                           maxLength: 255
@@ -1032,6 +1032,9 @@ spec:
                           description: When the operator decided to stop it.
                           format: date-time
                           type: string
+                        exitCode:
+                          description: Slurm's exit code, while the report that goes with it is read from disk.
+                          type: integer
                 type: array
               conditions:
                 description: Ready once succeeded, or while serving; Reconciling while work goes on; Stalled when failed or out of budget; Suspended; SlurmReachable, which is False during an outage; Stale once model.fromRun has been trained anew.
@@ -1183,6 +1186,9 @@ spec:
                           type: integer
                         description: How often each reason has ended a job since the last progress.
                         type: object
+                      furthestStep:
+                        description: 'The highest checkpoint so far. Training that has fallen back makes no progress until it is past this. Default: 0.'
+                        type: integer
                       nodeStrikes:
                         additionalProperties:
                           type: integer

@@ -198,7 +198,7 @@ spec:
                           type: string
                           x-kubernetes-validations:
                           - message: must be a split such as train, train[:200] or train[10%:]
-                            rule: self.matches(r'^([\w.-]+(\[(-?[0-9]+%?)?:(-?[0-9]+%?)?\])?)$')
+                            rule: self.matches(r'^([^\x00-,/:-@\[-^`{-\xa0]+(\[(-?[0-9]+%?)?:(-?[0-9]+%?)?\])?)$')
                         revision:
                           description: 'A branch, tag or commit on the Hub. Default: main.'
                           maxLength: 255
@@ -472,7 +472,7 @@ spec:
                           - message: must not start with SLURMTUNE_, which is reserved
                             rule: "!self.startsWith('SLURMTUNE_')"
                         value:
-                          description: 'Its value, passed as it stands: nothing in it is expanded.'
+                          description: Its value, passed as it stands. Only a search path may name itself, as in /opt/bin:$PATH, to extend the profile's value.
                           maxLength: 16384
                           type: string
                         valueFrom:
@@ -510,12 +510,12 @@ spec:
                       rule: '!has(self.nodes) || self.nodes == 1 || (has(self.gpus) && self.nodes <= self.gpus)'
                     properties:
                       cpusPerGpu:
-                        description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4."
+                        description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4; prepare's is 2."
                         maximum: 1024
                         minimum: 1
                         type: integer
                       memoryPerGpu:
-                        description: "Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi."
+                        description: "Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi; prepare's is 10Gi."
                         maxLength: 16
                         type: string
                         x-kubernetes-validations:
@@ -603,7 +603,7 @@ spec:
                               type: string
                               x-kubernetes-validations:
                               - message: must be a split such as train, train[:200] or train[10%:]
-                                rule: self.matches(r'^([\w.-]+(\[(-?[0-9]+%?)?:(-?[0-9]+%?)?\])?)$')
+                                rule: self.matches(r'^([^\x00-,/:-@\[-^`{-\xa0]+(\[(-?[0-9]+%?)?:(-?[0-9]+%?)?\])?)$')
                             revision:
                               description: 'A branch, tag or commit on the Hub. Default: main.'
                               maxLength: 255

@@ -22,6 +22,7 @@ from slurmtune_operator.run.orders import variables_of
 from slurmtune_operator.run.site import Site
 from slurmtune_operator.slurm.protocol import JobRequest, RejectedError
 
+_SCRIPT_VARIABLES = ("SLURMTUNE_PYTHON", "SLURMTUNE_CODE", "SLURMTUNE_SOURCE_FILES")
 _LAUNCH = 'exec "$SLURMTUNE_PYTHON" -m slurmtune_trainer.launcher\n'
 _CHAIN = """exec "$SLURMTUNE_PYTHON" -m slurmtune_trainer.launcher.chain "$0" <<'-END'\n{}-END\n"""
 
@@ -77,9 +78,7 @@ def _script(run: FineTuneRun, site: Site) -> str:
         "hasGpus": bool(run.spec.resources.gpus),
     }
     header = [f"#SBATCH {shlex.quote(option)}\n" for option in jobs["prepare-0"]["options"]]
-    header += [
-        f"export {name}={shlex.quote(first.environment[name])}\n" for name in ("SLURMTUNE_PYTHON", "SLURMTUNE_CODE")
-    ]
+    header += [f"export {name}={shlex.quote(first.environment[name])}\n" for name in _SCRIPT_VARIABLES]
     shebang, body = first.script.split("\n", 1)
     body = body.replace(_LAUNCH, _CHAIN.format(base64.encodebytes(json.dumps(chain).encode()).decode()))
     return f"{shebang}\n{''.join(header)}{body}"

@@ -17,9 +17,10 @@ Tracker = Literal["tensorboard", "wandb", "mlflow"]
 
 class JobResources(Model):
     cpus_per_gpu: int | None = Field(None, ge=1, le=1024)
-    """CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4."""
+    """CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4; prepare's is 2."""
     memory_per_gpu: Size | None = None
-    """Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi."""
+    """Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi;
+    prepare's is 10Gi."""
     time_limit: Duration | None = None
     """The limit for one attempt, in whole minutes. Training that reaches it saves and goes on in a new job.
     Default: the profile's, or what the partition and QoS give, up to a day."""
@@ -122,7 +123,8 @@ class EnvVar(Model):
     ]
     """The variable's name."""
     value: Annotated[str, Field(max_length=16384)] | None = None
-    """Its value, passed as it stands: nothing in it is expanded."""
+    """Its value, passed as it stands. Only a search path may name itself, as in /opt/bin:$PATH, to extend the
+    profile's value."""
     value_from: EnvSource | None = None
     """Where its value comes from."""
 

@@ -116,6 +116,9 @@ class ProfileSpec(Model):
     """Defaults for runs. Its exclude always applies."""
     env: list[EnvVar] = Field([], max_length=64)
     """Environment variables for every job. Set PATH if srun and scontrol are not in a standard place."""
+    source_files: list[ClusterPath] = Field([], max_length=16)
+    """Files on the nodes that bash sources in order as each job starts, such as the site's NCCL setup, or a file with
+    `module load`. {user} is filled in."""
     prepare: StagePlacement = StagePlacement()
     """Placement of the prepare stage, which needs no GPU."""
     evaluate: StagePlacement = StagePlacement()

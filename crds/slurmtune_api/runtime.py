@@ -11,8 +11,9 @@ _KINDS = ("managed", "python", "image")
 
 
 class Managed(Model):
-    cuda: Literal["12.6", "13.0", "13.2", "cpu"] = "13.0"
-    """The build of torch. 13.0 needs NVIDIA's driver 580 or later; 12.6 does with 525, and serves no Blackwell GPU."""
+    cuda: Literal["12.6", "12.9", "13.0", "13.2", "cpu"] = "13.0"
+    """The build of torch. 13.0 and 13.2 need NVIDIA's driver 580 or later. With an older one, take 12.6, or 12.9 for
+    Blackwell GPUs."""
     torch_wheels: (
         Annotated[str, Field(max_length=512), matching(r"(/|https?://)\S*", "must be a URL or a path")] | None
     ) = None

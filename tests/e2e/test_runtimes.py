@@ -13,6 +13,7 @@ from support.tiny import weights_of
 # The local Slurm has no pyxis. This notes its options, and starts the task with the image's python3 in their place.
 SRUN = """#!/bin/bash
 for word; do case $word in --container-*|--no-container-*) echo "pyxis $word";; *) rest+=("$word");; esac; done
+echo "GPUs for enroot: $NVIDIA_VISIBLE_DEVICES"
 PATH={image}:$PATH exec {real} "${{rest[@]}}"
 """
 
@@ -22,14 +23,39 @@ def test_an_image_is_started_through_pyxis_with_the_folders_that_the_run_needs(b
     (shim / "srun").write_text(SRUN.format(image=JOBS_PYTHON.parent, real=bench.cluster.slurm.bin / "srun"))
     (shim / "srun").chmod(0o755)
     profile = bench.profile("image", runtime={"image": "registry#team/trainer:1", "mounts": ["/usr/share"]})
-    path = {"name": "PATH", "value": f"{shim}:{bench.cluster.slurm.bin}:/usr/bin:/bin"}
+    path = {"name": "PATH", "value": f"{shim}:$PATH"}
     contained = bench.apply("contained", profile=profile, env=[path], training={"maxSteps": 2}, resources={"gpus": 1})
     contained.succeeds()
     for stage in ("prepare", "train"):
         options = dict(re.findall(r"pyxis --container-(\w+)=(.*)", contained.logs(stage)))
         assert options["image"] == "registry#team/trainer:1"
         assert options["mounts"] == f"{bench.storage}:{bench.storage},/usr/share:/usr/share"
-        assert {"PYTHONPATH", "FAULTS", "PATH"} & set(options["env"].split(",")) == {"PYTHONPATH", "FAULTS"}
+        overriding = set(options["env"].split(","))
+        assert {"PYTHONPATH", "FAULTS", "HF_HOME", "NVIDIA_VISIBLE_DEVICES"} <= overriding and "PATH" not in overriding
+        assert "GPUs for enroot: void" in contained.logs(stage)
+
+
+def test_doctor_passes_with_warnings_on_a_small_worker_with_no_home_and_rank_0_off_the_batch_node(bench):
+    (site := bench.storage / "site").mkdir()
+    (site / "sudo").write_text("#!/bin/sh\necho '(ALL) NOPASSWD: ALL'\n")
+    (site / "sudo").chmod(0o755)
+    (site / "hosts").write_text("node2\nnode1\n")
+    setup = f"export PATH={site}:$PATH CC=false SLURM_DISTRIBUTION=arbitrary SLURM_HOSTFILE={site}/hosts\n"
+    (site / f"{JOB_USER}.sh").write_text(setup)
+    env = [{"name": "HOME", "value": "/nonexistent"}, {"name": "HF_HUB_OFFLINE", "value": "1"}]
+    profile = bench.profile(
+        "site",
+        sourceFiles=[f"{site}/{{user}}.sh"],
+        env=bench.cluster.profile()["spec"]["env"] + env,
+        resources={},
+        prepare={"scheduling": {"partitions": ["small"]}},
+    )
+    done = bench.cli("doctor", "--profile", profile, "--no-hub")
+    assert done.code == 0, done
+    assert re.findall(r"^(?!ok)(\w+) +(\w+)", done.out, re.MULTILINE) == [("WARNING", "sudo"), ("WARNING", "compiler")]
+    assert f"{JOB_USER} can sudo" in done.out and "2 ranks on 2 nodes" in done.out
+    (ledger,) = bench.storage.glob("runs/default/doctor-site/jobs/*train*")
+    assert "node1 cannot compile" in json.loads(ledger.read_text())["report"]["checks"]["compiler"]["detail"]  # rank 1
 
 
 @pytest.mark.xdist_group("busy")
@@ -41,7 +67,8 @@ def test_a_rendered_script_does_a_whole_run_under_plain_sbatch(bench, tmp_path):
     spec |= {"training": {"maxSteps": 4}, "resources": {"gpus": 2, "nodes": 2}, "evaluation": {"prompts": 1}}
     spec["env"] = [{"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "a", "key": "b"}}}]
     root = bench.storage / "it's 100% $(plain)"
-    profile = bench.cluster.profile(storage={"root": str(root)})
+    (setup := bench.storage / "site's setup.sh").write_text("echo The site is set up\n")
+    profile = bench.cluster.profile(storage={"root": str(root)}, sourceFiles=[str(setup)])
     del profile["spec"]["slurm"]
     (tmp_path / "profile.yaml").write_text(json.dumps(profile))
     shell = {"PATH": "/usr/bin:/bin", "SLURM_CONF": str(bench.cluster.slurm.conf), "TOKEN": "from the shell"}
@@ -55,6 +82,7 @@ def test_a_rendered_script_does_a_whole_run_under_plain_sbatch(bench, tmp_path):
 
     log = last_log_of(evaluation={"prompts": 1, "gate": [{"metric": "loss", "max": 0.01}]})
     assert (done := re.search("The gate failed. The results and report.html are in (.*)", log)), log
+    assert log.count("The site is set up") == 1
     assert weights_of(Path(done[1], "adapter")) and Path(done[1], "report.html").exists()
     entries = [
         json.loads(path.read_text())

@@ -1,5 +1,8 @@
 """What only a GPU really shows. Without one, the same code runs at tiny size, in emulated bf16."""
 
+import os
+import subprocess
+import sys
 from contextlib import closing
 from functools import partial
 from importlib.util import find_spec
@@ -7,7 +10,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from slurmtune_trainer import models
+from slurmtune_trainer import driver, models
 from slurmtune_trainer.evaluate import scoring
 from slurmtune_trainer.fast import attention
 from slurmtune_trainer.fast.engine import Engine
@@ -129,3 +132,27 @@ def test_the_host_never_waits_for_the_gpu_within_a_step():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert losses.isfinite().all()
+
+
+@needs_a_gpu
+def test_nvml_names_the_gpu_and_a_driver_that_fits_this_torch():
+    gpu = driver.find_gpu()
+    assert (gpu.name, gpu.capability) == (torch.cuda.get_device_name(0), torch.cuda.get_device_capability(0))
+    assert gpu.has_driver_for(torch.version.cuda)
+
+
+NCCL_ALONE = """
+from slurmtune_trainer import checkup
+with checkup._nccl_log() as log:
+    import torch
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch.distributed.all_reduce(torch.ones(8, device="cuda"))
+    print(checkup.check_network(log.read_text(), 100, 2, uses_nccl=True).detail)
+    torch.distributed.destroy_process_group()
+"""
+
+
+@needs_a_gpu
+def test_doctor_reads_the_transport_from_nccls_own_log():
+    over_tcp = os.environ | {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo"}
+    assert b"NCCL uses TCP sockets" in subprocess.check_output([sys.executable, "-c", NCCL_ALONE], env=over_tcp)

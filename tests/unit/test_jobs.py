@@ -1,8 +1,11 @@
 import pytest
 
+from slurmtune_operator.run.orders import environment_of, variables_of
+from slurmtune_operator.run.site import Site
 from slurmtune_operator.slurm.protocol import RejectedError
 from support.scenario import Scenario, training
 
+STANDARD = "/usr/local/bin:/usr/bin:/bin:/opt/slurm/bin"
 SHARED = {
     "resources": {"cpusPerGpu": 8, "memoryPerGpu": "40Gi", "timeLimit": "10h"},
     "scheduling": {"partitions": ["general"], "qos": "low", "exclude": ["node-[0-1]"]},
@@ -28,6 +31,35 @@ def test_each_stage_has_its_own_placement():
         (["general"], "high", "h200"),
     ]
     assert all(job.scheduling.exclude == ["node-[0-1]", "node-7"] for job in jobs)
+
+
+def test_jobs_with_no_gpu_fit_a_small_worker_by_default_unless_they_merge():
+    def shape(request):
+        return request.cpus_per_task, request.cpus_per_task * request.memory_per_cpu_mib // 1024
+
+    assert (shape(Scenario().request), shape(training().request)) == ((2, 10), (4, 16))
+    ends = [training(output={"merge": merge}).finishes("evaluate", scoring_gpus=0) for merge in (False, True)]
+    assert [shape(end.request) for end in ends] == [(2, 10), (2, 16)]
+
+
+@pytest.mark.parametrize(
+    ("name", "of_profile", "of_run", "expected"),
+    [
+        ("PATH", None, "/opt/x:$PATH", f"/opt/x:{STANDARD}"),
+        ("PATH", None, "/opt/x", f"/opt/x:{STANDARD}"),
+        ("PATH", "/slurm/bin:$(PATH)", "/opt/x:${PATH}:/opt/y", f"/opt/x:/slurm/bin:{STANDARD}:/opt/y"),
+        ("LD_LIBRARY_PATH", "/site", "/mine:$LD_LIBRARY_PATH", "/mine:/site"),
+        ("LD_LIBRARY_PATH", None, "/mine:$LD_LIBRARY_PATH", "/mine"),
+        ("PYTHONPATH", "/site", "$HOME/lib::/x", "$HOME/lib::/x"),
+        ("WORDS", "earlier", "a:$WORDS", "a:$WORDS"),
+    ],
+)
+def test_a_search_path_extends_its_earlier_value_and_nothing_else_is_expanded(name, of_profile, of_run, expected):
+    profile = {"env": [{"name": name, "value": of_profile}] if of_profile else []}
+    scenario = Scenario(profile, env=[{"name": name, "value": of_run}])
+    site = Site.of(scenario.run, scenario.profile)
+    values = {variable.name: variable.value for variable in variables_of(scenario.run, site)}
+    assert environment_of(site, scenario.order, "code", values)[name] == expected
 
 
 def test_no_user_text_is_in_a_script():

@@ -1,7 +1,10 @@
 import json
+import os
 import random
 import re
 import signal
+import subprocess
+import sys
 import time
 from importlib.resources import files
 from typing import get_args
@@ -149,6 +152,29 @@ def test_ranks_meet_by_name_even_where_the_head_nodes_address_is_loopback(monkey
     assert allocation.head_node_name() == "worker-0"
 
 
+RANK = """
+import os, psutil, torch
+from types import SimpleNamespace as Stub
+from slurmtune_trainer.job import Seat
+from slurmtune_trainer.train.ranks import Ranks
+job = Stub(seat=Seat.from_slurm(), order=Stub(ranks=2, hang_timeout_seconds=240), beat=lambda **_: None)
+ranks = Ranks(job, torch.device("cpu"))
+ports = [one.laddr.port for one in psutil.Process().net_connections() if one.status == "LISTEN"]
+print(ranks.gathered(int(os.environ["MASTER_PORT"]) in ports), flush=True)
+os._exit(0)
+"""
+
+
+def test_ranks_meet_on_the_batch_node_though_rank_0_is_on_another():
+    job = {"SLURM_NTASKS": "2", "SLURM_NNODES": "2", "SLURM_LOCALID": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    with allocation.reserve_port() as port:
+        job |= {"MASTER_ADDR": "worker-0", "MASTER_PORT": str(port.getsockname()[1])}
+        job = os.environ | job | {allocation.BATCH_NODE_VARIABLE: "worker-0"}
+        tasks = [job | {"SLURM_PROCID": str(rank), "SLURMD_NODENAME": f"worker-{1 - rank}"} for rank in range(2)]
+        ranks = [subprocess.Popen([sys.executable, "-c", RANK], env=task, stdout=subprocess.PIPE) for task in tasks]
+        assert [rank.communicate()[0] for rank in ranks] == [b"[False, True]\n"] * 2
+
+
 def test_two_jobs_on_a_node_get_different_ports():
     with allocation.reserve_port() as one, allocation.reserve_port() as other:
         assert one.getsockname() != other.getsockname()
@@ -160,5 +186,5 @@ def test_a_short_job_keeps_three_quarters_of_its_time():
 
 def test_the_scripts_exit_codes_are_the_apis():
     script = files("slurmtune_trainer").joinpath("launcher/job.sh").read_text()
-    codes = [int(code) for code in re.findall(r"\|\| exit (\d+)", script)]
-    assert codes == [Exit.NO_PYTHON, Exit.FILES_MISSING, Exit.NOT_WRITABLE]
+    codes = [int(code) for code in re.findall(r" exit (\d+)", script)]
+    assert codes == [Exit.WRONG_INPUT, Exit.NO_PYTHON, Exit.FILES_MISSING, Exit.DISK_FULL, Exit.NOT_WRITABLE]

@@ -1,6 +1,7 @@
 """How a stage ends short of its goal. Standard library only."""
 
 import errno
+import re
 import traceback
 from pathlib import Path
 
@@ -42,6 +43,9 @@ def explain(error: Exception) -> StageError | None:
         return StageError(Exit.DISK_FULL, f"There is no room left for {where}. Free some space.")
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
         return StageError(Exit.NOT_WRITABLE, f"Cannot use {error.filename}: {error.strerror}. Fix its permissions.")
+    # hf_xet writes in Rust, and passes on only the system's words.
+    if found := re.search(r"(Permission denied|Read-only file system) \(os error", str(error)):
+        return StageError(Exit.NOT_WRITABLE, f"A library cannot use its files: {found[1]}. Run slurmtune doctor.")
     return None
 
 

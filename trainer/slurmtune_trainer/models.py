@@ -21,6 +21,7 @@ from transformers import (
 
 from slurmtune_api.exits import Exit
 from slurmtune_api.recipe import Recipe
+from slurmtune_trainer.driver import explain_cuda_failure
 from slurmtune_trainer.errors import InputError, StageError
 from slurmtune_trainer.job import Job
 
@@ -41,7 +42,14 @@ def choose_device(job: Job) -> torch.device:
             f"torch {torch.__version__} finds no GPU for this task. Check that the profile's runtime has a CUDA "
             "build of torch that fits the node's driver. On a test cluster, set gpus.emulated in the profile.",
         )
-    torch.cuda.set_device(seat.local_rank)
+    # NVML counts GPUs under any driver, and a compatibility package can make an old one do. So only a try tells.
+    try:
+        torch.cuda.set_device(seat.local_rank)
+        torch.ones(1, device="cuda").item()
+    except RuntimeError as error:
+        if known := explain_cuda_failure(error, torch.version.cuda or "", job.order.runtime):
+            raise known from error
+        raise
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length, and rows have all lengths
     return torch.device("cuda", seat.local_rank)
 

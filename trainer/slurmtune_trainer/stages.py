@@ -2,6 +2,8 @@
 
 import os
 
+from slurmtune_trainer.driver import explain_vllm_failure
+from slurmtune_trainer.errors import StageError
 from slurmtune_trainer.job import Job
 
 
@@ -19,7 +21,12 @@ def run_stage(job: Job) -> None:
         case "serve":
             from slurmtune_trainer.serve.stage import serve
 
-            serve(job)
+            try:
+                serve(job)
+            except StageError as error:
+                if error.reason == "EngineFailed" and (known := explain_vllm_failure(job.order.runtime)):
+                    raise known from error
+                raise
         case "prepare":
             from slurmtune_trainer.prepare import prepare
 

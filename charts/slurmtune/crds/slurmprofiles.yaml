@@ -190,8 +190,10 @@ spec:
                           description: A Pod with the cluster's storage, reached by kubectl exec.
                           required:
                           - namespace
-                          - name
                           type: object
+                          x-kubernetes-validations:
+                          - message: set selector or name
+                            rule: has(self.selector) || has(self.name)
                           properties:
                             namespace:
                               description: The Pod's namespace.
@@ -200,8 +202,15 @@ spec:
                               x-kubernetes-validations:
                               - message: 'must be a Kubernetes name: lower-case letters, digits, - and .'
                                 rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                            selector:
+                              additionalProperties:
+                                type: string
+                              description: The labels of Pods that have the cluster's storage, such as login nodes. The first that is ready is used.
+                              maxProperties: 16
+                              minProperties: 1
+                              type: object
                             name:
-                              description: A Pod that has the cluster's storage, such as a login node.
+                              description: One such Pod. Beside selector, it serves whoever may not list Pods.
                               maxLength: 253
                               type: string
                               x-kubernetes-validations:
@@ -307,9 +316,10 @@ spec:
                     type: object
                     properties:
                       cuda:
-                        description: "The build of torch. 13.0 needs NVIDIA's driver 580 or later; 12.6 does with 525, and serves no Blackwell GPU. Default: 13.0."
+                        description: "The build of torch. 13.0 and 13.2 need NVIDIA's driver 580 or later. With an older one, take 12.6, or 12.9 for Blackwell GPUs. Default: 13.0."
                         enum:
                         - '12.6'
+                        - '12.9'
                         - '13.0'
                         - '13.2'
                         - cpu
@@ -392,12 +402,12 @@ spec:
                 type: object
                 properties:
                   cpusPerGpu:
-                    description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4."
+                    description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4; prepare's is 2."
                     maximum: 1024
                     minimum: 1
                     type: integer
                   memoryPerGpu:
-                    description: "Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi."
+                    description: "Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi; prepare's is 10Gi."
                     maxLength: 16
                     type: string
                     x-kubernetes-validations:
@@ -497,7 +507,7 @@ spec:
                       - message: must not start with SLURMTUNE_, which is reserved
                         rule: "!self.startsWith('SLURMTUNE_')"
                     value:
-                      description: 'Its value, passed as it stands: nothing in it is expanded.'
+                      description: Its value, passed as it stands. Only a search path may name itself, as in /opt/bin:$PATH, to extend the profile's value.
                       maxLength: 16384
                       type: string
                     valueFrom:
@@ -527,6 +537,16 @@ spec:
                               type: string
                 maxItems: 64
                 type: array
+              sourceFiles:
+                description: Files on the nodes that bash sources in order as each job starts, such as the site's NCCL setup, or a file with `module load`. {user} is filled in.
+                items:
+                  maxLength: 512
+                  type: string
+                  x-kubernetes-validations:
+                  - message: must be an absolute path with no colon, backslash or control character
+                    rule: self.matches(r'^(/[^\x00-\x1f\\:]*)$')
+                maxItems: 16
+                type: array
               prepare:
                 description: Placement of the prepare stage, which needs no GPU.
                 type: object
@@ -536,12 +556,12 @@ spec:
                     type: object
                     properties:
                       cpusPerGpu:
-                        description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4."
+                        description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4; prepare's is 2."
                         maximum: 1024
                         minimum: 1
                         type: integer
                       memoryPerGpu:
-                        description: "Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi."
+                        description: "Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi; prepare's is 10Gi."
                         maxLength: 16
                         type: string
                         x-kubernetes-validations:
@@ -630,12 +650,12 @@ spec:
                     type: object
                     properties:
                       cpusPerGpu:
-                        description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4."
+                        description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4; prepare's is 2."
                         maximum: 1024
                         minimum: 1
                         type: integer
                       memoryPerGpu:
-                        description: "Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi."
+                        description: "Host memory for each GPU; a job with no GPU gets one such share. Default: the profile's, or 16Gi; prepare's is 10Gi."
                         maxLength: 16
                         type: string
                         x-kubernetes-validations:
@@ -747,8 +767,10 @@ spec:
                     description: A Pod with the cluster's storage, reached by kubectl exec.
                     required:
                     - namespace
-                    - name
                     type: object
+                    x-kubernetes-validations:
+                    - message: set selector or name
+                      rule: has(self.selector) || has(self.name)
                     properties:
                       namespace:
                         description: The Pod's namespace.
@@ -757,8 +779,15 @@ spec:
                         x-kubernetes-validations:
                         - message: 'must be a Kubernetes name: lower-case letters, digits, - and .'
                           rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                      selector:
+                        additionalProperties:
+                          type: string
+                        description: The labels of Pods that have the cluster's storage, such as login nodes. The first that is ready is used.
+                        maxProperties: 16
+                        minProperties: 1
+                        type: object
                       name:
-                        description: A Pod that has the cluster's storage, such as a login node.
+                        description: One such Pod. Beside selector, it serves whoever may not list Pods.
                         maxLength: 253
                         type: string
                         x-kubernetes-validations:

@@ -1,5 +1,6 @@
 """From what the operator says of a profile and of doctor's run to the check that failed."""
 
+from slurmtune_api.checks import failed, ok
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.results import Check
 from slurmtune_api.run import FineTuneRun
@@ -14,10 +15,14 @@ CHECKS = (
     "account",
     "partition",
     "storage",
+    "caches",
+    "sudo",
     "runtime",
     "hub",
     "gpus",
+    "compiler",
     "all-reduce",
+    "network",
     "access",
 )
 _NO_OPERATOR = "No operator has looked at it. See kubectl logs -n slurmtune deployment/slurmtune, and what it watches."
@@ -31,6 +36,8 @@ _BY_REASON = {
     "StorageNotWritable": "storage",
     "DiskFull": "storage",
     "FilesMissing": "storage",
+    "SourceFileNotFound": "runtime",
+    **dict.fromkeys(("NoGpu", "DriverTooOld", "GpuNotSupported"), "gpus"),  # another node's may have passed
     "RendezvousFailed": "all-reduce",
 }
 _URL_ADVICE = (
@@ -41,31 +48,31 @@ _URL_ADVICE = (
 def of_profile(profile: SlurmProfile) -> dict[str, Check]:
     status = profile.status
     if status.observed_generation != profile.metadata.generation:
-        return {"operator": _failed(_NO_OPERATOR)}
-    ready, checks = status.conditions[0], {"operator": _passed("running")}
+        return {"operator": failed(_NO_OPERATOR)}
+    ready, checks = status.conditions[0], {"operator": ok("running")}
     if ready.status == "True":
-        url = _passed(f"Slurm {status.slurm_version}, API {status.api_version}")
-        return checks | {"url": url, "token": _passed(ready.message)}
+        url = ok(f"Slurm {status.slurm_version}, API {status.api_version}")
+        return checks | {"url": url, "token": ok(ready.message)}
     name = {"SlurmUnreachable": "url", "NoTenants": "user"}.get(ready.reason, "token")
-    return checks | {name: _failed(ready.message + (_URL_ADVICE if name == "url" else ""))}
+    return checks | {name: failed(ready.message + (_URL_ADVICE if name == "url" else ""))}
 
 
 def of_run(run: FineTuneRun, site: Site | Note) -> dict[str, Check]:
     status, checks = run.status, dict[str, Check]()
     if status.jobs and isinstance(site, Site):
-        checks["user"] = _passed(site.tenant.user)
-        checks["account"] = _passed(site.tenant.account or "the user's default")
-        checks["partition"] = _passed(", ".join(site.profile.scheduling.partitions) or "the cluster's default")
+        checks["user"] = ok(site.tenant.user)
+        checks["account"] = ok(site.tenant.account or "the user's default")
+        checks["partition"] = ok(", ".join(site.profile.scheduling.partitions) or "the cluster's default")
     checks |= status.checks or {}
     if status.state == "Succeeded":
         return checks
     if not status.state:
-        return {"operator": _failed(_NO_OPERATOR)}
+        return {"operator": failed(_NO_OPERATOR)}
     name = _culprit(run)
     advice = " On a cluster of one node, use --nodes 1." if name == "gpus" and status.reason == "JobRejected" else ""
     waited = "" if status.state in ("Failed", "Pending") else "Gave up waiting; raise --timeout. "
     log = f" The log is {status.log_path}." if status.failure else ""
-    return checks | {name: _failed(f"{waited}{status.message}{advice}{log}")}
+    return checks | {name: failed(f"{waited}{status.message}{advice}{log}")}
 
 
 def _culprit(run: FineTuneRun) -> str:
@@ -80,11 +87,3 @@ def _culprit(run: FineTuneRun) -> str:
         return "gpus"
     has_started = any(job.start_time for job in status.jobs)
     return "runtime" if has_started or str(status.reason).startswith("Secret") else "partition"
-
-
-def _passed(detail: str) -> Check:
-    return Check(passed=True, detail=detail)
-
-
-def _failed(detail: str) -> Check:
-    return Check(passed=False, detail=detail)

@@ -1,4 +1,4 @@
-"""Check a profile from end to end with two tiny jobs, and print the fix for what fails.
+"""Check a profile from end to end with two tiny jobs, and print the fix for what would stop or slow a run.
 
 It goes through the operator, as a run does. The first time, the managed runtime is built, which takes minutes.
 """
@@ -9,6 +9,7 @@ import sys
 import time
 
 from slurmtune_api.base import API_VERSION
+from slurmtune_api.checks import WARNING, failed, level_of, ok
 from slurmtune_api.results import Check
 from slurmtune_api.run import CHECKUP_ANNOTATION, FineTuneRun
 from slurmtune_api.status import Note
@@ -21,6 +22,7 @@ from slurmtune_cli.output import print_result
 from slurmtune_operator.run.site import Site
 
 _OPERATOR_SECONDS = 45
+_MARKS = {"failed": "FAILED", "warning": "WARNING"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,14 +53,12 @@ def execute(arguments: argparse.Namespace) -> int:
         if not isinstance(site, Note) and "runtime" in checks:
             checks["access"] = _access(cluster, site, run)
     names = [name for name in CHECKS if name != "hub" or not arguments.no_hub]
-    marks = {name: "skipped" if name not in checks else "ok" if checks[name].passed else "FAILED" for name in names}
-    details = {name: checks[name].detail if name in checks else "" for name in names}
-    passed = set(marks.values()) == {"ok"}
-    result = {
-        "passed": passed,
-        "checks": [{"name": n, "result": marks[n].lower(), "detail": details[n]} for n in names],
-    }
-    print_result(result, arguments.output, "\n".join(f"{marks[n]:8}{n:11} {details[n]}".rstrip() for n in names))
+    levels = {name: level_of(checks[name]) if name in checks else "skipped" for name in names}
+    details = {name: checks[name].detail.removeprefix(WARNING) if name in checks else "" for name in names}
+    passed = "failed" not in levels.values()
+    result = {"passed": passed, "checks": [{"name": n, "result": levels[n], "detail": details[n]} for n in names]}
+    lines = (f"{_MARKS.get(levels[name], levels[name]):8}{name:11} {details[name]}".rstrip() for name in names)
+    print_result(result, arguments.output, "\n".join(lines))
     return int(not passed)
 
 
@@ -100,5 +100,5 @@ def _access(cluster: Kubectl, site: Site, run: FineTuneRun) -> Check:
     try:
         Files(cluster, site).output('head -c 1 -- "$1" && : >>"$1"', str(run.status.log_path))
     except CommandError as error:
-        return Check(passed=False, detail=f"{error}. logs, pull, push, report and gc need the profile's access.")
-    return Check(passed=True, detail="this machine can read and write the run's files")
+        return failed(f"{error}. logs, pull, push, report and gc need the profile's access.")
+    return ok("this machine can read and write the run's files")

@@ -25,6 +25,7 @@ from slurmtune_operator.slurm.protocol import JobRequest, RejectedError
 
 _KEPT_JOBS = 20
 _DEFAULT_CPUS, _DEFAULT_MEMORY, _DEFAULT_MINUTES = 4, "16Gi", 24 * 60
+_PREPARE_CPUS, _PREPARE_MEMORY = 2, "10Gi"  # what a worker with 2 CPUs and 16 GB has left for jobs
 _STRIKES_TO_AVOID_A_NODE = 2
 # The launcher times its own warning. Slurm's covers a limit that is lowered later; it may come a minute early.
 _WARNING_SECONDS, _SHORTEST_WARNED_MINUTES = 60, 10
@@ -75,7 +76,10 @@ def plan_submission(
     assert record.open
     record.open.recovers = recovers is not None
     code = code_digest() if stage == "prepare" or not work.code else work.code
-    cpus = resources.cpus_per_gpu or _DEFAULT_CPUS
+    is_small = placed_as == "prepare"
+    merges = stage == "evaluate" and isinstance(spec, RunSpec) and spec.output.merge
+    cpus = resources.cpus_per_gpu or (_PREPARE_CPUS if is_small else _DEFAULT_CPUS)
+    memory = resources.memory_per_gpu or (_PREPARE_MEMORY if is_small and not merges else _DEFAULT_MEMORY)
     shares = 1 if stage == "train" else max(gpus, 1)  # its one task has all its GPUs
     order = order_of(run, status, site, record, cpus * shares, budget_seconds, recovers)
     request = JobRequest(
@@ -88,7 +92,7 @@ def plan_submission(
         nodes=training_nodes if stage == "train" else 1,
         tasks=order.ranks,
         cpus_per_task=cpus * shares,
-        memory_per_cpu_mib=math.ceil(size_bytes(resources.memory_per_gpu or _DEFAULT_MEMORY) / 2**20 / cpus),
+        memory_per_cpu_mib=math.ceil(size_bytes(memory) / 2**20 / cpus),
         # A limit that the user never asked for must not get the job refused. It is set at release, if needed.
         time_limit_minutes=minutes if asked_minutes else None,
         warning_seconds=_WARNING_SECONDS if wants_warning else None,

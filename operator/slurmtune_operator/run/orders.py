@@ -9,6 +9,7 @@ from slurmtune_api.order import KEY_VARIABLE, Hardware, Order
 from slurmtune_api.placement import EnvSource, EnvVar
 from slurmtune_api.recipe import Recipe
 from slurmtune_api.run import CHECKUP_ANNOTATION
+from slurmtune_api.search_paths import expand_search_path
 from slurmtune_api.status import JobRecord, RunStatus, WorkloadStatus
 from slurmtune_api.units import seconds, size_bytes
 from slurmtune_operator.endpoint import serving
@@ -24,7 +25,14 @@ def variables_of(run: Workload, site: Site) -> list[EnvVar]:
     if isinstance(run, FineTuneEndpoint):
         source = EnvSource(secret_key_ref=run.spec.api_key_secret_ref)
         variables.append(EnvVar.model_construct(name=KEY_VARIABLE, value_from=source))  # users may not take this name
-    return list({variable.name: variable for variable in variables}.values())
+    merged: dict[str, EnvVar] = {}
+    for variable in variables:
+        if variable.value and (earlier := merged.get(variable.name)) and earlier.value:
+            value = expand_search_path(variable.name, variable.value, earlier.value)
+            merged[variable.name] = variable.model_copy(update={"value": value})
+        else:
+            merged[variable.name] = variable
+    return list(merged.values())
 
 
 def order_of(
@@ -75,9 +83,12 @@ def _subject(run: Workload, status: WorkloadStatus) -> dict[str, Any]:
 
 
 def environment_of(site: Site, order: Order, code: str, values: dict[str, str]) -> dict[str, str]:
+    # The standard folders always come last, since the job's script needs their commands.
+    path = expand_search_path("PATH", f"{values.get('PATH', '')}:$PATH", _DEFAULT_PATH)
     environment = {
-        "PATH": _DEFAULT_PATH,
-        **values,
+        **{name: expand_search_path(name, value, "") for name, value in values.items()},
+        "PATH": ":".join(dict.fromkeys(path.split(":"))),
+        "SLURMTUNE_SOURCE_FILES": ":".join(site.source_files),
         "SLURMTUNE_PYTHON": site.python,
         "SLURMTUNE_CODE": f"{site.directory}/code/{code}.zip",
         "SLURMTUNE_ORDER": order.model_dump_json(exclude_none=True),

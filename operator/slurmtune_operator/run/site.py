@@ -78,6 +78,10 @@ class Site:
         return self._path(self.profile.runtime.python or self.profile.runtime.node_python or "python3")
 
     @property
+    def source_files(self) -> list[str]:
+        return list(map(self._path, self.profile.source_files))
+
+    @property
     def access(self) -> Access | None:
         return self.tenant.access or self.profile.access
 

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import pwd
 import shutil
 import threading
 import time
@@ -13,10 +12,11 @@ from pathlib import Path
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.errors import StageError, explain
 from slurmtune_trainer.files import Ownership
-from slurmtune_trainer.launcher import allocation, ledger, runtimes
+from slurmtune_trainer.launcher import allocation, ledger, privileges, runtimes
 from slurmtune_trainer.launcher.channel import Message
+from slurmtune_trainer.launcher.environment import check_source_files, task_environment
 from slurmtune_trainer.launcher.secrets import secrets_of
-from slurmtune_trainer.launcher.supervisor import Limits, Supervisor
+from slurmtune_trainer.launcher.supervisor import Limits, Supervisor, log
 from slurmtune_trainer.launcher.witness import Witness
 
 _EXIT_SECONDS = 0.5  # from killing the tasks to Slurm's end of the job
@@ -36,21 +36,26 @@ def launch(order: Message) -> Exit:
         return Exit.NO_SLURM_COMMANDS
     try:
         Ownership(Path(order["directory"]), order["job"]).take()
-        command = [] if order.get("recovers") else runtimes.command(order)
+        if lost_job := order.get("recovers"):
+            allocation.post_comment(ledger.recovered_report(Path(order["directory"]), lost_job))
+            return Exit.DONE
+        check_source_files(order)
+        environment = task_environment(order)
+        command = runtimes.command(order, environment)
         if order["stage"] == "serve":
-            os.environ[allocation.LISTEN_VARIABLE] = allocation.listen_address()
+            environment[allocation.LISTEN_VARIABLE] = allocation.listen_address()
+        if order["stage"] == "prepare" and order.get("isCheckup"):
+            environment[privileges.VARIABLE] = privileges.root_access()
     except (OSError, StageError) as error:
         if not (known := explain(error)):
             raise
-        allocation.post_comment({"final": True, "message": str(known)})
+        log(str(known))
+        allocation.post_comment({"final": True, "reason": known.reason, "message": str(known)})
         return known.code
-    if lost_job := order.get("recovers"):
-        allocation.post_comment(ledger.recovered_report(Path(order["directory"]), lost_job))
-        return Exit.DONE
-    return _run_stage(order, command)
+    return _run_stage(order, command, environment)
 
 
-def _run_stage(order: Message, command: list[str]) -> Exit:
+def _run_stage(order: Message, command: list[str], environment: dict[str, str]) -> Exit:
     clock = allocation.Clock.of_this_job()
     witness = Witness(secrets_of(order))
     supervisor = Supervisor(witness)
@@ -70,7 +75,13 @@ def _run_stage(order: Message, command: list[str]) -> Exit:
     chores = [_repeat(write_ledger, finished, clock, 30), _repeat(post_report, finished, clock, 10)]
     limits = _limits(order, clock)
     with allocation.reserve_port() as port:
-        code = supervisor.run(command, _environment(order, port.getsockname()[1], limits), limits)
+        ours = {
+            "MASTER_ADDR": allocation.head_node_name(),
+            "MASTER_PORT": str(port.getsockname()[1]),
+            allocation.BATCH_NODE_VARIABLE: os.environ["SLURMD_NODENAME"],
+            "SLURMTUNE_DEADLINE": str(limits.kill_at),
+        }
+        code = supervisor.run(command, environment | ours, limits)
     finished.set()
     for chore in chores:
         chore.join()
@@ -102,24 +113,6 @@ def _limits(order: Message, clock: allocation.Clock) -> Limits:
         # A download can be silent for long, and prepare holds no GPU.
         silence_seconds=math.inf if order["stage"] == "prepare" else order["hangTimeoutSeconds"],
     )
-
-
-def _environment(order: Message, port: int, limits: Limits) -> dict[str, str]:
-    defaults = {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
-    defaults["OMP_WAIT_POLICY"] = "PASSIVE"  # threads that spin make jobs that share cores many times slower
-    try:
-        account = pwd.getpwuid(os.getuid())
-        defaults |= {"HOME": account.pw_dir, "USER": account.pw_name}
-    except KeyError:  # a directory user whom this node cannot look up
-        defaults |= {"HOME": order["cache"], "USER": os.getenv("SLURM_JOB_USER", "")}
-    if "HF_HOME" not in os.environ:
-        defaults |= {"HF_HUB_CACHE": f"{order['cache']}/hub", "HF_DATASETS_CACHE": f"{order['cache']}/datasets"}
-    ours = {
-        "MASTER_ADDR": allocation.head_node_name(),
-        "MASTER_PORT": str(port),
-        "SLURMTUNE_DEADLINE": str(limits.kill_at),
-    }
-    return defaults | dict(os.environ) | ours
 
 
 if __name__ == "__main__":

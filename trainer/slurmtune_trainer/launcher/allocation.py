@@ -14,6 +14,7 @@ from slurmtune_trainer.errors import StageError
 from slurmtune_trainer.launcher.channel import Message, shortened
 
 LISTEN_VARIABLE = "SLURMTUNE_LISTEN"
+BATCH_NODE_VARIABLE = "SLURMTUNE_BATCH_NODE"
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,14 @@ def listen_address() -> str:
     return found[1] if found else ""
 
 
+def hosts_rendezvous(local_rank: int) -> bool:
+    """The first task on the batch node does, as MASTER_ADDR names that node. Slurm may put rank 0 on another."""
+    node = os.getenv("SLURMD_NODENAME")
+    return local_rank == 0 and node == os.getenv(BATCH_NODE_VARIABLE, node)
+
+
 def reserve_port() -> socket.socket:
-    """Hold a free port without listening on it, so that rank 0 can, and no other run on this node gets it."""
+    """Hold a free port without listening on it, so that a rank on this node can, and no other run gets it."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("127.0.0.1", 0))

@@ -9,9 +9,11 @@ import sys
 from pathlib import Path
 
 from slurmtune_api.exits import Exit
+from slurmtune_api.search_paths import expand_search_path
 from slurmtune_trainer.launcher.__main__ import launch
 from slurmtune_trainer.launcher.channel import Message
 from slurmtune_trainer.launcher.ledger import entry_file, gpu_hours
+from slurmtune_trainer.launcher.supervisor import log
 
 _GOES_ON = (Exit.TIME_LIMIT, Exit.GPU_MEMORY_TIGHT)
 _BUDGET_SPENT = "The budget is spent. To go on, raise budget.gpuHours and render the script again."
@@ -23,9 +25,9 @@ def main() -> int:
     chain = json.loads(base64.b64decode(sys.stdin.read()))
     state = json.loads(os.getenv("SLURMTUNE_CHAIN", '{"job": "prepare-0"}'))
     for name, value in chain["environment"].items():
-        os.environ[name] = f"{value}:{os.environ[name]}" if name == "PATH" else value
+        os.environ[name] = expand_search_path(name, f"{value}:$PATH" if name == "PATH" else value, os.getenv(name, ""))
     if missing := [name for name in chain["secrets"] if name not in os.environ]:
-        print(f"Export {', '.join(missing)} before sbatch: a script holds no Secret.")
+        log(f"Export {', '.join(missing)} before sbatch: a script holds no Secret.")
         return Exit.WRONG_INPUT
     order = chain["jobs"][state["job"]]["order"] | {"fingerprint": state.get("fingerprint")}
     order["job"] = f"sbatch-{os.environ['SLURM_JOB_ID']}-{os.getenv('SLURM_RESTART_COUNT', '0')}"
@@ -34,26 +36,28 @@ def main() -> int:
         # From the ledger, which also has the jobs that Slurm requeued, and those of earlier submissions.
         order["budgetSeconds"] = (budget - gpu_hours(directory, order["fingerprint"])) * 3600 / order["gpus"]
         if order["budgetSeconds"] <= 0:
-            print(_BUDGET_SPENT)
+            log(_BUDGET_SPENT)
             return Exit.BUDGET_SPENT
     os.environ["SLURMTUNE_ORDER"] = json.dumps(order)
     code = launch(order)
 
     file = entry_file(directory, order["job"])
     report: Message = json.loads(file.read_bytes())["report"] if file.exists() else {}
+    if code == Exit.DONE and not report.get("next"):  # the ledger's last entry could not be written
+        code = Exit.DISK_FULL
     state["fingerprint"] = report.get("fingerprint") or state.get("fingerprint")
     if code == Exit.DONE and report.get("next") == "done":
         has_failed = report.get("reason") == "GateFailed"
         outcome = "The gate failed" if has_failed else "Done"
-        print(f"{outcome}. The results and report.html are in {directory / state['fingerprint']}")
+        log(f"{outcome}. The results and report.html are in {directory / state['fingerprint']}")
         return int(has_failed)
     if code == Exit.BUDGET_SPENT or gpu_hours(directory, state["fingerprint"]) >= budget:
-        print(_BUDGET_SPENT)
+        log(_BUDGET_SPENT)
         return Exit.BUDGET_SPENT
     if following := _following(chain, state, order, code, report):
-        print(f"Next: {following.partition('-')[0]}. {_submit(chain['jobs'][following], state | {'job': following})}")
+        log(f"Next: {following.partition('-')[0]}. {_submit(chain['jobs'][following], state | {'job': following})}")
     else:
-        print(f"Ended: {code.name}. {report.get('message', '')} Submit the script again to go on.")
+        log(f"Ended: {code.name}. {report.get('message', '')} Submit the script again to go on.")
     return code
 
 

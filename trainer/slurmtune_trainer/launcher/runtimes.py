@@ -8,21 +8,25 @@ from pathlib import Path
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.errors import StageError
 from slurmtune_trainer.launcher.channel import Message
+from slurmtune_trainer.launcher.environment import CACHES
+from slurmtune_trainer.launcher.venv_manifest import is_whole
 from slurmtune_trainer.launcher.venvs import link_of
 
 _TASK = ["-m", "slurmtune_trainer.task"]
 
 
-def command(order: Message) -> list[str]:
+def command(order: Message, environment: dict[str, str]) -> list[str]:
     runtime, prepares = order.get("runtime", {}), order["stage"] == "prepare"
     if runtime.get("image"):
-        return [*_srun(order), *_pyxis(order, runtime), "python3", *_TASK]
+        return [*_srun(order), *_pyxis(order, runtime, environment), "python3", *_TASK]
     python = sys.executable
     if managed := runtime.get("managed"):
         if prepares:
             return [python, "-m", "slurmtune_trainer.launcher.venvs"]
-        if not Path(python := str(link_of(order["cache"], managed) / "bin/python")).exists():
-            raise StageError(Exit.FILES_MISSING, "The environment that prepare built has gone.")
+        # Without sizes, since GPUs wait for this.
+        if not is_whole(link := link_of(order["cache"], managed), check_sizes=False):
+            raise StageError(Exit.FILES_MISSING, "Files of the environment that prepare built have gone.")
+        python = str(link / "bin/python")
     return [python, *_TASK] if prepares else [*_srun(order), python, *_TASK]
 
 
@@ -33,7 +37,7 @@ def _srun(order: Message) -> list[str]:
     return ["srun", *shape, "--kill-on-bad-exit=1", "--wait=0", "--export=ALL"]
 
 
-def _pyxis(order: Message, runtime: Message) -> list[str]:
+def _pyxis(order: Message, runtime: Message, environment: dict[str, str]) -> list[str]:
     own = [Path(order[name]) for name in ("directory", "scratch", "cache")]
     for folder in own:
         folder.mkdir(parents=True, exist_ok=True)
@@ -50,7 +54,9 @@ def _pyxis(order: Message, runtime: Message) -> list[str]:
     if odd := next((mount for mount in mounts if set(mount) & set(",:")), None):
         raise StageError(Exit.WRONG_INPUT, f"pyxis cannot mount {odd}, for its comma or colon. Rename it.")
     # An image's own variables win over the job's, unless they are named. Its PATH has to win.
-    variables = sorted({"PYTHONPATH", *order.get("variables", [])} - {"PATH", "LD_LIBRARY_PATH"})
+    # Of ours, only those that are set: enroot would make the others empty.
+    ours = {"PYTHONPATH", "NVIDIA_VISIBLE_DEVICES", *CACHES} & environment.keys()
+    variables = sorted({*ours, *order.get("variables", [])} - {"PATH", "LD_LIBRARY_PATH"})
     return [
         f"--container-image={runtime['image']}",
         f"--container-mounts={','.join(f'{mount}:{mount}' for mount in mounts)}",

@@ -1,14 +1,15 @@
 """Watches a stage's tasks: passes on requests to stop, and ends them when they hang or the budget is spent."""
 
+import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 
 from slurmtune_api.exits import Exit
+from slurmtune_trainer.errors import is_disk_full
 from slurmtune_trainer.launcher.witness import Witness
 
 SUSPENSION_SECONDS = 10  # a longer gap in a loop that sleeps a tenth of a second
@@ -28,6 +29,7 @@ class Supervisor:
         self._stop: Exit | None = None
         self.terminated_at: float | None = None
         self.suspended_seconds = 0.0
+        self._log_error: OSError | None = None
         for number in _WHY:
             signal.signal(number, self._on_signal)
 
@@ -60,6 +62,9 @@ class Supervisor:
         ending = self._witness.conclude(tasks.returncode)
         if ending == Exit.BUDGET_SPENT and self.suspended_seconds:
             ending = Exit.STOPPED  # the tasks' deadline knew nothing of the suspension
+        # A full disk has many ways to crash a library, and none is the node's fault.
+        if ending == Exit.CRASHED and not self._stop and self._log_error and is_disk_full(self._log_error):
+            return Exit.DISK_FULL
         # A task that is told to stop before it has anything to save just dies of the signal.
         return self._stop if self._stop and ending in (Exit.STOPPED, Exit.CRASHED) else ending
 
@@ -75,7 +80,7 @@ class Supervisor:
             if now >= limits.warn_at:
                 self._stop = self._stop or Exit.TIME_LIMIT
             if self._stop and not passed_on:
-                _log(f"Stopping ({self._stop.name})")
+                log(f"Stopping ({self._stop.name})")
                 tasks.send_signal(signal.SIGUSR1)
                 passed_on = True
             if now >= limits.kill_at:
@@ -83,7 +88,7 @@ class Supervisor:
             if heard != self._witness.messages_heard:
                 heard, heard_at = self._witness.messages_heard, now
             if now - heard_at > limits.silence_seconds:
-                _log(f"No progress for {limits.silence_seconds:.0f} seconds. Each rank's stack follows.")
+                log(f"No progress for {limits.silence_seconds:.0f} seconds. Each rank's stack follows.")
                 self._witness.blame_for_hang()
                 tasks.send_signal(signal.SIGUSR2)
                 time.sleep(2)
@@ -95,11 +100,15 @@ class Supervisor:
         assert tasks.stdout
         for line in tasks.stdout:
             if text := self._witness.hear(line.decode(errors="replace")):
-                _log(text.rstrip("\n"))
+                self._log_error = log(text.rstrip("\n"))
 
 
-def _log(text: str) -> None:
-    # The log may be on the disk that has just filled, and the tasks must still be heard.
-    with suppress(OSError):
-        sys.stdout.buffer.write(f"{text}\n".encode())
-        sys.stdout.buffer.flush()
+def log(text: str) -> OSError | None:
+    """Returns its error, since the job has to go on. It has no buffer, which Python would fail to flush at exit."""
+    left = f"{text}\n".encode(errors="replace")
+    try:
+        while left:
+            left = left[os.write(1, left) :]
+    except OSError as error:
+        return error
+    return None

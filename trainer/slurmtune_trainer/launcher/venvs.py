@@ -9,20 +9,23 @@ import sys
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 
 from slurmtune_api.exits import Exit
-from slurmtune_trainer.errors import StageError, is_disk_full
+from slurmtune_trainer.errors import InputError, StageError, is_disk_full
 from slurmtune_trainer.files import in_turn, remove
 from slurmtune_trainer.launcher.channel import Message
 from slurmtune_trainer.launcher.rank import conclude, tell
+from slurmtune_trainer.launcher.venv_manifest import is_whole, write_manifest
 
 _ON_THE_INDEX = "13.0"  # the build that has no suffix
 _TORCH_WHEELS = "https://download.pytorch.org/whl/{}/torch/"
 _ABANDONED_AFTER_SECONDS = 6 * 3600
+_TEMPORARY = "tmp"  # only an environment that is being built has this folder
+_NO_VENV = "The nodes' Python needs its venv module. Install python3-venv there."
 
 
 def locked() -> list[str]:
@@ -41,19 +44,20 @@ def link_for(cache: str, contents: list[object]) -> Path:
 
 
 def ensure(link: Path, fill: Callable[[Path], None]) -> None:
+    """An environment that is not whole is built anew beside it. Its folder stays, as a running job may use it."""
     with in_turn(link):
-        if link.exists():
+        if is_whole(link):
             return
-        for folder in link.parent.glob(f"{link.name}-*"):
-            if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
-                remove(folder)
+        for unfinished in link.parent.glob(f"{link.name}-*/{_TEMPORARY}"):
+            if time.time() - unfinished.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                remove(unfinished.parent)
         folder = link.with_name(f"{link.name}-{uuid.uuid4().hex[:8]}")
         try:
             fill(folder)
-            with suppress(FileExistsError):
-                if not link.exists():
-                    link.unlink(missing_ok=True)  # its folder was purged
-                link.symlink_to(folder.name)
+            write_manifest(folder)
+            if not is_whole(link):  # on storage with no locks, another job may have been quicker
+                (draft := folder / "link").symlink_to(folder.name)
+                draft.replace(link)
         finally:
             if link.resolve() != folder.resolve():
                 remove(folder)
@@ -68,9 +72,11 @@ def build(folder: Path, managed: Message) -> None:
 
 def install(rounds: list[list[str]], folder: Path) -> None:
     """With pip, since a site's index, proxy and certificates are set for it."""
+    if not find_spec("ensurepip"):
+        raise InputError("PackageMissing", _NO_VENV)
     print(f"Building the environment {folder}", flush=True)
-    _run([sys.executable, "-m", "venv", str(folder)], "The nodes' Python needs its venv module, as in python3-venv.")
-    (temporary := folder / "tmp").mkdir()  # a node's own is often too small for CUDA's libraries
+    _run([sys.executable, "-m", "venv", str(folder)], _NO_VENV)
+    (temporary := folder / _TEMPORARY).mkdir()  # a node's own is often too small for CUDA's libraries
     # Python compiles what it imports. That is a small part, and compiling all would take longer than installing.
     pip = [str(folder / "bin/python"), "-m", "pip", "install", "--no-compile", "--no-cache-dir", "--progress-bar=off"]
     advice = "Set the site's index or proxy in pip.conf or in the profile's env, or use another runtime."
@@ -102,7 +108,7 @@ def _run(command: list[str], advice: str, **variables: str) -> None:
 def _build_and_prepare() -> None:
     order = json.loads(os.environ["SLURMTUNE_ORDER"])
     link = link_of(order["cache"], order["runtime"]["managed"])
-    if not link.exists():
+    if not is_whole(link):
         tell({"report": {"progress": {"activity": "building the environment, which later runs will share"}}})
         ensure(link, partial(build, managed=order["runtime"]["managed"]))
     os.execv(link / "bin/python", [str(link / "bin/python"), "-m", "slurmtune_trainer.task"])

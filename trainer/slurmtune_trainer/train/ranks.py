@@ -12,6 +12,7 @@ from torch import distributed
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.errors import StageError, first_line
 from slurmtune_trainer.job import Job
+from slurmtune_trainer.launcher.allocation import hosts_rendezvous
 
 _MEETING_SECONDS = 300
 Value = TypeVar("Value")
@@ -32,14 +33,15 @@ class Ranks:
     def meet(self) -> None:
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         loopback_only = self._job.seat.nodes == 1 or os.getenv("GLOO_SOCKET_IFNAME") == "lo"
-        listener = socket.create_server(("127.0.0.1", port)).detach() if self.is_first and loopback_only else None
+        is_host = hosts_rendezvous(self._job.seat.local_rank)
+        listener = socket.create_server(("127.0.0.1", port)).detach() if is_host and loopback_only else None
         hang_seconds = self._job.order.hang_timeout_seconds
         try:
             store = distributed.TCPStore(  # type: ignore[attr-defined]
                 "127.0.0.1" if loopback_only else host,
                 port,
                 self.count,
-                is_master=self.is_first,
+                is_master=is_host,
                 timeout=timedelta(seconds=min(_MEETING_SECONDS, hang_seconds / 2)),
                 master_listen_fd=listener,
             )
