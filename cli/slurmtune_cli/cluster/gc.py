@@ -1,6 +1,7 @@
 """List the namespace's checkpoints that no run needs, and with --delete remove them.
 
-What a live or suspended run needs is never touched, nor a result that a run has or started from.
+What a live or suspended run needs is never touched, nor a result that a run or endpoint can reach,
+however many runs lie between.
 """
 
 import argparse
@@ -11,9 +12,11 @@ from typing import NamedTuple
 
 from slurmtune_api.endpoint import FineTuneEndpoint
 from slurmtune_api.run import FineTuneRun
+from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_api.units import format_size
 from slurmtune_cli.cluster import kubectl
 from slurmtune_cli.cluster.files import Files, site_of
+from slurmtune_cli.cluster.reachable import paths_in, reachable
 from slurmtune_cli.output import print_result
 from slurmtune_trainer.errors import InputError
 
@@ -21,6 +24,8 @@ _FINGERPRINT = "[0-9a-f]" * 16
 _NAME = re.compile("[a-z0-9][a-z0-9.-]*")
 _SIZES = f"""cd -- "$1" 2>/dev/null || exit 0
 for path in $2/{_FINGERPRINT}$3; do [ ! -d "$path" ] || du -sk -- "$path"; done"""
+_RESULTS = f"""cd -- "$1" || exit
+for path in */{_FINGERPRINT}; do [ ! -f "$path/recipe.json" ] || echo "$path"; done"""
 # A job writes its ledger twice a minute. This also sees jobs from `slurmtune render`, and those of a deleted run.
 _BUSY = """cd -- "$1" 2>/dev/null || exit 0
 find . -mindepth 3 -maxdepth 3 -path './*/jobs/*.json' -mmin -10 -exec grep -l '"exitCode": null' {} + || true"""
@@ -51,11 +56,16 @@ def execute(arguments: argparse.Namespace) -> int:
         found += own
     # Asked last, since measuring can take minutes, in which a run may start.
     busy = {line.split("/")[1] for line in files.output(_BUSY, root).decode().splitlines() if line.startswith("./")}
-    runs, endpoints = cluster.all(FineTuneRun), cluster.all(FineTuneEndpoint)
-    verdicts = {
-        folder: _served_by(folder, endpoints) or why_needed(folder, runs, is_busy=folder.run in busy)
-        for folder in found
-    }
+    runs = cluster.all(FineTuneRun)
+    verdicts = {folder: why_needed(folder, runs, is_busy=folder.run in busy) for folder in found}
+    if arguments.results:
+        results, paths = _roots(runs, cluster.all(FineTuneEndpoint), cluster.all(FineTuneSweep))
+        undecided = _undecided(runs, busy)
+        for path in files.output(_RESULTS, root).decode(errors="replace").splitlines():
+            if who := undecided.get(path.partition("/")[0]):
+                results.setdefault(f"{root}/{path}", who)
+        reached = reachable(files, results, paths)
+        verdicts = {folder: why or _why_reached(folder, reached) for folder, why in verdicts.items()}
     unneeded = [folder for folder, why in verdicts.items() if not why]
     for first in range(0, len(unneeded) if arguments.delete else 0, 100):
         files.output('exec rm -rf -- "$@"', *(folder.path for folder in unneeded[first : first + 100]))
@@ -95,12 +105,36 @@ def why_needed(folder: Folder, runs: Sequence[FineTuneRun], *, is_busy: bool) ->
     return None
 
 
-def _served_by(folder: Folder, endpoints: Sequence[FineTuneEndpoint]) -> str | None:
-    for endpoint in endpoints if folder.is_result else []:
-        served = [result.folder for result in endpoint.status.work.served.values()]
-        if folder.path in served or folder.path in endpoint.spec.model_dump_json():
-            return f"the endpoint {endpoint.metadata.name} serves it"
-    return None
+def _roots(
+    runs: list[FineTuneRun], endpoints: list[FineTuneEndpoint], sweeps: list[FineTuneSweep]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The results that status names, and the paths that specs name, each with who needs it."""
+    results: dict[str, str] = {}
+    paths: dict[str, str] = {}
+    for subject in [*sweeps, *endpoints, *runs]:
+        who = f"the {subject.kind.removeprefix('FineTune').lower()} {subject.metadata.name}"
+        paths |= dict.fromkeys(paths_in(subject.spec.wire()), who)
+        if not isinstance(subject, FineTuneSweep):
+            work = subject.status.work
+            results |= {result.folder: who for result in [work.parent, *work.served.values()] if result}
+            if isinstance(subject, FineTuneRun) and work.directory and subject.status.fingerprint:
+                results[f"{work.directory}/{subject.status.fingerprint}"] = who
+    return results, paths
+
+
+def _undecided(runs: list[FineTuneRun], busy: set[str]) -> dict[str, str]:
+    """The runs of which any result may yet be used, each with who may use it."""
+    names = {name: f"the job of {name}" for name in busy - {run.metadata.name for run in runs}}
+    for run in filter(_may_go_on, runs):
+        if not (run.is_seen and run.status.work.pinned):
+            names |= dict.fromkeys([run.metadata.name, run.spec.model.from_run or ""], f"the run {run.metadata.name}")
+    return names
+
+
+def _why_reached(folder: Folder, reached: dict[str, str]) -> str | None:
+    # By the path's end alone, since the storage may be known by several names.
+    users = (who for path, who in reached.items() if f"/{folder.run}/{folder.fingerprint}/" in f"{path}/")
+    return next((f"{who} needs it" for who in users), None)
 
 
 def _may_go_on(run: FineTuneRun) -> bool:
