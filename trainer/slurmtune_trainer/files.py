@@ -3,18 +3,21 @@
 import errno
 import fcntl
 import hashlib
+import json
 import os
 import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.errors import StageError
 
 PARTIAL = ".partial-"
+MANIFEST = ".manifest"  # with no .json, or it would count as a model's setting and change fingerprints
+_CARD = "README.md"  # is written again after its folder has appeared
 
 
 def draft_of(target: Path, writer: str) -> Path:
@@ -22,18 +25,25 @@ def draft_of(target: Path, writer: str) -> Path:
 
 
 @contextmanager
-def publishing(target: Path, before_rename: Callable[[], None] = lambda: None, writer: str = "") -> Iterator[Path]:
+def publishing(
+    target: Path, before_rename: Callable[[], None] = lambda: None, writer: str = "", *, with_manifest: bool = False
+) -> Iterator[Path]:
     """Yield a path to write a file or folder at. It appears as `target` whole, or not at all.
 
     A file replaces an older one. A folder does not: its name decides its content, so the first is kept.
+    `with_manifest` lists a folder's files in it, and keeps an earlier folder only if its own manifest holds.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = draft_of(target, writer or uuid.uuid4().hex)
     try:
         yield draft
+        if with_manifest := with_manifest and draft.is_dir():
+            _write_manifest(draft)
         for path in [*draft.rglob("*"), draft]:
             sync(path)
         before_rename()
+        if with_manifest and (not (earlier := read_manifest(target)) or manifest_damage(target, earlier)):
+            discard(target)
         try:
             draft.replace(target)
         except OSError as error:
@@ -42,6 +52,32 @@ def publishing(target: Path, before_rename: Callable[[], None] = lambda: None, w
         sync(target.parent)
     finally:
         remove(draft)
+
+
+def _write_manifest(folder: Path) -> None:
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != _CARD)
+    # NFS keeps a deleted file that is still mapped under a hidden name, for a while.
+    sizes = {str(path.relative_to(folder)): path.stat().st_size for path in files if not path.name.startswith(".nfs")}
+    (folder / MANIFEST).write_text(json.dumps({"format": 1, "sizes": sizes}, indent=2), encoding="utf-8")
+
+
+def read_manifest(folder: Path) -> dict[str, int] | None:
+    """The size of each file. Not its checksum: every stage asks, and a model takes minutes to read."""
+    try:
+        return dict(json.loads((folder / MANIFEST).read_bytes())["sizes"])
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def manifest_damage(folder: Path, manifest: dict[str, int]) -> str | None:
+    """The first file that is not as the manifest has it, in words."""
+    for name, size in manifest.items():
+        try:
+            if (found := (folder / name).stat().st_size) != size:
+                return f"{name} has {found} bytes in place of {size}"
+        except FileNotFoundError:
+            return f"{name} is missing"
+    return None
 
 
 @contextmanager
@@ -71,6 +107,12 @@ def remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+def discard(path: Path) -> None:
+    """Remove it in one step, so that no reader finds a part of it."""
+    with suppress(FileNotFoundError):
+        remove(path.rename(draft_of(path, uuid.uuid4().hex)))
 
 
 def size_of(folder: Path) -> int:

@@ -75,7 +75,8 @@ def _file_stamp(path: Path) -> tuple[str, int, int]:
 def _sha256(path: Path, cache: Path) -> str:
     """Remembered by path, size and time, since reading a large model takes minutes."""
     note = cache / "digests" / digest(_file_stamp(path))
-    if not note.exists():
+    checksum = note.read_text() if note.exists() else ""
+    if len(checksum) != 64:  # a note that is cut short would change the fingerprint
         with path.open("rb") as file:
-            write_text(note, hashlib.file_digest(file, "sha256").hexdigest())
-    return note.read_text()
+            write_text(note, checksum := hashlib.file_digest(file, "sha256").hexdigest())
+    return checksum

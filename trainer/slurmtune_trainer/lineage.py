@@ -6,7 +6,7 @@ from pathlib import Path
 from slurmtune_api.recipe import BaseModelSpec, Lora, Recipe
 from slurmtune_trainer.errors import InputError
 from slurmtune_trainer.fingerprint import weights_digest
-from slurmtune_trainer.origin import Origin
+from slurmtune_trainer.origin import Origin, check_result
 from slurmtune_trainer.records import Prepared, load
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,8 @@ def continued(recipe: Recipe, parent_folder: str | None, cache: Path) -> Recipe:
     if not (parent_folder and (parent := load(Prepared, folder / "recipe.json"))):
         raise InputError(
             "ParentNotFound",
-            f"The result of {own.from_run} is not at {folder}. Both runs need the same storage, or use model.adapter.",
+            f"The result of {own.from_run} is not at {folder}, or has lost its recipe.json. Both runs need the same "
+            f"storage. If they have it, rerun {own.from_run}.",
         )
     earlier, start = parent.recipe, parent.start
     if own.source and own.source != earlier.model.source:
@@ -31,8 +32,13 @@ def continued(recipe: Recipe, parent_folder: str | None, cache: Path) -> Recipe:
         return inheriting(recipe, earlier, {"source": str(folder / "model")})
     if not (start.commit or start.intact()):  # the Hub can give a commit again
         files = Origin(Path(start.model), Path(start.model), adapter=Path(start.adapter) if start.adapter else None)
-        if weights_digest(files, cache) != start.digest:
-            message = f"{start.model} has changed since {own.from_run} was trained on it. Put it back, or rerun that."
+        folders = [*filter(None, [files.model, files.adapter])]
+        for one in folders:
+            check_result(one)
+        has_lost_adapter = files.adapter and not (files.adapter / "adapter_config.json").exists()
+        if has_lost_adapter or weights_digest(files, cache) != start.digest:
+            what = " or ".join(map(str, folders))
+            message = f"{what} has changed since {own.from_run} was trained on it. Put it back, or rerun that."
             raise InputError("InputsChanged", message)
     own_adapter = {"source": earlier.model.source, "adapter": str(folder / "adapter")}
     model = earlier.model.choices() if earlier.task == "evaluate" else own_adapter

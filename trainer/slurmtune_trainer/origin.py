@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slurmtune_api.recipe import BaseModelSpec, is_hub_id
+from slurmtune_trainer.downloads import model_snapshot
 from slurmtune_trainer.errors import InputError
-from slurmtune_trainer.hub import download_model
+from slurmtune_trainer.integrity import find_damage
 
 SETTINGS_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -52,6 +53,18 @@ def fetch_weights(spec: BaseModelSpec, origin: Origin) -> None:
     raise InputError("InvalidModel", f"{spec.source} has no safetensors or PyTorch weights. Check model.source.")
 
 
+def check_result(folder: Path) -> None:
+    """If it is where a run put its weights, it must be whole. A copy elsewhere is the user's to change."""
+    results = folder.resolve().parent
+    for kind in ("adapter", "model"):
+        is_result = folder.resolve().name == kind and (results / "recipe.json").exists()
+        if is_result and (damage := find_damage(folder, kind)):
+            raise InputError(
+                "ResultDamaged",
+                f"The result {folder} is damaged: {damage}. Rerun {results.parent.name} to make it again.",
+            )
+
+
 def has_tokenizer(folder: Path) -> bool:
     return any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
 
@@ -71,7 +84,8 @@ def weight_files(folder: Path) -> list[Path]:
 
 def _folder(field: str, source: str, patterns: list[str], revision: str | None = None) -> Path:
     if is_hub_id(source):
-        return download_model(source, revision, patterns)
+        return model_snapshot(source, revision, patterns)
+    check_result(Path(source))
     if not Path(source).is_dir():
         raise InputError("ModelNotFound", f"{source} is no folder on this machine. Check model.{field}.")
     return Path(source)
@@ -87,4 +101,4 @@ def _template(source: str | None, patterns: list[str]) -> Path | None:
 
 def _fetch(source: str, folder: Path, pattern: str) -> None:
     if is_hub_id(source):
-        download_model(source, folder.name, [pattern])  # the Hub's cache names the folder after its commit
+        model_snapshot(source, folder.name, [pattern])  # the Hub's cache names the folder after its commit

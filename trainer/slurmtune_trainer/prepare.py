@@ -29,7 +29,7 @@ def prepare(job: Job) -> None:
     if not (prepared and (workspace.survey(prepared).next == "done" or prepared.inputs_intact())):
         prepared = _resolve(job, pinned)
     exam = load(Exam, workspace.exam_file) if pinned else None
-    if not (exam and (Path(exam.tokens_path).exists() or workspace.survey(prepared).next == "done")):
+    if not (exam and (exam.tokens_intact() or workspace.survey(prepared).next == "done")):
         exam = set_exam(order.evaluation, prepared, Tokens(Path(prepared.tokens_path)), workspace.cache, job.busy)
         workspace.store(workspace.exam_file, exam)
 

@@ -5,10 +5,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal, TypeVar
 
+from pydantic import ValidationError
+
 from slurmtune_api.base import Model
 from slurmtune_api.results import CURVE_POINTS, Metric, Metrics, Stage, Usage
 from slurmtune_trainer.data.store import Sizes
 from slurmtune_trainer.fingerprint import stamp
+from slurmtune_trainer.integrity import is_whole
 from slurmtune_trainer.planning.study import Study
 
 Stored = TypeVar("Stored", bound=Model)
@@ -37,7 +40,7 @@ class Prepared(Study):
     tokens_path: str
 
     def inputs_intact(self) -> bool:
-        return Path(self.tokens_path).exists() and self.start.intact()
+        return is_whole(Path(self.tokens_path), "tokens") and self.start.intact()
 
 
 class Exam(Model):
@@ -52,6 +55,9 @@ class Exam(Model):
     @property
     def rows(self) -> int:
         return self.sizes.summary.holdout_rows
+
+    def tokens_intact(self) -> bool:
+        return is_whole(Path(self.tokens_path), "tokens")
 
     def sized(self, study: Study) -> Study:
         """The study with these rows in place of those of training."""
@@ -125,4 +131,12 @@ class Attempt(Model):
 
 
 def load(kind: type[Stored], path: Path) -> Stored | None:
-    return kind.model_validate_json(path.read_bytes()) if path.exists() else None
+    """None for a file that is missing or cut short."""
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValidationError as error:
+        if error.errors()[0]["type"] != "json_invalid":
+            raise
+        return None

@@ -7,10 +7,11 @@ from typing import Literal
 from slurmtune_api.base import Model, digest
 from slurmtune_api.exits import Exit
 from slurmtune_api.order import Order
-from slurmtune_api.report import Report, ResultFile
+from slurmtune_api.report import Report
 from slurmtune_api.results import Progress, Scores
 from slurmtune_trainer.errors import StageError
-from slurmtune_trainer.files import PARTIAL, Ownership, draft_of, publishing, remove
+from slurmtune_trainer.files import PARTIAL, Ownership, discard, draft_of, publishing, remove
+from slurmtune_trainer.integrity import is_whole
 from slurmtune_trainer.planning.memory import scoring_gpus
 from slurmtune_trainer.planning.plan import plan_of
 from slurmtune_trainer.records import Exam, Prepared, Scored, Trained, load
@@ -75,7 +76,7 @@ class Workspace:
         for draft in set(target.parent.glob(f"{PARTIAL}*-{target.name}")) - {self.draft_of(target)}:
             self.ownership.check()
             remove(draft)
-        return publishing(target, self.ownership.check, self._order.job)
+        return publishing(target, self.ownership.check, self._order.job, with_manifest=True)
 
     def draft_of(self, target: Path) -> Path:
         """Where the first rank's `publishing` has that target, for the other ranks to write into."""
@@ -95,9 +96,21 @@ class Workspace:
             raise StageError(Exit.FILES_MISSING, "The model or the tokenised data has changed or gone since prepare.")
         return prepared
 
+    def whole_weights(self) -> list[Literal["adapter", "model"]]:
+        return [kind for kind in ("adapter", "model") if is_whole(self.results / kind, kind)]
+
     def is_trained(self, prepared: Prepared) -> bool:
         recipe = prepared.recipe
-        return recipe.task == "evaluate" or (self.model if recipe.tuning == "full" else self.adapter).exists()
+        return recipe.task == "evaluate" or ("model" if recipe.tuning == "full" else "adapter") in self.whole_weights()
+
+    def discard_derived(self) -> None:
+        """Remove what came from earlier weights. On GPUs, training again does not give the very same ones."""
+        self.ownership.check()
+        for mark in Path(self._order.directory).glob("pushed/*"):
+            if Path(mark.read_text(encoding="utf-8")).parent == self.results:
+                remove(mark)
+        for path in (self.results / "scores", self.model, self.report_file):
+            discard(path)
 
     def tuned_adapter(self, prepared: Prepared) -> Path | None:
         """The adapter that the run is about: its own, or for the task evaluate the one given."""
@@ -121,7 +134,7 @@ class Workspace:
         )
 
     def must_merge(self, prepared: Prepared) -> bool:
-        return self._order.output.merge and bool(self.tuned_adapter(prepared)) and not self.model.exists()
+        return self._order.output.merge and bool(self.tuned_adapter(prepared)) and not is_whole(self.model, "model")
 
     def to_push(self, prepared: Prepared) -> Path | None:
         """The folder that belongs on the Hub and is not there."""
@@ -154,6 +167,7 @@ class Workspace:
         # Merging and pushing need no GPU.
         scored = exam.sized(prepared) if exam else prepared
         report.scoring_gpus = scoring_gpus(scored, self._order.hardware) if must_score else 0
-        files: dict[ResultFile, Path] = {"adapter": self.adapter, "model": self.model, "report.html": self.report_file}
-        report.files = [name for name, path in files.items() if path.exists()]
+        report.files = [*self.whole_weights()]
+        if self.report_file.exists():
+            report.files.append("report.html")
         return report

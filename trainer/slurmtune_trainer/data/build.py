@@ -15,6 +15,7 @@ from slurmtune_trainer.data.spool import Spool, spool_examples
 from slurmtune_trainer.data.store import Tokens
 from slurmtune_trainer.data.tally import check_enough
 from slurmtune_trainer.files import publishing
+from slurmtune_trainer.integrity import is_whole
 from slurmtune_trainer.origin import Origin
 
 log = logging.getLogger(__name__)
@@ -37,11 +38,11 @@ def tokens_of(
         return fingerprint.data_key(recipe, rows, settings, scoring_only)
 
     def written(key: str, spool: Spool | None, blocks: int | None = None) -> Path:
-        if not (folder := cache / "tokens" / key).exists():
+        if not is_whole(folder := cache / "tokens" / key, "tokens"):
             busy("tokenising")
             from slurmtune_trainer.data.writer import Writer  # tokens that are cached need no Transformers
 
-            with publishing(folder) as draft:
+            with publishing(folder, with_manifest=True) as draft:
                 writer = Writer(draft, recipe, origin, bool(spool and spool.has_tools), scoring_only)
                 if spool:
                     writer.write_examples(spool)

@@ -17,9 +17,10 @@ from slurmtune_trainer.data.store import Tokens
 from slurmtune_trainer.errors import StageError
 from slurmtune_trainer.evaluate.scoring import Examiner, scoring_engine
 from slurmtune_trainer.files import in_turn, write_text
-from slurmtune_trainer.fingerprint import content_digest
+from slurmtune_trainer.fingerprint import content_digest, stamp
 from slurmtune_trainer.job import Job
 from slurmtune_trainer.models import LanguageModel, choose_device, load_base, precision
+from slurmtune_trainer.origin import settings_files
 from slurmtune_trainer.publish.conclusion import conclude, write_cards
 from slurmtune_trainer.publish.push import push
 from slurmtune_trainer.records import Exam, Prepared, Scored, load
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 def evaluate(job: Job) -> None:
     workspace = job.workspace
     prepared, exam = workspace.pinned(), load(Exam, workspace.exam_file)
-    if not (exam and workspace.is_trained(prepared) and (workspace.scores() or Path(exam.tokens_path).exists())):
+    if not (exam and workspace.is_trained(prepared) and (workspace.scores() or exam.tokens_intact())):
         raise StageError(Exit.FILES_MISSING, "The result, or the rows to score it on, have gone since prepare.")
     if exam.rows and not workspace.scores():
         _score(job, prepared, exam)
@@ -87,10 +88,10 @@ def _score(job: Job, prepared: Prepared, exam: Exam) -> None:
         with closing(scoring_engine(loader.load(candidate))) as engine:
             return examiner.score(engine, base)
 
-    # Runs that start from the same weights share their base scores, and so does this run's next attempt.
-    how = [recipe.tuning == "qlora", bool(continues), str(precision(loader.device)), version("transformers")]
-    config = content_digest([before.model / "config.json"], workspace.cache)
-    shared = workspace.cache / "scores" / f"{digest([start.digest, config, exam.key, how])}.json"
+    # Runs that start from the same files share their base scores, and so does this run's next attempt.
+    how = [recipe.tuning == "qlora", str(precision(loader.device)), version("transformers")]
+    settings = content_digest(settings_files(before.model, recipe.model.trust_remote_code), workspace.cache)
+    shared = workspace.cache / "scores" / f"{digest([stamp(*filter(None, before)), settings, exam.key, how])}.json"
     with in_turn(shared, partial(job.busy, "waiting for another run's scores of the base model")):
         if base := load(Scored, shared):
             log.info("The base model's scores are in the cache")

@@ -1,5 +1,6 @@
 """Builds the model and its adapter without weights, to meet in prepare what would otherwise fail on the GPUs."""
 
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,9 @@ from slurmtune_trainer.models import LanguageModel, from_config, read_config
 from slurmtune_trainer.origin import ADAPTER_WEIGHTS, Origin
 from slurmtune_trainer.planning.study import Shape
 from slurmtune_trainer.weights import stored_dtype
+
+# PEFT checks few of its settings, so a value of the wrong type fails wherever it is first used.
+_REFUSALS = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, ImportError, NotImplementedError)
 
 
 def dry_run(origin: Origin, recipe: Recipe) -> Shape:
@@ -104,7 +108,9 @@ def _with_new_adapter(base: PreTrainedModel, recipe: Recipe) -> PeftModel:
     try:
         with torch.device("meta"):
             model = add_adapter(base, lora_config(base, recipe.lora), seed=0)
-    except (TypeError, ValueError) as error:
+    except re.error as error:
+        raise InputError("InvalidLora", f"lora.overrides: {_bad_pattern(error, recipe.lora.overrides)}") from error
+    except _REFUSALS as error:
         raise InputError("InvalidLora", f"PEFT refuses lora's settings: {first_line(error)}") from error
     if not any(weight.requires_grad for weight in model.parameters()):
         raise InputError("InvalidLora", "lora.overrides leaves nothing to train. Remove what freezes the adapter.")
@@ -119,7 +125,10 @@ def _with_earlier_adapter(base: PreTrainedModel, folder: Path, name: str) -> Pef
         config.inference_mode, config.base_model_name_or_path = False, None
         with torch.device("meta"):
             model = add_adapter(base, config, seed=0)
-    except (TypeError, ValueError, KeyError) as error:
+    except re.error as error:
+        message = f"The adapter_config.json of {name}: {_bad_pattern(error, vars(config))}"
+        raise InputError("InvalidModel", message) from error
+    except _REFUSALS as error:
         raise InputError("InvalidModel", f"{name} does not fit model.source: {first_line(error)}") from error
     # PEFT converts the adapters of unfused experts as it loads them, so their names say nothing here.
     if (folder / ADAPTER_WEIGHTS).exists() and not config.target_parameters:
@@ -129,6 +138,19 @@ def _with_earlier_adapter(base: PreTrainedModel, folder: Path, name: str) -> Pef
         if stored != {key: list(weight.shape) for key, weight in wanted.items() if ".lora_" in key}:
             raise InputError("InvalidModel", f"{name} was trained on a model of another shape. Check model.source.")
     return model
+
+
+def _bad_pattern(error: re.error, settings: dict[str, Any]) -> str:
+    """PEFT puts most patterns inside one of its own, so the culprit is the longest setting that is part of that."""
+    suspects = [
+        (field, text)
+        for field, value in settings.items()
+        for text in (value if isinstance(value, dict | list | set) else [value])
+        if isinstance(text, str) and text in str(error.pattern)
+    ]
+    field, text = max(suspects, key=lambda suspect: len(suspect[1]), default=("a setting", str(error.pattern)))
+    advice = "Write .* for any text, and a backslash before a sign that is meant as it is."
+    return f"{field} has {text!r}, which is no valid regular expression: {error.msg}. {advice}"
 
 
 def _kinds(model: LanguageModel, trained: list[str]) -> list[str]:

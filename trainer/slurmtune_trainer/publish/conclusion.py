@@ -27,10 +27,8 @@ def conclude(job: Job, prepared: Prepared) -> None:
 
 def write_cards(job: Job, prepared: Prepared) -> None:
     workspace, story = job.workspace, _story(job, prepared)
-    if workspace.adapter.exists():
-        workspace.write(workspace.adapter / "README.md", render_card(story, "adapter"))
-    if workspace.model.exists():
-        workspace.write(workspace.model / "README.md", render_card(story, "model"))
+    for kind in workspace.whole_weights():
+        workspace.write(workspace.results / kind / "README.md", render_card(story, kind))
 
 
 def _story(job: Job, prepared: Prepared) -> Story:

@@ -16,6 +16,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from slurmtune_api.aftermath import HubTarget
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.errors import InputError, StageError, explain
+from slurmtune_trainer.files import MANIFEST
 from slurmtune_trainer.redact import describe
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,13 @@ def push(folder: Path, target: HubTarget, message: str, beat: Callable[[], None]
     def upload() -> None:
         with _hub_errors(target):
             api.create_repo(target.repo, private=target.private, exist_ok=True)
-            api.upload_folder(repo_id=target.repo, folder_path=folder, commit_message=message, delete_patterns=replaced)
+            api.upload_folder(
+                repo_id=target.repo,
+                folder_path=folder,
+                commit_message=message,
+                ignore_patterns=[MANIFEST],
+                delete_patterns=replaced,
+            )
 
     _within(5 * ANSWER_SECONDS + size / SLOWEST_BYTES_PER_SECOND, upload, beat)
     log.info("Pushed %s to the Hub as %s", folder, target.repo)

@@ -18,7 +18,7 @@ from slurmtune_trainer.planning.memory import weights_bytes
 from slurmtune_trainer.serve import vllm
 from slurmtune_trainer.serve.idleness import idle_file
 from slurmtune_trainer.serve.menu import Menu, Served, menu_file
-from slurmtune_trainer.serve.stage import api_key
+from slurmtune_trainer.serve.stage import api_key, stamp_file, stamp_of
 from slurmtune_trainer.weights import write_end_tokens
 
 _WEIGHTS_SHARE_OF_MEMORY = 0.85
@@ -53,6 +53,7 @@ def prepare(job: Job) -> None:
         options = vllm.options(menu, order)
         menu.vllm = [*vllm.program(order, job.busy), *options]
     job.workspace.store(menu_file(order), menu)
+    job.workspace.write(stamp_file(order), stamp_of(menu))
     idle_file(order).unlink(missing_ok=True)
     job.report(Report(next="serve", base=base))
 
@@ -91,8 +92,8 @@ def _check_fits(size_bytes: float, order: Order) -> None:
 def _served(source: _Source, directory: Path, cache: Path) -> Served:
     template = training_template(source.files, source.recipe, has_tools=True)
     tokenizer, stop_token = template.tokenizer, Encoder(template).stop_token
-    identity = [fingerprint.settings_digest(source.files, cache), tokenizer.chat_template]
-    with publishing(folder := directory / "tokenizers" / digest(identity)) as draft:
+    identity = [fingerprint.settings_digest(source.files, cache), tokenizer.chat_template, stop_token]
+    with publishing(folder := directory / "tokenizers" / digest(identity), with_manifest=True) as draft:
         tokenizer.save_pretrained(draft)
         write_end_tokens(draft, source.files.model, tokenizer.get_vocab()[stop_token])
     return Served(

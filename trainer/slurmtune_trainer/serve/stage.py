@@ -7,10 +7,11 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 from slurmtune_api.exits import Exit
-from slurmtune_api.order import KEY_VARIABLE
+from slurmtune_api.order import KEY_VARIABLE, Order
 from slurmtune_api.report import Report
 from slurmtune_api.results import Progress
 from slurmtune_trainer.errors import InputError, StageError
+from slurmtune_trainer.fingerprint import stamp
 from slurmtune_trainer.job import Job
 from slurmtune_trainer.launcher.allocation import LISTEN_VARIABLE
 from slurmtune_trainer.records import load
@@ -30,11 +31,21 @@ def api_key() -> str:
     return key
 
 
+def stamp_file(order: Order) -> Path:
+    return Path(order.directory, "stamp")
+
+
+def stamp_of(menu: Menu) -> str:
+    """Changes when a file that the endpoint loads does, or goes."""
+    folders = [menu.model, *(folder for one in menu.served for folder in (one.adapter, one.tokenizer) if folder)]
+    return stamp(*map(Path, folders))
+
+
 def serve(job: Job) -> None:
-    menu = load(Menu, menu_file(job.order))
-    paths = [menu.model, *menu.vllm[:1], *(one.adapter or one.tokenizer for one in menu.served)] if menu else []
-    if not (menu and all(Path(path).exists() for path in paths)):
-        raise StageError(Exit.FILES_MISSING, "The model, an adapter or the engine has gone since prepare.")
+    menu, stamped = load(Menu, menu_file(job.order)), stamp_file(job.order)
+    is_intact = menu and stamped.exists() and stamped.read_text(encoding="utf-8") == stamp_of(menu)
+    if not (menu and is_intact and all(Path(program).exists() for program in menu.vllm[:1])):
+        raise StageError(Exit.FILES_MISSING, "The model, an adapter or the engine has changed or gone since prepare.")
     job.busy("loading the model")
     asyncio.run(_answer(job, menu, api_key()))
 

@@ -4,6 +4,9 @@ They are worked out once, ahead of training, so no second model is ever held and
 saved in parts, so an interruption loses little and every attempt trains against the very same numbers.
 """
 
+from pathlib import Path
+from typing import Any
+
 import numpy
 import torch
 
@@ -22,7 +25,7 @@ def reference_margins(job: Job, passes: Passes, tokens: Tokens, rows: list[int],
     known: dict[int, float] = {}
     for first in range(0, len(rows), size):
         part, file = rows[first : first + size], job.workspace.scratch / "reference" / f"{first}.npy"
-        values = ranks.gathered(numpy.load(file) if ranks.is_first and file.exists() else None)[0]
+        values = ranks.gathered(_saved(file) if ranks.is_first else None)[0]
         if values is None:
             job.busy(f"measuring the reference model, {first} of {len(rows)} pairs")
             values = passes.measured([pair_of(tokens, row) for row in part], margins).to("cpu", torch.float32).numpy()
@@ -33,3 +36,10 @@ def reference_margins(job: Job, passes: Passes, tokens: Tokens, rows: list[int],
                 raise StageError(Exit.STOPPED, "Stopped before step 1.")
         known.update(zip(part, values.tolist(), strict=True))
     return known
+
+
+def _saved(file: Path) -> Any:
+    try:
+        return numpy.load(file)
+    except (FileNotFoundError, EOFError, ValueError):  # the last two: it is cut short
+        return None

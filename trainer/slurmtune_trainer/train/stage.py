@@ -5,8 +5,10 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+from slurmtune_api.exits import Exit
 from slurmtune_api.report import Report
 from slurmtune_trainer.data.store import Tokens
+from slurmtune_trainer.errors import StageError
 from slurmtune_trainer.fast.engine import Engine
 from slurmtune_trainer.fast.proof import prove
 from slurmtune_trainer.files import remove
@@ -41,6 +43,8 @@ def train(job: Job) -> None:
     if not ranks.total(ranks.is_first and job.workspace.is_trained(prepared)):
         _train(job, prepared, ranks)
     if ranks.is_first:
+        if not job.workspace.is_trained(prepared):
+            raise StageError(Exit.FILES_MISSING, "Files of the result went as soon as they were written.")
         remove(job.workspace.scratch)
         conclude(job, prepared)
 
@@ -68,6 +72,7 @@ def _train(job: Job, prepared: Prepared, ranks: Ranks) -> None:
             pace = Pace(job.order.checkpoint.every, job.deadline, state_bytes(prepared) / ranks.count, step)
             Loop(job, prepared, tokens, learner, ranks, checkpoints, pace, gauges, trackers).run()
         if ranks.is_first:
+            job.workspace.discard_derived()
             job.workspace.store(job.workspace.training_file, learner.history)
         with job.moving(prepared.shape.size_bytes):
             publish_result(job, prepared, tokens, engine.model, ranks)
