@@ -1,4 +1,5 @@
-# The SlurmCluster's name and namespace. slurmrestd's address, Slurm's key and the login Pod follow from them.
+# As kubectl get slurmclusters --all-namespaces shows them. slurmrestd's address, Slurm's key and the login Pods' labels
+# follow from them.
 soperator:
   clusterName: soperator
   namespace: soperator
@@ -7,7 +8,7 @@ soperator:
 #   - {namespace: default, user: trainer, limits: {maxGpus: 16}}
 tenants: []
 
-# Where results go, on storage that all nodes share. {user} is filled in.
+# Where results go, on storage that all nodes share and each tenant's user can write to. {user} is filled in.
 storageRoot: /home/{user}/slurmtune
 
 profile:
@@ -60,6 +61,7 @@ serviceMonitor:
   enabled: false
   interval: 30s
   labels: {}
+# Needs serviceMonitor too. On Soperator nothing evaluates the rules until you add a VMAlert: see docs/install.md.
 alerts:
   enabled: false
   labels: {}

@@ -11,10 +11,16 @@ UserName = Annotated[str, Field(max_length=128), matching(r"\w[\w.@-]*", "must b
 
 
 class PodAccess(Model):
+    rules = (
+        Rule("set selector or name", "has(self.selector) || has(self.name)", lambda self: self.selector or self.name),
+    )
+
     namespace: KubernetesName
     """The Pod's namespace."""
-    name: KubernetesName
-    """A Pod that has the cluster's storage, such as a login node."""
+    selector: Annotated[dict[str, str], Field(min_length=1, max_length=16)] | None = None
+    """The labels of Pods that have the cluster's storage, such as login nodes. The first that is ready is used."""
+    name: KubernetesName | None = None
+    """One such Pod. Beside selector, it serves whoever may not list Pods."""
     container: KubernetesName | None = None
     """The container to enter. Default: the Pod's first."""
     root: ClusterPath | None = None

@@ -1,7 +1,7 @@
 """The charts on an API server of their own, since these tests install and uninstall."""
 
 import json
-import os
+import re
 import shutil
 import subprocess
 import urllib.request
@@ -10,12 +10,11 @@ from contextlib import suppress
 import pytest
 from ruamel.yaml import YAML
 
-from localcluster import machine
-from localcluster.cluster import Cluster
 from localcluster.daemons import wait_until
 from localcluster.machine import PROJECT, TOOLS, ClusterError, run
 from slurmtune_operator.main import parser
 from support.objects import KEY_REF, a_run, endpoint_manifest, run_manifest
+from support.planes import control_plane
 from support.scenario import Scenario, succeeded, training
 
 pytestmark = pytest.mark.xdist_group("chart")
@@ -25,16 +24,7 @@ OPERATOR = "--as=system:serviceaccount:slurmtune:slurmtune"
 
 @pytest.fixture(scope="module")
 def plane():
-    if problem := machine.obstacle():
-        (pytest.fail if os.getenv("CI") else pytest.skip)(problem)
-    machine.install("24.11")
-    Cluster("test-chart").destroy()
-    cluster = Cluster("test-chart")
-    try:
-        cluster.kubernetes.start()
-        yield cluster
-    finally:
-        cluster.down()
+    yield from control_plane("test-chart")
 
 
 def get(plane, *what):
@@ -57,6 +47,8 @@ def test_it_installs_over_nothing_upgrades_its_crds_and_leaves_the_runs(plane, t
     older = shutil.copytree(CHART, tmp_path / "older")
     definition = older / "crds/finetuneruns.yaml"
     definition.write_text(definition.read_text().replace("  retries:\n", "  gone:\n"))
+    for file in (older / "crds/slurmprofiles.yaml", older / "templates/_helpers.tpl"):
+        file.write_text(re.sub(r'(?<!slurmtune\.)selector(?=[:")])', "gone", file.read_text()))
     assert "No namespace may train yet" in plane.kubernetes.install_chart(chart=older)
     profile = get(plane, "slurmprofile", "default")
     assert profile["spec"]["slurm"] == {
@@ -72,6 +64,7 @@ def test_it_installs_over_nothing_upgrades_its_crds_and_leaves_the_runs(plane, t
     )
     upgraded = get(plane, "slurmprofile", "default")
     assert (upgraded["metadata"]["uid"], upgraded["spec"]["tenants"]) == (profile["metadata"]["uid"], tenants)
+    assert "selector" in upgraded["spec"]["access"]["pod"].keys() - profile["spec"]["access"]["pod"].keys()
     wait_until(lambda: "retries" in plane.kubectl("explain", "ftr.spec"))
     plane.apply(run_manifest(retries=1))
 

@@ -25,7 +25,10 @@ labels: {{- include "slurmtune.labels" . | nindent 2 }}
 {{- $namespace := .Values.soperator.namespace }}
 {{- $own := deepCopy .Values.profile.spec }}
 {{- $key := dict "namespace" $namespace "name" (printf "%s-rest-jwt-key" $cluster) "key" "rest_jwt.key" }}
-{{- $login := dict "namespace" $namespace "name" (printf "%s-login-0" $cluster) "container" "sshd" "root" "/mnt/jail" }}
+{{- $labels := dict "app.kubernetes.io/name" "slurmcluster" "app.kubernetes.io/instance" $cluster "app.kubernetes.io/component" "login" }}
+{{- $login := dict "namespace" $namespace "selector" $labels "container" "sshd" "root" "/mnt/jail" }}
+{{- /* An operator or command line from before selector cannot read a profile that names no Pod. */}}
+{{- $_ := set $login "name" (printf "%s-login-0" $cluster) }}
 {{- $spec := dict "tenants" .Values.tenants }}
 {{- if not $own.slurm }}
 {{- $_ := set $spec "slurm" (dict "url" (printf "http://%s-rest-svc.%s.svc:6820" $cluster $namespace) "jwtKeySecretRef" $key) }}

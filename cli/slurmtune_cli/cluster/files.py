@@ -1,5 +1,6 @@
 """The cluster's files, through a shell that the profile's `access` leads to."""
 
+import json
 import shlex
 import subprocess
 import tempfile
@@ -9,6 +10,7 @@ from typing import IO
 
 from slurmtune_api.kinds import Workload
 from slurmtune_api.status import Note
+from slurmtune_api.tenancy import PodAccess
 from slurmtune_cli.cluster.kubectl import CommandError, Kubectl
 from slurmtune_operator.run.site import Site
 from slurmtune_trainer.errors import InputError
@@ -21,6 +23,25 @@ def site_of(kubectl: Kubectl, profile: str) -> Site:
     return site
 
 
+def _pod_name(kubectl: Kubectl, pod: PodAccess) -> str:
+    if not pod.selector:
+        return str(pod.name)
+    selector = ",".join(f"{key}={value}" for key, value in pod.selector.items())
+    try:
+        listed = kubectl("get", "pods", f"--namespace={pod.namespace}", f"--selector={selector}", "--output=json")
+    except CommandError as error:
+        if pod.name and "Forbidden" in str(error):
+            return pod.name
+        raise
+    for found in json.loads(listed)["items"]:
+        conditions = {one["type"]: one["status"] for one in found["status"].get("conditions", [])}
+        if conditions.get("Ready") == "True" and "deletionTimestamp" not in found["metadata"]:
+            return str(found["metadata"]["name"])
+    raise CommandError(
+        f"the profile's access leads to no Pod that is ready. See kubectl get pods -n {pod.namespace} -l {selector}"
+    )
+
+
 class Files:
     def __init__(self, kubectl: Kubectl, site: Site) -> None:
         if not (access := site.access):
@@ -29,8 +50,9 @@ class Files:
         self._way = f"ssh {self._host}"
         self._exec: list[str] = []
         if pod := access.pod:
-            self._way = f"the Pod {pod.namespace}/{pod.name}"
-            self._exec = [*kubectl.command, "exec", "--stdin", f"--namespace={pod.namespace}", pod.name]
+            name = _pod_name(kubectl, pod)
+            self._way = f"the Pod {pod.namespace}/{name}"
+            self._exec = [*kubectl.command, "exec", "--stdin", f"--namespace={pod.namespace}", name]
             self._exec += [*([f"--container={pod.container}"] if pod.container else []), "--"]
             self._exec += ["chroot", f"--userspec={site.tenant.user}", pod.root] if pod.root else []
 
