@@ -93,6 +93,13 @@ def test_status_draws_the_curve_and_takes_no_message_for_markup():
         assert words in console.file.getvalue()
 
 
+def test_status_shows_a_terminal_escape_in_a_stored_message_as_text():
+    run, console = a_run(), Console(file=io.StringIO(), width=100)
+    run.status.message = "no column \x1b[2J"
+    console.print(view(run))
+    assert r"no column \x1b[2J" in console.file.getvalue()
+
+
 @pytest.mark.parametrize(
     ("spec", "words"),
     [

@@ -6,13 +6,16 @@ import subprocess
 from functools import cached_property
 from typing import Any, TypeVar
 
-from slurmtune_api.base import GROUP
+from pydantic import ValidationError
+
+from slurmtune_api.base import GROUP, describe_error
 from slurmtune_api.exits import Exit
 from slurmtune_api.kinds import SHORT_NAMES, Subject
 from slurmtune_api.meta import Resource
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import SWEEP_LABEL, FineTuneSweep
+from slurmtune_cli.output import print_message
 from slurmtune_trainer.errors import InputError, StageError
 
 RUNS = f"finetuneruns.{GROUP}"
@@ -38,6 +41,21 @@ def add_arguments(parser: argparse.ArgumentParser, *, with_profile: bool = False
     parser.add_argument("--kubeconfig", metavar="FILE", help="default: KUBECONFIG, or ~/.kube/config")
 
 
+def _noun(kind: type[Resource]) -> str:
+    return kind.__name__.removeprefix("FineTune").removeprefix("Slurm").lower()
+
+
+def _parse(kind: type[_Found], document: Any) -> _Found:
+    try:
+        return kind.model_validate(document)
+    except ValidationError as error:
+        name, cause = document["metadata"]["name"], describe_error(error.errors()[0])
+        raise CommandError(
+            f"the {_noun(kind)} {name} is unreadable ({cause}). Correct it with kubectl edit {kind.plural()} {name}, "
+            "or upgrade this command if the operator is newer"
+        ) from None
+
+
 class Kubectl:
     def __init__(self, arguments: argparse.Namespace) -> None:
         given = {name: getattr(arguments, name) for name in ("context", "kubeconfig")}
@@ -61,18 +79,22 @@ class Kubectl:
             raise InputError("UnknownKind", f"this command takes NAME or {usable}")
         for kind in named or kinds:
             if found := self._get(kind, name):
-                return kind.model_validate(found)
+                return _parse(kind, found)
+        for kind in KINDS:
+            if kind not in kinds and self._get(kind, name):
+                runs = f". Its runs: {self._names(FineTuneRun, name)}" if kind is FineTuneSweep else ""
+                takes = " or ".join(map(_noun, kinds))
+                raise InputError("UnknownKind", f"this command takes a {takes}, not the {_noun(kind)} {name}{runs}")
         first = (named or kinds)[0]
-        what = first.__name__.removeprefix("FineTune").lower()
-        others = ", ".join(other.metadata.name for other in self.all(first)[:10]) or "none"
         raise InputError(
-            "RunNotFound", f"there is no {what} {name} in the namespace {self.namespace}. It has: {others}"
+            "RunNotFound",
+            f"there is no {_noun(first)} {name} in the namespace {self.namespace}. It has: {self._names(first)}",
         )
 
     def again(self, subject: _Found) -> _Found:
         if not (found := self._get(type(subject), subject.metadata.name)):
             raise CommandError(f"{subject.metadata.name} has been deleted")
-        return subject.model_validate(found)
+        return _parse(type(subject), found)
 
     def run(self, name: str) -> FineTuneRun:
         """Of a sweep, its best."""
@@ -84,15 +106,30 @@ class Kubectl:
         assert isinstance(found, FineTuneRun)
         return found
 
-    def all(self, kind: type[_Found], sweep: str | None = None) -> list[_Found]:
-        only = [f"--selector={SWEEP_LABEL}={sweep}"] if sweep else []
-        listed = json.loads(self("get", f"{kind.plural()}.{GROUP}", *only, "--output=json"))
-        return list(map(kind.model_validate, listed["items"]))
+    def all(self, kind: type[_Found], sweep: str | None = None, *, skip_unreadable: bool = False) -> list[_Found]:
+        """Fails on an unreadable object, since gc must know what each needs. A sweep's runs are only shown, so there
+        it is named and skipped."""
+        readable = []
+        for document in self._list(kind, sweep):
+            try:
+                readable.append(_parse(kind, document))
+            except CommandError as error:
+                if not (skip_unreadable or sweep):
+                    raise
+                print_message(f"Skipped: {error}")
+        return readable
 
     def profile(self, name: str) -> SlurmProfile:
         if not (found := self._get(SlurmProfile, name)):
             raise InputError("ProfileNotFound", f"there is no SlurmProfile {name}. See kubectl get slurmprofiles")
-        return SlurmProfile.model_validate(found)
+        return _parse(SlurmProfile, found)
+
+    def _names(self, kind: type[Resource], sweep: str | None = None) -> str:
+        return ", ".join(document["metadata"]["name"] for document in self._list(kind, sweep)[:10]) or "none"
+
+    def _list(self, kind: type[Resource], sweep: str | None) -> Any:
+        only = [f"--selector={SWEEP_LABEL}={sweep}"] if sweep else []
+        return json.loads(self("get", f"{kind.plural()}.{GROUP}", *only, "--output=json"))["items"]
 
     def _get(self, kind: type[Resource], name: str) -> Any:
         return json.loads(

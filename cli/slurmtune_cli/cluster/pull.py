@@ -3,6 +3,7 @@
 import argparse
 import shutil
 import tarfile
+import tempfile
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -10,7 +11,7 @@ from slurmtune_cli.cluster import kubectl
 from slurmtune_cli.cluster.files import Files
 from slurmtune_cli.output import print_result
 from slurmtune_trainer.errors import InputError
-from slurmtune_trainer.files import publishing, size_of
+from slurmtune_trainer.files import PARTIAL, publishing, size_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,11 +28,20 @@ def execute(arguments: argparse.Namespace) -> int:
     if not (source := status.model_path if arguments.model else status.adapter_path or status.model_path):
         why = "Set output.merge" if status.adapter_path else f"It is {status.state or 'Pending'}"
         raise kubectl.CommandError(f"{arguments.name} has no {'whole model' if arguments.model else 'result'}. {why}")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        is_in_use = target.exists() and (not target.is_dir() or any(target.iterdir()))
+    except OSError as error:
+        raise InputError("FolderInUse", f"cannot use {target}: {error.strerror}. Choose another with --to") from None
+    if is_in_use:
         raise InputError("FolderInUse", f"{target} is there already. Remove it, or choose another with --to")
     files = Files.of(cluster, run)
-    with publishing(target) as draft, files.open('cd -- "$1" && exec tar -chf - .', source) as (_, archive):
-        _unpack(archive, draft)
+    # Under a short name first: a run's name can have 253 characters, which leaves no room for a draft's prefix.
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target.parent) as scratch:
+        whole = Path(scratch, "result")
+        with publishing(whole) as draft, files.open('cd -- "$1" && exec tar -chf - .', source) as (_, archive):
+            _unpack(archive, draft)
+        whole.replace(target)
     print_result({"path": str(target), "source": source, "bytes": size_of(target)}, arguments.output, str(target))
     return 0
 

@@ -9,12 +9,11 @@ from collections.abc import Iterator
 
 from rich.console import Console
 from rich.live import Live
-from rich.text import Text
 
 from slurmtune_api.kinds import Subject
 from slurmtune_cli.cluster import kubectl
 from slurmtune_cli.cluster.views import view
-from slurmtune_cli.output import print_result
+from slurmtune_cli.output import print_message, print_result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +35,7 @@ def execute(arguments: argparse.Namespace) -> int:
         said = ""
         for run in looks:
             if arguments.watch and said != (said := f"{run.status.state or 'Pending'}: {run.status.message or ''}"):
-                Console(stderr=True, soft_wrap=True).print(Text(said))
+                print_message(said)
         if arguments.output:
             print_result(run.status.model_dump(mode="json", exclude_none=True, exclude={"work"}), arguments.output)
         else:

@@ -13,6 +13,7 @@ from slurmtune_api.kinds import Subject
 from slurmtune_api.results import Metric, Progress, Scores
 from slurmtune_api.status import RunStatus
 from slurmtune_api.sweep import FineTuneSweep
+from slurmtune_trainer.redact import escape_controls
 
 _COLOURS = {"Succeeded": "green", "Serving": "green", "Failed": "red", "Suspended": "yellow", "Pending": "yellow"}
 _BLOCKS, _CURVE_LINES = " ▁▂▃▄▅▆▇█", 4
@@ -29,7 +30,8 @@ def view(subject: Subject) -> RenderableType:
         _add_progress(facts, status.progress)
     cost = "" if status.cost is None else f", cost {status.cost:,.2f}"
     facts.add_row("GPU hours", f"{status.display.gpu_hours or 0}{cost}")
-    parts: list[RenderableType] = [title, Text(status.message or "No operator has seen this yet."), Text(), facts]
+    message = escape_controls(status.message or "No operator has seen this yet.")
+    parts: list[RenderableType] = [title, Text(message), Text(), facts]
     if isinstance(subject, FineTuneSweep):
         return Group(*parts, Text(), _leaderboard(subject))
     for label, value in _facts(subject.status).items():
