@@ -2,6 +2,7 @@ name: CI
 on:
   push: {branches: [main]}
   pull_request:
+  workflow_call:
 permissions: {contents: read}
 jobs:
   test:
@@ -10,7 +11,8 @@ jobs:
     container:
       image: debian:12
       # The local cluster starts only where the host's name resolves to loopback.
-      options: --init --hostname localhost --shm-size 1g
+      # It runs the operator in a mount namespace, as its Pod would, which takes the right to mount.
+      options: --init --hostname localhost --shm-size 1g --cap-add SYS_ADMIN --security-opt apparmor=unconfined
     steps:
       - run: apt-get update && apt-get install --yes --no-install-recommends bzip2 ca-certificates git procps python3-venv
       - uses: actions/checkout@v4
