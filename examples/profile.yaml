@@ -8,6 +8,6 @@ spec:
     url: http://soperator-rest-svc.soperator.svc:6820
     jwtKeySecretRef: {namespace: soperator, name: soperator-rest-jwt-key, key: rest_jwt.key}
   tenants: [{namespace: default, user: trainer}]
-  storage: {root: "/mnt/data/{user}/slurmtune"}
+  storage: {root: "/data/{user}/slurmtune"}  # /mnt/data on Soperator 4
   gpus: {type: H200, perNode: 8, memory: 140Gi}
   resources: {cpusPerGpu: 8, memoryPerGpu: 100Gi}

@@ -1,6 +1,6 @@
 # Values of charts/slurmtune for a Soperator cluster that two teams share.
 soperator: {clusterName: soperator, namespace: soperator}
-storageRoot: /mnt/data/{user}/slurmtune
+storageRoot: /data/{user}/slurmtune  # /mnt/data on Soperator 4
 tenants:
   - {namespace: research, user: research, account: research, limits: {maxGpus: 32, maxRunGpuHours: 500}}
   - {namespace: product, user: product, limits: {maxJobs: 8, qos: [low]}}

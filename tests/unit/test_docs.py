@@ -77,6 +77,11 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
+def test_the_guide_builds_the_image_that_the_chart_asks_for():
+    version = YAML(typ="safe").load(PROJECT / "charts/slurmtune/Chart.yaml")["appVersion"]
+    assert set(re.findall(r"/slurmtune-operator:([\d.]+)", MANUAL)) == {version}
+
+
 @pytest.mark.parametrize("reason", POLICIES)
 def test_every_failure_is_in_the_manual_with_its_limit(reason):
     row = next(line for line in MANUAL.splitlines() if line.startswith("| `") and f"`{reason}`" in line.split("|")[1])
