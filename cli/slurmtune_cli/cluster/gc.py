@@ -11,6 +11,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from slurmtune_api.endpoint import FineTuneEndpoint
+from slurmtune_api.kinds import Subject
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_api.units import format_size
@@ -111,7 +112,8 @@ def _roots(
     """The results that status names, and the paths that specs name, each with who needs it."""
     results: dict[str, str] = {}
     paths: dict[str, str] = {}
-    for subject in [*sweeps, *endpoints, *runs]:
+    subjects: list[Subject] = [*sweeps, *endpoints, *runs]
+    for subject in subjects:
         who = f"the {subject.kind.removeprefix('FineTune').lower()} {subject.metadata.name}"
         paths |= dict.fromkeys(paths_in(subject.spec.wire()), who)
         if not isinstance(subject, FineTuneSweep):
