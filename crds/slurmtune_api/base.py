@@ -4,10 +4,11 @@ import hashlib
 import json
 import re
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, GetJsonSchemaHandler, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, GetJsonSchemaHandler, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 from pydantic_core import CoreSchema, ErrorDetails, core_schema
 
@@ -46,7 +47,9 @@ class Rule:
 
 def matching(pattern: str, message: str) -> Rule:
     """A rule for a string. Unlike a bare pattern, it tells the user what to write."""
-    return Rule(message, f"self.matches(r'^({pattern})$')", re.compile(pattern).fullmatch)
+    # As in RE2, which CEL uses: the classes are ASCII, and a vertical tab is a control character but no space.
+    matches = re.compile(pattern, re.ASCII).fullmatch
+    return Rule(message, f"self.matches(r'^({pattern})$')", lambda text: matches(text.replace("\v", "\x0e")))
 
 
 def _publish_rules(schema: dict[str, Any], model: type["Model"]) -> None:
@@ -72,6 +75,18 @@ class Model(BaseModel):
             rule.check(self)
         return self
 
+    @classmethod
+    def salvage(cls, data: Json) -> tuple[Self, set[str]]:
+        """Validates `data` without its invalid parts, and names the fields that lost some."""
+        data, damaged = deepcopy(data), set[str]()
+        while True:
+            try:
+                return cls.model_validate(data), damaged
+            except ValidationError as error:
+                if not _drop(data, path := error.errors()[0]["loc"]):
+                    raise
+                damaged.add(str(path[0]))
+
     def wire(self) -> dict[str, Any]:
         """The JSON form, as Kubernetes stores it."""
         return self.model_dump(mode="json", exclude_none=True)
@@ -79,6 +94,16 @@ class Model(BaseModel):
     def choices(self, of: "type[Model] | None" = None) -> dict[str, Any]:
         """What differs from the defaults, so that a field added by a later release changes no digest."""
         return self.model_dump(mode="json", exclude_defaults=True, include=set(of.model_fields) if of else None)
+
+
+def _drop(data: Any, path: tuple[int | str, ...]) -> bool:
+    """Deletes the deepest value on the path, so an object that lacks a required field goes whole."""
+    keys = range(len(data)) if isinstance(data, list) else data if isinstance(data, dict) else ()
+    if not (path and path[0] in keys):
+        return False
+    if not _drop(data[path[0]], path[1:]):
+        del data[path[0]]
+    return True
 
 
 def describe_error(error: ErrorDetails) -> str:

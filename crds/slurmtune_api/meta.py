@@ -3,6 +3,8 @@
 from datetime import datetime
 from typing import Annotated, Literal
 
+from pydantic import PrivateAttr
+
 from slurmtune_api.base import API_VERSION, GROUP, Model, matching
 from slurmtune_api.units import KubernetesName
 
@@ -33,6 +35,12 @@ class Resource(Model):
     api_version: Annotated[str, matching(API_VERSION, f"must be {API_VERSION}")] = API_VERSION
     kind: str
     metadata: Metadata
+    _unreadable: str | None = PrivateAttr(None)
+
+    @property
+    def unreadable(self) -> str | None:
+        """Why the stored spec is not valid, if it is not. `spec` is then a placeholder: see `kinds.read_stored`."""
+        return self._unreadable
 
     @classmethod
     def plural(cls) -> str:
@@ -44,7 +52,7 @@ class Resource(Model):
 
     def has_seen(self, generation: int, rerun: str) -> bool:
         """Whether a status with these takes in the last edit and the last request to rerun."""
-        return (generation, rerun) == (self.metadata.generation, self.rerun_or(rerun))
+        return generation == self.metadata.generation and (bool(self.unreadable) or rerun == self.rerun_or(rerun))
 
 
 class Condition(Model):

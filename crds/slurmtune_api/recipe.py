@@ -75,8 +75,9 @@ class Dataset(Model):
     split: Annotated[
         str,
         Field(max_length=128),
-        matching(
-            r"[\w.-]+(\[(-?[0-9]+%?)?:(-?[0-9]+%?)?\])?", "must be a split such as train, train[:200] or train[10%:]"
+        matching(  # the name has letters of any script, digits, _, . and -
+            r"[^\x00-,/:-@\[-^`{-\xa0]+(\[(-?[0-9]+%?)?:(-?[0-9]+%?)?\])?",
+            "must be a split such as train, train[:200] or train[10%:]",
         ),
     ] = "train"
     """The split, with an optional slice of rows: train[:200], train[-10%:]. A file is the split train."""

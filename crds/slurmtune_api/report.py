@@ -4,9 +4,11 @@ Every Slurm user can read a Comment, and the job's user can forge one. So a repo
 secret, and the operator takes no path from it.
 """
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
+from pydantic_core import from_json
 
 from slurmtune_api.base import Model
 from slurmtune_api.comment import unpacked
@@ -16,13 +18,15 @@ from slurmtune_api.units import Source
 ResultFile = Literal["adapter", "model", "report.html"]
 PORTS = range(18000, 19000)  # so that no forged report can lead a Service to a node's own daemons
 JOB_HEADER = "X-Slurmtune-Job"  # on /health, a digest of the job's name: another job may have had the same port
+_NO_RESULTS = {"progress", "usage", "checkpointStep", "reason", "message", "failure", "recovered"}
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 class LedgerEntry(Model):
     """What a job wrote to disk about itself, read back after Slurm forgot it."""
 
     seconds: float = Field(0, ge=0)
-    exit_code: int | None = None
+    exit_code: Count | None = None
 
 
 class Report(Model):
@@ -51,7 +55,20 @@ class Report(Model):
 
 
 def read_report(comment: str) -> Report | None:
+    """As much of it as is valid: one NaN must not hide how a job ended."""
     try:
-        return Report.model_validate_json(unpacked(comment))
-    except ValidationError:
+        report, damaged = Report.salvage(_printable(from_json(unpacked(comment))))
+    except ValueError:
         return None
+    if damaged - _NO_RESULTS:
+        report.next = None  # it vouches for the results
+    return None if "v" in damaged else report
+
+
+def _printable(value: Any) -> Any:
+    """kubectl prints a status as it is, terminal escapes too."""
+    if isinstance(value, dict):
+        return {_printable(key): _printable(child) for key, child in value.items()}
+    if isinstance(value, list):
+        return list(map(_printable, value))
+    return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], value) if isinstance(value, str) else value

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 from pydantic.alias_generators import to_snake
 
-from slurmtune_api.base import Model
+from slurmtune_api.base import Model, matching
 
 Stage = Literal["prepare", "train", "evaluate", "serve"]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
@@ -166,7 +166,7 @@ class Check(Model):
 class Failure(Model):
     stage: Stage | None = None
     """The stage that failed."""
-    node: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")] | None = None
+    node: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$"), matching(r"[\w.-]+", "must be ASCII")] | None = None
     """The node of the first rank that failed."""
     rank: Count | None = None
     """The first rank that failed."""

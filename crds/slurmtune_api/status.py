@@ -46,6 +46,8 @@ class OpenJob(Model):
     """When Slurm took the job. It tells the job from another with the same id, even after a rename."""
     stop_requested_at: datetime | None = None
     """When the operator decided to stop it."""
+    exit_code: int | None = None
+    """Slurm's exit code, while the report that goes with it is read from disk."""
 
 
 class JobRecord(Model):
@@ -107,6 +109,8 @@ class Inputs(Model):
 class Setbacks(Model):
     counts: dict[str, int] = {}
     """How often each reason has ended a job since the last progress."""
+    furthest_step: int = 0
+    """The highest checkpoint so far. Training that has fallen back makes no progress until it is past this."""
     node_strikes: dict[str, int] = {}
     """How many failed jobs each node is blamed for."""
     last: Note | None = None

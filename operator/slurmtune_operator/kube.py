@@ -13,15 +13,17 @@ import aiohttp
 from kubernetes.aio import client, config
 
 from slurmtune_api.base import API_VERSION, Json, Model
+from slurmtune_api.kinds import Stored, read_stored
 from slurmtune_api.meta import Resource
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import SWEEP_LABEL
-from slurmtune_operator.ports import BusyError, ConflictError, Event, Secret, Stored
+from slurmtune_operator.ports import BusyError, ConflictError, Event, InvalidObjectError, Secret
 from slurmtune_operator.slurm.protocol import NotYetError
 
 _ACCOUNT_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _PAGE = 200
+_ERRORS = {400: InvalidObjectError, 403: PermissionError, 404: FileNotFoundError, 422: InvalidObjectError}
 
 
 async def connect() -> tuple[client.ApiClient, str]:
@@ -55,13 +57,13 @@ class KubernetesApi:
 
     async def get(self, kind: type[Stored], namespace: str, name: str) -> Stored | None:
         found = await self.request("GET", path_of(kind, namespace, name))
-        return kind.model_validate(found) if found else None
+        return read_stored(kind, found) if found else None
 
     async def all(self, kind: type[Stored], namespace: str, sweep: str | None = None) -> list[Stored]:
         query = {"limit": _PAGE} | ({"labelSelector": f"{SWEEP_LABEL}={sweep}"} if sweep else {})
         found: list[Stored] = []
         while page := await self.request("GET", path_of(kind, namespace), query=query):
-            found += map(kind.model_validate, page["items"])
+            found += [read_stored(kind, item) for item in page["items"]]
             if not page["metadata"].get("continue"):
                 break
             query["continue"] = page["metadata"]["continue"]
@@ -83,20 +85,22 @@ class KubernetesApi:
     async def write_status(self, subject: Stored, status: Model) -> Stored:
         metadata = {"name": subject.metadata.name, "resourceVersion": subject.metadata.resource_version}
         body = {"apiVersion": API_VERSION, "kind": subject.kind, "metadata": metadata, "status": status.wire()}
-        return subject.model_validate(await self._write("PUT", f"{_own_path(subject)}/status", body))
+        return read_stored(type(subject), await self._write("PUT", f"{_own_path(subject)}/status", body))
 
     async def write_finalizers(self, subject: Stored, finalizers: list[str]) -> Stored:
-        return subject.model_validate(await self._patch(subject, {"/metadata/finalizers": finalizers}))
+        return read_stored(type(subject), await self._patch(subject, {"/metadata/finalizers": finalizers}))
 
-    async def write_run(self, run: FineTuneRun) -> None:
-        metadata, spec = run.metadata, run.spec.choices()
+    async def write_run(self, run: FineTuneRun, *, dry_run: bool = False) -> None:
+        metadata, spec, query = run.metadata, run.spec.choices(), {"dryRun": "All"} if dry_run else None
         owners = [owner.wire() | {"apiVersion": API_VERSION, "controller": True} for owner in metadata.owner_references]
         own = {"labels": metadata.labels, "annotations": metadata.annotations, "ownerReferences": owners}
-        if metadata.resource_version:
-            await self._patch(run, {"/spec": spec} | {f"/metadata/{field}": value for field, value in own.items()})
+        if run.unreadable:  # the rest of its spec is a placeholder
+            await self._patch(run, {"/spec/suspend": run.spec.suspend, "/spec/budget": run.spec.budget.wire()}, query)
+        elif metadata.resource_version:
+            await self._patch(run, {"/spec": spec} | {f"/metadata/{name}": part for name, part in own.items()}, query)
         else:
             body = {"apiVersion": API_VERSION, "kind": run.kind, "metadata": own | {"name": metadata.name}}
-            await self._write("POST", path_of(FineTuneRun, metadata.namespace), body | {"spec": spec})
+            await self._write("POST", path_of(FineTuneRun, metadata.namespace), body | {"spec": spec}, query)
 
     async def delete_run(self, run: FineTuneRun) -> None:
         options = {"preconditions": {"resourceVersion": run.metadata.resource_version}}
@@ -116,13 +120,13 @@ class KubernetesApi:
         with suppress(OSError):  # status has the same news, and a namespace that is being deleted takes no events
             await self.request("POST", f"/api/v1/namespaces/{metadata.namespace}/events", body | event._asdict())
 
-    async def _patch(self, subject: Resource, values: Json) -> Json:
+    async def _patch(self, subject: Resource, values: Json, query: Json | None = None) -> Json:
         values = {"/metadata/resourceVersion": subject.metadata.resource_version} | values
         steps = [{"op": "add", "path": path, "value": value} for path, value in values.items()]
-        return await self._write("PATCH", _own_path(subject), steps)
+        return await self._write("PATCH", _own_path(subject), steps, query)
 
-    async def _write(self, method: str, path: str, body: Any) -> Json:
-        if (stored := await self.request(method, path, body)) is None:
+    async def _write(self, method: str, path: str, body: Any, query: Json | None = None) -> Json:
+        if (stored := await self.request(method, path, body, query)) is None:
             raise ConflictError
         return stored
 
@@ -147,5 +151,7 @@ class KubernetesApi:
             raise ConflictError
         if response.status == 429:
             raise BusyError(float(response.headers.get("Retry-After", 1)))
-        problem = {403: PermissionError, 404: FileNotFoundError}.get(response.status, ConnectionError)
+        with suppress(ValueError, LookupError, TypeError):  # a proxy's answer is no Status object
+            text = json.loads(text)["message"].encode()
+        problem = _ERRORS.get(response.status, ConnectionError)
         raise problem(f"Kubernetes answered {response.status}: {text[:500].decode(errors='replace')}")

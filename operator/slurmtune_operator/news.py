@@ -58,7 +58,7 @@ def _digest(key: Key, found: Json) -> _Known:
         return _Known(intent, 0, key.name, ())
     if key.kind == FineTuneSweep.__name__:
         return _Known(intent, 0, "", ())
-    outcome = [status.get(part) for part in ("state", "fingerprint", "observedGeneration")]
+    outcome = [status.get(part) for part in ("state", "reason", "fingerprint", "observedGeneration")]
     outcome += [status.get("progress", {}).get("holdoutLoss"), status.get("work", {}).get("inputs")]
     profile, parent = spec.get("profile", "default"), spec.get("model", {}).get("fromRun")
     runs = [Key(key.namespace, name) for name in {parent, *spec.get("runs", [])} if name]

@@ -1,16 +1,14 @@
 """What the reconcilers need from the world. The real ones and the simulation's both fit."""
 
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from slurmtune_api.base import Model
 from slurmtune_api.endpoint import FineTuneEndpoint
-from slurmtune_api.kinds import Workload
+from slurmtune_api.kinds import Stored, Workload
 from slurmtune_api.meta import Resource
 from slurmtune_api.profile import Connection, SlurmProfile
 from slurmtune_api.run import FineTuneRun
 from slurmtune_operator.slurm.protocol import SlurmClient
-
-Stored = TypeVar("Stored", bound=Resource)
 
 
 class Key(NamedTuple):
@@ -49,6 +47,10 @@ class ConflictError(Exception):
     """The object changed, or went, after it was read."""
 
 
+class InvalidObjectError(OSError):
+    """The API server, or one of its admission webhooks, does not take the object."""
+
+
 class BusyError(ConnectionError):
     """The API server asks for a pause."""
 
@@ -73,7 +75,7 @@ class Kubernetes(Protocol):
 
     async def write_finalizers(self, subject: Stored, finalizers: list[str]) -> Stored: ...
 
-    async def write_run(self, run: FineTuneRun) -> None:
+    async def write_run(self, run: FineTuneRun, *, dry_run: bool = False) -> None:
         """Its spec, annotations and owners. One that has no resource version is created."""
 
     async def delete_run(self, run: FineTuneRun) -> None: ...

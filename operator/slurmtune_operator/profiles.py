@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from slurmtune_api.kinds import UNREADABLE
 from slurmtune_api.meta import condition
 from slurmtune_api.profile import Connection, ProfileStatus, SlurmProfile
 from slurmtune_operator.ports import Clusters, Kubernetes
@@ -16,6 +17,8 @@ async def check_profile(name: str, kubernetes: Kubernetes, clusters: Clusters, n
         return None
     status = ProfileStatus(observed_generation=profile.metadata.generation)
     ready, reason, message = False, "NoTenants", "No namespace may use this profile. List some in tenants."
+    if profile.unreadable:  # its placeholder has no tenants
+        reason, message = UNREADABLE, profile.unreadable
     try:
         for tenant in profile.spec.tenants[:1]:
             versions = await clusters.client(Connection(slurm=profile.spec.slurm, user=tenant.user)).versions()

@@ -1,6 +1,7 @@
 """One pass over one run or endpoint: observe, decide, record, act."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 
 from slurmtune_api.endpoint import FineTuneEndpoint
@@ -59,6 +60,7 @@ class Reconciler:
 
     async def _pass(self, key: Key, run: Workload) -> tuple[Workload, float | None]:
         profile, runs = await self._kubernetes.profile(run.spec.profile), await self._runs_named_by(run)
+        before, run = run.status, run.model_copy(update={"status": await self._reconnected(run, profile)})
         seen = await self._observe(run, profile)
         reach = await self._exposure.keep(run, seen) if isinstance(run, FineTuneEndpoint) else None
         decision = decide(run, profile, seen, self._clock(), runs, reach)
@@ -66,7 +68,7 @@ class Reconciler:
             run, decision = await self._submitter.submit(run, decision, decision.action)
 
         # The order is the guarantee: a job is acted on, and so released, only once a stored status names it.
-        run, before = await record(self._kubernetes, run, run.status, decision.status, events), run.status
+        run = await record(self._kubernetes, run, before, decision.status, events)
         self._on_stored(key.namespace, before, run.status)
         self._admission.note(key, run)
         job, wake = live_job(run.status), decision.wake_after_seconds
@@ -82,8 +84,27 @@ class Reconciler:
         return run, wake
 
     async def _runs_named_by(self, run: Workload) -> dict[str, FineTuneRun]:
-        found = [await self._kubernetes.get(FineTuneRun, run.metadata.namespace, name) for name in runs_named_by(run)]
-        return {other.metadata.name: other for other in found if other}
+        """For a run that waits, also those that its parent waits for, which may lead back to it."""
+        found, names = dict[str, FineTuneRun](), list(runs_named_by(run))
+        for name in names:
+            if name not in found and (other := await self._kubernetes.get(FineTuneRun, run.metadata.namespace, name)):
+                found[name] = other
+                names += runs_named_by(other) if isinstance(run, FineTuneRun) and not other.status.work.pinned else []
+        return found
+
+    async def _reconnected(self, run: Workload, profile: SlurmProfile | None) -> WorkloadStatus:
+        """The status, with the profile's new certificate or Secret, without which its live job would be lost."""
+        job, site = live_job(run.status), Site.of(run, profile)
+        if not (job and job.open and isinstance(site, Site)):
+            return run.status
+        if site.connection == job.open.connection or not site.connection.is_like(job.open.connection):
+            return run.status
+        status = run.status.model_copy(deep=True)
+        with suppress(OutageError):  # the new Secret is missing, so the old one has to do
+            seal = await self._clusters.seal(site.connection, run.metadata.namespace)
+            renewed = job.open.model_copy(update={"connection": site.connection, "seal": seal})
+            status.jobs[run.status.jobs.index(job)].open = renewed
+        return status
 
     async def _observe(self, run: Workload, profile: SlurmProfile | None) -> Seen:
         if not (job := live_job(run.status)):
@@ -102,10 +123,7 @@ class Reconciler:
         """Whoever could forge a status must not get the operator to send Slurm's key to an address of theirs."""
         assert job.open
         site = Site.of(run, profile)
-        if isinstance(site, Site) and site.connection.is_like(job.open.connection):
-            if site.connection != job.open.connection:  # a new certificate or Secret, without which the job is lost
-                seal = await self._clusters.seal(site.connection, run.metadata.namespace)
-                job.open.connection, job.open.seal = site.connection, seal
+        if isinstance(site, Site) and site.connection == job.open.connection:
             return
         if job.open.seal != await self._clusters.seal(job.open.connection, run.metadata.namespace):
             raise OutageError(

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from slurmtune_api.base import Model
-from slurmtune_operator.ports import Event, Key, Kubernetes, Stored
+from slurmtune_api.kinds import Stored
+from slurmtune_operator.ports import Event, Key, Kubernetes
 
 log = logging.getLogger(__name__)
 Status = TypeVar("Status", bound=Model)

@@ -22,6 +22,7 @@ class History:
     """Of one run. Those of the other kinds change `KEY`, what is created and edited, and what else is checked."""
 
     KEY, BUDGETS = RUN, (None, 0.03, 0.09)
+    BREAKABLE = "task"  # a field in which a wrong value makes the spec unreadable
 
     def __init__(self, seed, reconciler=Reconciler):
         self.world, self.reconciler = World(seed), reconciler
@@ -48,7 +49,7 @@ class History:
                 self._dead_until = world.seconds + world.random.randint(60, 400)
                 self._operators = [Operator(self) for _ in self._operators]
             for _ in range(world.random.randint(0, 14) if world.seconds > self._dead_until else 0):
-                self._take_turn()
+                self.take_turn()
             if world.mishap(0.08):
                 self.meddle()
             self.check_meanwhile()
@@ -73,7 +74,8 @@ class History:
         self.budget = self.budget and self.budget + pick([0, 0, 0.03])
         if (edit := pick([*self.edits(pick), {"suspend": True}, rerun, {}, None])) is None:
             return self.kubernetes.delete(self.KEY)
-        return self.kubernetes.edit(self.KEY, **{"budget": {"gpuHours": self.budget}, "suspend": False} | edit)
+        usual = {"budget": {"gpuHours": self.budget}, "suspend": False, self.BREAKABLE: pick([*[None] * 5, "wrong"])}
+        return self.kubernetes.edit(self.KEY, **usual | edit)
 
     def account_of(self, job):
         """What the job's hours count towards, if it is a budget of `KEY`."""
@@ -92,15 +94,16 @@ class History:
         assert max(done.values(), default=0) <= 1, "finished training was paid for again"
         for key, subject in self.kubernetes.stored.items():
             status = subject.status
-            assert status.state != "Failed" or status.reason == "Crashed", f"failed: {status.message}"
-            if key.kind != "FineTuneSweep":
+            assert status.state != "Failed" or status.reason in ("Crashed", "Unreadable"), f"failed: {status.message}"
+            assert (status.reason == "Unreadable") == bool(subject.unreadable), "status does not say what is unreadable"
+            if key.kind != "FineTuneSweep" and not subject.unreadable:  # or no job can read the ledger
                 own = [job for job in jobs if origin(job.request.name).uid == subject.metadata.uid]
                 true = sum(map(self.slurm.gpu_hours, own))
                 assert abs(status.total_gpu_hours - true) <= true * 0.02, "the hours are wrong"
             if key.kind == "FineTuneRun" and status.state == "Succeeded":
                 assert status.fingerprint in self.slurm.disk.adapters, "no adapter"
 
-    def _take_turn(self):
+    def take_turn(self):
         index = self.world.random.randrange(len(self._operators))
         if self.world.mishap(0.02):
             self._operators[index] = Operator(self)

@@ -10,6 +10,7 @@ _RATES = [1e-4, 2e-4, 3e-4, 4e-4]
 
 class SweepHistory(History):
     KEY, BUDGETS = Key("default", "sweep", "FineTuneSweep"), (None, 0.05, 0.15, 0.4)
+    BREAKABLE = "search"
 
     def create(self):
         self._owners = getattr(self, "_owners", {})
@@ -19,6 +20,8 @@ class SweepHistory(History):
         )
 
     def edits(self, pick):
+        if (runs := [key for key in self.kubernetes.stored if key != self.KEY]) and pick([True, False, False, False]):
+            self.kubernetes.edit(pick(runs), task="wrong")
         return [
             {"parameters": [{"path": "training.learningRate", "values": pick([_RATES, _RATES[1:], _RATES[:2]])}]},
             {"template": run_manifest(**pick(super().edits(pick)))["spec"]},
@@ -49,6 +52,7 @@ class SweepHistory(History):
 
 class EndpointHistory(History):
     KEY = Key("default", "run", "FineTuneEndpoint")  # the same name as its run
+    BREAKABLE = "engine"
 
     def create(self):
         self._lag = 0

@@ -3,6 +3,8 @@
 from collections import defaultdict
 
 from simulation.world import Turn
+from slurmtune_api.base import without_nulls
+from slurmtune_api.kinds import read_stored
 from slurmtune_api.sweep import SWEEP_LABEL
 from slurmtune_operator.ports import ConflictError, Key, Secret
 from support.objects import a_profile
@@ -11,9 +13,10 @@ from support.objects import a_profile
 class ModelKubernetes:
     def __init__(self, world, on_change):
         self._world, self._on_change = world, on_change
-        self._profile = a_profile()
+        self.stored_profile = a_profile()
         self._writes = 0
         self._earlier = defaultdict(list)
+        self._written = {}  # specs as users wrote them, which may be unreadable
         self.stored = {}
         self.served_stale = set()
 
@@ -26,10 +29,12 @@ class ModelKubernetes:
 
     def edit(self, key, annotations=None, **changes):
         subject = self.stored[key]
-        spec = subject.spec.model_validate(subject.spec.wire() | changes)
+        spec = self._written[subject.metadata.uid] if subject.unreadable else subject.spec.wire()
+        spec = self._written[subject.metadata.uid] = without_nulls(spec | changes)
+        subject = read_stored(type(subject), subject.wire() | {"spec": spec})
         kept = {name: value for name, value in subject.metadata.annotations.items() if not name.endswith("/rerun")}
         generation = subject.metadata.generation + 1
-        self._change(subject, {"spec": spec}, generation=generation, annotations=kept | (annotations or {}))
+        self._change(subject, {}, generation=generation, annotations=kept | (annotations or {}))
 
     def delete(self, key):
         subject = self._change(self.stored[key], {}, deletion_timestamp=self._world.now())
@@ -61,7 +66,7 @@ class ModelKubernetes:
         return [found for found in self.stored.values() if found.metadata.labels.get(SWEEP_LABEL) == sweep]
 
     async def profile(self, name):
-        return self._profile
+        return self.stored_profile
 
     async def secret(self, namespace, name, key):
         return Secret(b"key", "uid")
@@ -72,14 +77,19 @@ class ModelKubernetes:
     async def write_finalizers(self, subject, finalizers):
         return await self._write(subject, lambda stored: self._change(stored, {}, finalizers=finalizers))
 
-    async def write_run(self, run):
+    async def write_run(self, run, dry_run=False):
         def write(stored):
             if not stored:
                 return self.create(run)
+            if run.unreadable:
+                return self.edit(
+                    Key.of(run), run.metadata.annotations, suspend=run.spec.suspend, budget=run.spec.budget.wire()
+                )
             generation = stored.metadata.generation + (run.spec.choices() != stored.spec.choices())
             return self._change(run.model_copy(update={"status": stored.status}), {}, generation=generation)
 
-        await self._write(run, write)
+        if not dry_run:
+            await self._write(run, write)
 
     async def delete_run(self, run):
         await self._write(run, lambda _: self.delete(Key.of(run)))

@@ -1,5 +1,7 @@
-"""A Slurm that preempts, loses nodes and replies, goes down, forgets jobs, and gives their ids to others."""
+"""A Slurm that preempts, loses nodes and replies, goes down, garbles reports, forgets jobs, and reuses their ids."""
 
+import json
+import math
 from dataclasses import dataclass, replace
 
 from simulation.trainer import Disk, ModelTrainer
@@ -61,7 +63,7 @@ class ModelSlurm:
         order = Order.model_validate_json(job.request.environment["SLURMTUNE_ORDER"])
         job.state, job.trainer = "RUNNING", ModelTrainer(order, self.disk, job.id)
         job.trainer.write_ledger(0, None)
-        job.comment = job.trainer.report.model_dump_json()
+        job.comment = self._comment(job.trainer.report)
         return None
 
     def _run(self, job):
@@ -76,7 +78,7 @@ class ModelSlurm:
             self._end(job, state, None if state == "NODE_FAIL" else code)
         else:
             job.trainer.write_ledger(age, None)
-            job.comment = job.trainer.report.model_dump_json()
+            job.comment = self._comment(job.trainer.report)
 
     def _end(self, job, state, code, when=None):
         job.state, job.exit_code, job.ended = state, code or 0, self._world.seconds if when is None else when
@@ -85,7 +87,14 @@ class ModelSlurm:
             if state not in ("COMPLETED", "FAILED"):
                 job.completing_until = job.ended + self._world.random.randint(0, 30)
             elif not self._world.mishap(0.1):
-                job.comment = job.trainer.report.model_dump_json()
+                job.comment = self._comment(job.trainer.report)
+
+    def _comment(self, report):
+        text = report.model_dump_json()
+        if not self._world.mishap(0.1):
+            return text
+        invalid = [{"progress": {"loss": math.nan}}, {"failure": {"node": "a b"}}, {"v": 2}]
+        return self._world.random.choice([text[:-9], *(json.dumps(json.loads(text) | part) for part in invalid)])
 
     def _view(self, job):
         world = self._world

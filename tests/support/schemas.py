@@ -5,6 +5,8 @@ from math import inf
 
 _FLOORS, _CEILINGS = ("minimum", "minLength", "minItems"), ("maximum", "maxLength", "maxItems", "maxProperties")
 _OPEN = ("x-kubernetes-preserve-unknown-fields", "x-kubernetes-int-or-string")
+# Parts of patterns that were rewritten to take more, with what they replace.
+_WIDENED = {r"[^\x00-,/:-@\[-^`{-\xa0]+": r"[\w.-]+"}
 
 
 def schema_of(definition):
@@ -12,9 +14,15 @@ def schema_of(definition):
     return version["schema"]["openAPIV3Schema"]
 
 
+def _as_released(rule):
+    for wider, released in _WIDENED.items():
+        rule = rule.replace(wider, released)
+    return rule
+
+
 def narrowings(old, new, path=""):
     added = new.get("properties", {}).keys() - old.get("properties", {}).keys()
-    rules = [{rule["rule"] for rule in side.get("x-kubernetes-validations", [])} for side in (old, new)]
+    rules = [{_as_released(rule["rule"]) for rule in side.get("x-kubernetes-validations", [])} for side in (old, new)]
     changes = {
         "has another type": old.get("type") != new.get("type")
         and (old.get("type"), new.get("type")) != ("integer", "number"),

@@ -120,4 +120,4 @@ def test_a_report_chooses_neither_the_host_nor_a_port_of_the_nodes_own():
     scenario, comment = prepared(), '{"port": 18001, "host": "elsewhere", "failure": {"node": "elsewhere"}}'
     seen = SlurmJob(1, scenario.job.name, "tuner", "RUNNING", scenario.now, comment=comment, nodes="node1")
     assert asyncio.run(Exposure(World(), World()).keep(scenario.run, seen)).reason == "NoAnswer"
-    assert (World.probed, read_report('{"port": 22}')) == ([("address-of-node1", 18001)], None)
+    assert (World.probed, read_report('{"port": 22}').port) == ([("address-of-node1", 18001)], None)

@@ -11,7 +11,7 @@ from slurmtune_operator.sweep import allowances
 def test_every_history_keeps_the_invariants(kind, count):
     subjects = [KINDS[kind](seed).play().subject for seed in range(count)]
     reasons = {subject and (subject.status.reason or subject.status.state) for subject in subjects}
-    assert reasons >= {"Idle" if kind == "endpoint" else "Succeeded", "Suspended", "BudgetSpent", None}
+    assert reasons >= {"Idle" if kind == "endpoint" else "Succeeded", "Suspended", "BudgetSpent", "Unreadable", None}
 
 
 def test_a_sweep_that_hands_out_its_budget_twice_is_caught(monkeypatch):

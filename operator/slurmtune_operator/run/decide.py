@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from slurmtune_api.endpoint import FineTuneEndpoint
-from slurmtune_api.kinds import Workload
+from slurmtune_api.kinds import UNREADABLE, Workload
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.results import Stage
 from slurmtune_api.run import ABANDON_ANNOTATION, FineTuneRun
@@ -87,7 +87,11 @@ def decide(
     if isinstance(seen, OutageError):
         situation = Situation(outage=seen.note, stale=staleness(run, runs, status), reach=reach)
         return Decision(summarise(run, status, situation, now), None, _RETRY_SECONDS)
-    waiting = serving.pin_results(run, runs, status.work) if isinstance(run, FineTuneEndpoint) else None
+    waiting = (
+        serving.pin_results(run, runs, status.work)
+        if isinstance(run, FineTuneEndpoint) and not run.unreadable
+        else None
+    )
     if job := live_job(status):
         observe(status, job, seen, run.spec.retries, now)
         if job.outcome in _BEYOND_PLACEMENT and status.observed_generation == run.metadata.generation:
@@ -98,7 +102,7 @@ def decide(
     action: Submit | JobAction | None = None
     if seen and (job := live_job(status)):
         action = _steer(run, status, job, seen, now)
-    elif not run.metadata.deletion_timestamp:
+    elif not (run.metadata.deletion_timestamp or run.unreadable):
         action = _plan(run, profile, runs, status, situation, now)
     situation.stale = staleness(run, runs, status)
     retry_at = status.work.setbacks.retry_at
@@ -190,7 +194,9 @@ def _plan(
     now: datetime,
 ) -> Submit | None:
     """What to do when no job is alive."""
-    site = Site.of(run, profile)
+    site = (
+        Note(reason=UNREADABLE, message=profile.unreadable) if profile and profile.unreadable else Site.of(run, profile)
+    )
     if lost := unexplained_job(status):
         if isinstance(site, Note):
             situation.obstacle = site

@@ -13,6 +13,8 @@ _HISTORY = 5
 
 
 def inputs_of(run: Workload, work: Work) -> Inputs:
+    if run.unreadable:  # its placeholder is no edit
+        return work.inputs
     if isinstance(run, FineTuneEndpoint):
         return serving.inputs_of(run, work)
     return Inputs(

@@ -44,6 +44,12 @@ POLICIES = {
     "FilesMissing": Policy(
         Then.PREPARE, "files from prepare had changed or gone", "All nodes must share the storage.", limit=2
     ),
+    "CheckpointsLost": Policy(
+        Then.PREPARE,
+        "its checkpoints keep getting lost",
+        "All nodes must share storage.scratch, with no cleaner.",
+        limit=3,
+    ),
     "Crashed": Policy(Then.RETRY, "it crashed", "The log has the details.", blames_node=True),
     "NoGpu": Policy(Then.FAIL, "it found no GPU"),
     "WrongInput": Policy(Then.FAIL, "its input is wrong", "The log has the details."),

@@ -35,8 +35,12 @@ def pin_parent(run: Workload, runs: Mapping[str, FineTuneRun], status: WorkloadS
     status.work.parent = result_of(parent) if parent else status.work.parent
     if status.work.parent:
         return None
-    if name == run.metadata.name or (parent and parent.spec.model.from_run == run.metadata.name):
-        return Note(reason="WaitingForRun", message="model.fromRun leads back to this run. Name an earlier one.")
+    chain = [run.metadata.name, name]
+    while chain[-1] not in chain[:-1] and chain[-1] in runs and (earlier := runs[chain[-1]].spec.model.from_run):
+        chain.append(earlier)
+    if chain[-1] in chain[:-1]:
+        message = f"model.fromRun leads back to {chain[-1]}: {' -> '.join(chain)}. Name an earlier run in one of them."
+        return Note(reason="FromRunCycle", message=message)
     return waiting_for(name, parent)
 
 

@@ -53,12 +53,18 @@ def observe(status: WorkloadStatus, job: JobRecord, seen: SlurmJob | None, retri
     elif seen and not seen.restarts and not _lacks_last_report(seen, report):
         settle(status, job, _ending(seen, report), retries, now)
     else:
-        job.outcome = "Unknown"
+        job.outcome, job.open.exit_code = "Unknown", seen.exit_code if seen and not seen.restarts else None
 
 
 def abandon_recovery(status: WorkloadStatus, lost: JobRecord, retries: int, now: datetime) -> None:
     """The ledger is out of reach, so the job keeps the hours that were last seen."""
-    settle(status, lost, Ending("LOST", exit_code=0 if lost.state == "COMPLETED" else None), retries, now)
+    settle(status, lost, Ending("LOST", _exit_code(lost, None)), retries, now)
+
+
+def _exit_code(lost: JobRecord, in_ledger: int | None) -> int | None:
+    """Slurm's comes first: on a full disk, the ledger never got the job's end."""
+    assert lost.open
+    return 0 if lost.state == "COMPLETED" else lost.open.exit_code or in_ledger
 
 
 def _copy(status: WorkloadStatus, job: JobRecord, seen: SlurmJob) -> None:
@@ -92,7 +98,7 @@ def _ending(seen: SlurmJob, report: Report | None) -> Ending:
     only_node = seen.nodes if seen.nodes and not set(seen.nodes) & set("[,") else None
     # A failed prolog looks like a cancel, except that the job got nodes and its launcher never spoke.
     # Accounting keeps no Comment, so there the job's age has to tell.
-    never_spoke = seen.run_seconds < _LONGEST_PROLOG_SECONDS if seen.from_accounting else report is None
+    never_spoke = seen.run_seconds < _LONGEST_PROLOG_SECONDS if seen.from_accounting else not seen.comment
     return Ending(
         state=seen.state,
         exit_code=seen.exit_code,
@@ -116,7 +122,7 @@ def _end_recovery(status: WorkloadStatus, job: JobRecord, seen: SlurmJob | None,
             # A tenant can forge the ledger: it cannot go below what was seen, or above what was possible.
             possible = min((now - lost.submit_time).total_seconds(), (lost.open.time_limit_minutes + 1) * 60)
             charge(status, lost, max(lost.gpu_hours * 3600 / lost.gpus, min(entry.seconds, possible)))
-        settle(status, lost, Ending("LOST", entry.exit_code, report=report), retries, now)
+        settle(status, lost, Ending("LOST", _exit_code(lost, entry.exit_code), report=report), retries, now)
         return
     tries = [later.outcome for later in status.jobs if later.sequence > lost.sequence]
     if tries.count("NoReport") >= _RECOVERY_TRIES or len(tries) >= _INTERRUPTED_RECOVERY_TRIES:

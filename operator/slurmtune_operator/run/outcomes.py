@@ -1,5 +1,6 @@
 """Settling an ended job: the run moves on, tries again, or gives up."""
 
+from collections.abc import Collection
 from datetime import datetime, timedelta
 
 from slurmtune_api.exits import Exit
@@ -13,6 +14,9 @@ from slurmtune_operator.run.lost_hours import note_steps
 _MAY_FOLLOW = {"prepare": ("train", "evaluate", "done"), "train": ("evaluate", "done"), "evaluate": ("done",)}
 _FIRST_BACK_OFF_SECONDS, _LONGEST_BACK_OFF_SECONDS = 10, 600
 _STEADY_SERVICE = timedelta(hours=1)  # a server that crashes after this long is in no loop
+_CAUSED_BY_SLURM = ("Preempted", "TimeLimit", "NodeFailure", "PrologFailure", "JobLost")
+_CHECKPOINTS_LOST = "CheckpointsLost"
+_TRAINED = 2**53  # as a step, it is past every checkpoint
 
 
 def take_progress(status: WorkloadStatus, job: JobRecord, report: Report) -> None:
@@ -22,12 +26,23 @@ def take_progress(status: WorkloadStatus, job: JobRecord, report: Report) -> Non
     else:
         status.progress = report.progress
     if report.port and job.stage == "serve":
-        _forgive_interruptions(status)
+        _forgive(status, _CAUSED_BY_SLURM)  # a server that starts, and then fails by itself, is in a loop
     note_steps(status, job, report)
-    if report.checkpoint_step is not None:  # it falls if checkpoints were damaged or purged
-        if report.checkpoint_step > status.work.checkpoint_step:
-            _forgive_interruptions(status)
+    if report.checkpoint_step is not None:
+        _note_progress(status, report.checkpoint_step)
         status.work.checkpoint_step = report.checkpoint_step
+
+
+def _note_progress(status: WorkloadStatus, step: int) -> None:
+    """Steps that are taken again, after checkpoints or the result were lost, never excuse that loss."""
+    setbacks, last = status.work.setbacks, status.work.checkpoint_step
+    if step > max(setbacks.furthest_step, last):
+        _forgive(status, _having(Then.RESUME, Then.PREPARE))
+    elif step > last:
+        _forgive(status, _having(Then.RESUME))
+    elif step < last:
+        setbacks.counts[_CHECKPOINTS_LOST] = setbacks.counts.get(_CHECKPOINTS_LOST, 0) + 1
+    setbacks.furthest_step = max(setbacks.furthest_step, last, step)
 
 
 def settle(status: WorkloadStatus, job: JobRecord, ending: Ending, retries: int, now: datetime) -> None:
@@ -39,7 +54,7 @@ def settle(status: WorkloadStatus, job: JobRecord, ending: Ending, retries: int,
         _advance(status, job, report)
     elif job.stage == "serve" and ending.exit_code == Exit.IDLE:
         job.outcome, status.work.next = "Idle", "done"
-    elif job.open.stop_requested_at:
+    elif job.open.stop_requested_at and job.state != "REQUEUED":  # a requeue is an interruption like any other
         job.outcome = "Stopped"
     elif ending.exit_code == Exit.BUDGET_SPENT and job.open.budget:
         job.outcome, status.work.spent_budget = "BudgetSpent", job.open.budget
@@ -77,14 +92,18 @@ def _take_results(status: RunStatus, job: JobRecord, report: Report) -> None:
         adopt_fingerprint(status, report.fingerprint)
         if report.next == "train" and status.work.checkpoint_step:
             report = report.model_copy(update={"progress": None})  # it knows nothing of checkpoints
-    else:
-        _forgive_interruptions(status)
+    elif job.stage == "train":
+        _note_progress(status, _TRAINED)
     status.absorb(report.model_copy(update={"fingerprint": None}), status.work.directory)
 
 
-def _forgive_interruptions(status: WorkloadStatus) -> None:
+def _having(*thens: Then) -> list[str]:
+    return [reason for reason, policy in POLICIES.items() if policy.then in thens]
+
+
+def _forgive(status: WorkloadStatus, reasons: Collection[str]) -> None:
     setbacks = status.work.setbacks
-    setbacks.counts = {reason: count for reason, count in setbacks.counts.items() if reason == "Crashed"}
+    setbacks.counts = {reason: count for reason, count in setbacks.counts.items() if reason not in reasons}
 
 
 def _suffer(status: WorkloadStatus, job: JobRecord, ending: Ending, retries: int, now: datetime) -> None:
@@ -96,7 +115,7 @@ def _suffer(status: WorkloadStatus, job: JobRecord, ending: Ending, retries: int
     if policy.blames_node and failure.node:
         setbacks.node_strikes[failure.node] = setbacks.node_strikes.get(failure.node, 0) + 1
 
-    if report.port and job.start_time and now - job.start_time > _STEADY_SERVICE:
+    if report.port and job.start_time and (ending.state == "TIMEOUT" or now - job.start_time > _STEADY_SERVICE):
         setbacks.counts = {}
     count = setbacks.counts[job.outcome] = setbacks.counts.get(job.outcome, 0) + 1
     # The job's own words are better than the table's, but only if it ended of its own accord.
@@ -104,6 +123,8 @@ def _suffer(status: WorkloadStatus, job: JobRecord, ending: Ending, retries: int
     reason, account = own.reason or job.outcome, own.message or _account(job, policy, failure)
     if policy.then is Then.FAIL:
         setbacks.fatal = Note(reason=reason, message=own.message or f"{account} {policy.advice}".strip())
+    elif setbacks.counts.get(_CHECKPOINTS_LOST, 0) > (lost := POLICIES[_CHECKPOINTS_LOST]).limit:
+        setbacks.fatal = Note(reason=_CHECKPOINTS_LOST, message=f"{account} And {lost.what}. {lost.advice}")
     elif count > (retries if policy.then is Then.RETRY else policy.limit):
         times = "No retries are left." if policy.then is Then.RETRY else f"That is {count} times with no progress."
         setbacks.fatal = Note(reason=reason, message=f"{account} {times} {policy.advice}")

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from slurmtune_api.display import display
 from slurmtune_api.endpoint import EndpointStatus, FineTuneEndpoint
-from slurmtune_api.kinds import Workload
+from slurmtune_api.kinds import UNREADABLE, Workload
 from slurmtune_api.meta import Condition, condition
 from slurmtune_api.run import ABANDON_ANNOTATION, FineTuneRun
 from slurmtune_api.status import JobRecord, Note, RunStatus, State, WorkloadStatus
@@ -43,6 +43,10 @@ def summarise(run: Workload, status: WorkloadStatus, situation: Situation, now: 
     job = live_job(status)
     headline = _of_job(status, job, situation) if job else _between_jobs(run, status, situation, now)
     status.state, status.reason, status.message = headline
+    if run.unreadable:
+        goes_on = f" Job {job.id} goes on, unless you set spec.suspend or delete this." if job else ""
+        status.state, status.reason = status.state if job else "Failed", UNREADABLE
+        status.message = run.unreadable + ("" if job and job.open and job.open.stop_requested_at else goes_on)
     if situation.outage and job:
         way_out = f" To delete the run and leave its job, annotate it with {ABANDON_ANNOTATION}=true."
         status.reason, status.message = (

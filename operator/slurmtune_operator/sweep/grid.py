@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from slurmtune_api.aftermath import GateRule
 from slurmtune_api.base import describe_error, digest
 from slurmtune_api.display import format_value
+from slurmtune_api.placement import Scheduling
 from slurmtune_api.run import RunSpec
 from slurmtune_api.sweep import MOST_RUNS, FineTuneSweep, SweepSpec
 
@@ -45,6 +46,8 @@ class Point(NamedTuple):
 def points(sweep: FineTuneSweep, begun: Iterable[Values] = ()) -> list[Point]:
     """A random search keeps what it has `begun`, whatever values are added later."""
     spec, template = sweep.spec, sweep.spec.template.choices()
+    if sweep.unreadable:
+        raise InvalidSweepError(sweep.unreadable)
     _check_parameters(spec)
     lists = {parameter.path: parameter.values for parameter in spec.parameters}
     size, most = math.prod(map(len, lists.values())), spec.max_runs or MOST_RUNS
@@ -86,6 +89,11 @@ def doubts(spec: SweepSpec) -> Iterator[str]:
 
 
 def _check_parameters(spec: SweepSpec) -> None:
+    for name in spec.qos:
+        try:
+            Scheduling(qos=name)
+        except ValidationError as error:
+            raise InvalidSweepError(f"{name[:100]!r} is wrong in {describe_error(error.errors()[0])}.") from error
     for one, other in combinations([parameter.path for parameter in spec.parameters], 2):
         if overlaps(one, other):
             raise InvalidSweepError(f"The parameters {one} and {other} set the same field. Keep one.")

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 
 from slurmtune_api.display import format_hours, format_score
+from slurmtune_api.kinds import UNREADABLE
 from slurmtune_api.meta import condition
 from slurmtune_api.results import LOWER_IS_BETTER
 from slurmtune_api.run import FineTuneRun
@@ -21,7 +22,7 @@ from slurmtune_api.sweep import (
 )
 from slurmtune_operator.conditions import standard_facts
 from slurmtune_operator.sweep.grid import doubts
-from slurmtune_operator.sweep.trials import Trial
+from slurmtune_operator.sweep.trials import Trial, is_owned
 
 _GONE = "gone"
 Headline = tuple[SweepState, str | None, str]
@@ -42,7 +43,8 @@ def with_spending(sweep: FineTuneSweep, runs: Sequence[FineTuneRun]) -> SweepSta
 
 
 def refused(sweep: FineTuneSweep, runs: Sequence[FineTuneRun], cause: str, now: datetime) -> SweepStatus:
-    return _finished(sweep, with_spending(sweep, runs), ("Failed", "InvalidSweep", cause), now)
+    headline: Headline = "Failed", UNREADABLE if sweep.unreadable else "InvalidSweep", cause
+    return _finished(sweep, with_spending(sweep, [run for run in runs if is_owned(run, sweep)]), headline, now)
 
 
 def summarise(

@@ -50,7 +50,7 @@ class Learner:
         self.gradient_norm = float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
         if not (math.isfinite(loss) and math.isfinite(self.gradient_norm)):
             what = f"gradient became {self.gradient_norm}" if math.isfinite(loss) else f"loss became {loss}"
-            raise StageError(Exit.LOSS_NOT_FINITE, f"The {what} at step {self.step + 1}. Lower training.learningRate.")
+            raise _not_finite(what, self.step + 1)
         self._update(self._recipe.learning_rate * self._schedule(self._first_point + self.step))
         self.history.losses.append(loss)
 
@@ -75,8 +75,13 @@ class Learner:
 
     def watch(self, pieces: list[Piece]) -> None:
         """Record the loss on held-out pieces."""
+        self.history.holdout_losses[self.step] = self.loss_on(pieces, "held-out loss")
+
+    def loss_on(self, pieces: list[Piece], name: str) -> float:
         losses = self.passes.measured(pieces, self.objective.losses)
-        self.history.holdout_losses[self.step] = losses.sum().item() / self.objective.divisor(pieces)
+        if not math.isfinite(loss := losses.sum().item() / self.objective.divisor(pieces)):
+            raise _not_finite(f"{name} became {loss}", self.step)
+        return loss
 
     def _fill_missing_gradients(self) -> None:
         """So that every weight has an optimiser state, sharded or not."""
@@ -104,6 +109,10 @@ class Learner:
         for name, weight in self._weights.items():
             self._optimizer.state[weight]["step"] = state[name]["step"]
         self.history = history
+
+
+def _not_finite(what: str, step: int) -> StageError:
+    return StageError(Exit.LOSS_NOT_FINITE, f"The {what} at step {step}. Lower training.learningRate.")
 
 
 def _optimizer(weights: list[torch.nn.Parameter], recipe: Recipe) -> torch.optim.Optimizer:

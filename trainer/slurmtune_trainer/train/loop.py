@@ -85,6 +85,8 @@ class Loop:
             learner.watch(learner.objective.pieces(watched_rows(tokens)))
             values["holdout/loss"] = learner.history.holdout_losses[learner.step]
             self.pace.paused()
+        elif learner.step == self.prepared.total_steps:  # nothing else would see that the last update broke the model
+            learner.loss_on(pieces[:1], "loss")
         self.trackers.log(learner.step, values)
         self.job.report(Report(progress=self._progress(), usage=self.gauges.sum_up(self.pace.usage)))
         log.info("Step %d/%d, loss %.4f", learner.step, progress.total_steps, learner.history.losses[-1])
