@@ -25,7 +25,7 @@ class Gpu:
 def find_gpu() -> Gpu | None:
     """Through NVML, which answers under any driver."""
     try:
-        import pynvml
+        import pynvml  # type: ignore[import-untyped]
     except ImportError:
         return None
     try:
