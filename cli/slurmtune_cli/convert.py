@@ -5,8 +5,8 @@ import json
 import os
 import sys
 
+from slurmtune_api.text import escape_controls
 from slurmtune_cli.source import add_source_arguments, dataset_of
-from slurmtune_trainer.redact import escape_controls
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

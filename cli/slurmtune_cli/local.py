@@ -15,6 +15,7 @@ from slurmtune_api.report import Report
 from slurmtune_api.results import Failure, Stage
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import RunStatus
+from slurmtune_api.text import escape_controls
 from slurmtune_cli.output import Warnings
 from slurmtune_cli.progress import ProgressBar
 from slurmtune_trainer.errors import InputError, StageError, explain, first_line, raised_at
@@ -22,7 +23,6 @@ from slurmtune_trainer.files import Ownership, write_text
 from slurmtune_trainer.job import Job
 from slurmtune_trainer.launcher import ledger
 from slurmtune_trainer.launcher.channel import Message
-from slurmtune_trainer.redact import escape_controls
 from slurmtune_trainer.stages import run_stage
 
 log = logging.getLogger("slurmtune_trainer")

@@ -7,7 +7,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from slurmtune_trainer.redact import escape_controls
+from slurmtune_api.text import escape_controls
 
 
 def print_result(result: Any, output: str | None, text: str | None = None) -> None:

@@ -4,7 +4,6 @@ Every Slurm user can read a Comment, and the job's user can forge one. So a repo
 secret, and the operator takes no path from it.
 """
 
-import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -13,13 +12,13 @@ from pydantic_core import from_json
 from slurmtune_api.base import Model
 from slurmtune_api.comment import unpacked
 from slurmtune_api.results import Check, Count, DataSummary, Failure, Plan, Progress, Scores, Usage
+from slurmtune_api.text import escape_controls
 from slurmtune_api.units import Source
 
 ResultFile = Literal["adapter", "model", "report.html"]
 PORTS = range(18000, 19000)  # so that no forged report can lead a Service to a node's own daemons
 JOB_HEADER = "X-Slurmtune-Job"  # on /health, a digest of the job's name: another job may have had the same port
 _NO_RESULTS = {"progress", "usage", "checkpointStep", "reason", "message", "failure", "recovered"}
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 class LedgerEntry(Model):
@@ -71,4 +70,4 @@ def _printable(value: Any) -> Any:
         return {_printable(key): _printable(child) for key, child in value.items()}
     if isinstance(value, list):
         return list(map(_printable, value))
-    return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], value) if isinstance(value, str) else value
+    return escape_controls(value) if isinstance(value, str) else value

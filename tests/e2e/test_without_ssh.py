@@ -70,6 +70,10 @@ def test_doctor_push_helm_follow_and_pull(bench, alpaca, tmp_path):
     assert_same_weights(tmp_path / "day", status["adapterPath"], exactly=True)
     assert (tmp_path / "day.html").read_bytes() == Path(status["reportPath"]).read_bytes()
     assert "there already" in bench.cli("pull", "day", cwd=tmp_path).err
+    weights = Path(status["adapterPath"], "adapter_model.safetensors")
+    weights.write_text("cut")
+    assert f"{weights.name} has 3 bytes" in bench.cli("pull", "day", "--to=again", cwd=tmp_path).err
+    weights.write_bytes((tmp_path / "day" / weights.name).read_bytes())
 
     bench.cluster.kubernetes.helm(*release, values={"runs": {"day": spec}})
     assert bench.kubectl("diff", "--filename=-", input=bench.cluster.kubernetes.helm("get", "manifest", "runs")) == ""

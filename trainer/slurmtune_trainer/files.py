@@ -21,7 +21,7 @@ _CARD = "README.md"  # is written again after its folder has appeared
 
 
 def draft_of(target: Path, writer: str) -> Path:
-    return target.with_name(f"{PARTIAL}{hashlib.sha256(writer.encode()).hexdigest()[:8]}-{target.name}")
+    return target.with_name(f"{PARTIAL}{hashlib.sha256(writer.encode()).hexdigest()[:8]}-{target.name[:200]}")
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from slurmtune_api.endpoint import FineTuneEndpoint
 from slurmtune_api.kinds import Workload
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import JobRecord
+from slurmtune_api.text import escape_controls
 from slurmtune_cli.cluster import kubectl
 from slurmtune_cli.cluster.files import Files
 from slurmtune_cli.cluster.kubectl import CommandError, Kubectl
@@ -103,6 +104,8 @@ class _Log:
         self._printed_bytes += len(line)
         text = line.decode(errors="replace").removesuffix("\n")
         print(
-            json.dumps({"job": self._job.id, "stage": self._job.stage, "line": text}) if self._as_json else text,
+            json.dumps({"job": self._job.id, "stage": self._job.stage, "line": text})
+            if self._as_json
+            else escape_controls(text),
             flush=True,
         )

@@ -3,7 +3,6 @@
 import argparse
 import shutil
 import tarfile
-import tempfile
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -11,7 +10,7 @@ from slurmtune_cli.cluster import kubectl
 from slurmtune_cli.cluster.files import Files
 from slurmtune_cli.output import print_result
 from slurmtune_trainer.errors import InputError
-from slurmtune_trainer.files import PARTIAL, publishing, size_of
+from slurmtune_trainer.files import manifest_damage, publishing, read_manifest, size_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,12 +35,11 @@ def execute(arguments: argparse.Namespace) -> int:
     if is_in_use:
         raise InputError("FolderInUse", f"{target} is there already. Remove it, or choose another with --to")
     files = Files.of(cluster, run)
-    # Under a short name first: a run's name can have 253 characters, which leaves no room for a draft's prefix.
-    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target.parent) as scratch:
-        whole = Path(scratch, "result")
-        with publishing(whole) as draft, files.open('cd -- "$1" && exec tar -chf - .', source) as (_, archive):
+    with publishing(target) as draft:
+        with files.open('cd -- "$1" && exec tar -chf - .', source) as (_, archive):
             _unpack(archive, draft)
-        whole.replace(target)
+        if damage := manifest_damage(draft, read_manifest(draft) or {}):
+            raise kubectl.CommandError(f"{source} is damaged: {damage}. Rerun {run.metadata.name} to make it again")
     print_result({"path": str(target), "source": source, "bytes": size_of(target)}, arguments.output, str(target))
     return 0
 

@@ -31,7 +31,7 @@ def execute(arguments: argparse.Namespace) -> int:
     else:
         raise kubectl.CommandError(f"{name} has no report yet. It is {subject.status.state or 'Pending'}")
     target: Path = arguments.to or Path()
-    target = (target / f"{name}.html" if target.is_dir() else target).absolute()
+    target = (target / f"{name[:250]}.html" if target.is_dir() else target).absolute()
     with publishing(target) as draft:
         draft.write_bytes(content)
     print_result({"path": str(target), "source": source}, arguments.output, str(target))

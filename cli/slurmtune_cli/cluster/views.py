@@ -13,7 +13,7 @@ from slurmtune_api.kinds import Subject
 from slurmtune_api.results import Metric, Progress, Scores
 from slurmtune_api.status import RunStatus
 from slurmtune_api.sweep import FineTuneSweep
-from slurmtune_trainer.redact import escape_controls
+from slurmtune_api.text import escape_controls
 
 _COLOURS = {"Succeeded": "green", "Serving": "green", "Failed": "red", "Suspended": "yellow", "Pending": "yellow"}
 _BLOCKS, _CURVE_LINES = " ▁▂▃▄▅▆▇█", 4

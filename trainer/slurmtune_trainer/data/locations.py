@@ -145,8 +145,6 @@ def _hub_file(source: str, url: str) -> DataFile:
 
 
 def _download_from_hub(source: str, url: str, _scratch: Path) -> Path:
-    from datasets import DownloadManager
+    from slurmtune_trainer.downloads import dataset_file
 
-    from slurmtune_trainer.hub import call_hub
-
-    return Path(call_hub("Dataset", source, lambda: DownloadManager().download(url)))
+    return dataset_file(source, url)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +41,10 @@ def hardware_of(job: Job, ranks: Ranks) -> Hardware:
 
 def layout_of(job: Job, prepared: Prepared, ranks: Ranks) -> Layout:
     """Where the estimate says that nothing fits, the leanest is tried all the same: the GPUs are held already."""
-    lesson = _lesson_file(job)
-    if learned := ranks.gathered(json.loads(lesson.read_bytes()) if lesson.exists() else None)[0]:
+    saved = None
+    with suppress(FileNotFoundError, ValueError):
+        saved = json.loads(_lesson_file(job).read_bytes())
+    if learned := ranks.gathered(saved)[0]:
         return Layout(**learned)
     return choose_layout(prepared, job.order.hardware) or layouts(prepared, job.order.hardware)[-1]
 
