@@ -11,7 +11,7 @@ import prometheus_client
 from kubernetes.aio import config
 
 from slurmtune_api.base import Json
-from slurmtune_api.kinds import KINDS
+from slurmtune_api.kinds import KINDS, read_stored
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_operator import kube, watches
@@ -59,7 +59,7 @@ class _Operator:
         if kind == SlurmProfile.__name__:
             self._kubernetes.watched_profiles.pop(key.name, None)
             if not is_gone:
-                self._kubernetes.watched_profiles[key.name] = SlurmProfile.model_validate(found)
+                self._kubernetes.watched_profiles[key.name] = read_stored(SlurmProfile, found)
         self._fleet.saw(key, None if is_gone else found.get("status", {}))
         self._news.spread(key, found, is_gone, self._queue.add)
 

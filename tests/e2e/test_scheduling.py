@@ -43,6 +43,7 @@ def test_a_job_that_can_never_start_fails_with_the_limit_that_it_broke(bench):
         "qos-too-long": ({"qos": "capped"}, {"timeLimit": "2h"}, "timeLimit"),
         "denied": ({"qos": "strict"}, {"timeLimit": "2h"}, "allows 60 minutes"),
         "qos-too-large": ({"qos": "capped"}, {"gpus": 4}, "needs 4 GPUs and its QoS allows 2"),
+        "small-worker": ({"partitions": ["small"]}, {"cpusPerGpu": 4, "memoryPerGpu": "16Gi"}, "resources"),
         "too-large": ({}, {"gpus": 24}, "resources"),
     }
     runs = {name: bench.apply(name, scheduling=case[0], resources=case[1]) for name, case in cases.items()}

@@ -1,5 +1,6 @@
 """Walks one run through `decide`, with Slurm's answers written by the test."""
 
+from copy import deepcopy
 from datetime import UTC, datetime, timedelta
 
 from slurmtune_api.exits import Exit
@@ -43,12 +44,14 @@ class Scenario:
     def look(self, seen=None, refusal=None):
         """One pass. A job that is decided on is submitted, unless Slurm answers with `refusal`."""
         runs = dict.fromkeys(runs_named_by(self.run), self.parent.run) if self.parent else {}
+        given = deepcopy([self.run, self.profile, runs])
         decision = decide(self.run, self.profile, seen, self.now, runs, self.reach)
         self.action = submit = decision.action
         if isinstance(submit, Submit):
             job = plan_submission(self.run, decision.status, submit.site, submit.stage, submit.recovers, {}, self.now)
             job.record.id, self.request = 100 + job.record.sequence, job.request
             decision = after_submit(self.run, decision, refusal or job, self.now)
+        assert given == [self.run, self.profile, runs], "a decision changed its inputs"
         self.run.status = decision.status
         return self
 

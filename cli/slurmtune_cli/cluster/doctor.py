@@ -74,7 +74,8 @@ def _checkup(cluster: Kubectl, arguments: argparse.Namespace) -> FineTuneRun:
     }
     metadata = {"name": name, "annotations": {CHECKUP_ANNOTATION: "true"}}
     if any(
-        run.metadata.name == name and CHECKUP_ANNOTATION in run.metadata.annotations for run in cluster.all(FineTuneRun)
+        run.metadata.name == name and CHECKUP_ANNOTATION in run.metadata.annotations
+        for run in cluster.all(FineTuneRun, skip_unreadable=True)
     ):
         cluster("delete", kubectl.RUNS, name, "--ignore-not-found", "--timeout=2m")
     cluster(

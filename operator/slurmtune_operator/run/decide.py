@@ -23,6 +23,7 @@ from slurmtune_operator.run.lineage import pin_parent, staleness
 from slurmtune_operator.run.observe import abandon_recovery, live_job, observe, unexplained_job
 from slurmtune_operator.run.site import Site
 from slurmtune_operator.run.summary import Situation, summarise
+from slurmtune_operator.run.tenant import with_capped_budget
 from slurmtune_operator.run.waiting import why_never
 from slurmtune_operator.slurm.protocol import NotedError, OutageError, RejectedError, SlurmJob
 
@@ -82,8 +83,7 @@ def decide(
 ) -> Decision:
     """`runs` are those that its spec names. `reach` is where an endpoint's job answers, or why it does not."""
     status = run.status.model_copy(deep=True)
-    tenant = profile.spec.tenant(run.metadata.namespace) if profile else None
-    run.spec.budget.cap(tenant.limits.max_run_gpu_hours if tenant else None)
+    run = with_capped_budget(run, profile.spec.tenant(run.metadata.namespace) if profile else None)
     if isinstance(seen, OutageError):
         situation = Situation(outage=seen.note, stale=staleness(run, runs, status), reach=reach)
         return Decision(summarise(run, status, situation, now), None, _RETRY_SECONDS)

@@ -97,6 +97,7 @@ _BY_EXIT: dict[int | None, str] = {
     Exit.DISK_FULL: "DiskFull",
     Exit.NOT_WRITABLE: "StorageNotWritable",
     Exit.SUPERSEDED: "Superseded",
+    120: "DiskFull",  # Python's own, when it cannot flush its log: a run keeps the trainer that prepared it
 }
 _CANNOT_OPEN_LOG = 53  # Slurm reports this as a signal
 

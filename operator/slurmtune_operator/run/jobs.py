@@ -20,7 +20,7 @@ from slurmtune_operator.run.names import job_name
 from slurmtune_operator.run.orders import environment_of, order_of
 from slurmtune_operator.run.script import code_digest, script
 from slurmtune_operator.run.site import Site
-from slurmtune_operator.run.tenant import check_limits, within
+from slurmtune_operator.run.tenant import check_limits, with_capped_budget, within
 from slurmtune_operator.slurm.protocol import JobRequest, RejectedError
 
 _KEPT_JOBS = 20
@@ -56,6 +56,7 @@ def plan_submission(
     now: datetime,
 ) -> Submission:
     """`values` are those of `variables_of`. The record's id is still to be filled in."""
+    run = with_capped_budget(run, site.tenant)
     spec, profile, work = run.spec, site.profile, status.work
     gpus = gpus_of(spec, work, stage)
     if not recovers:

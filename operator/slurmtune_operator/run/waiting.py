@@ -26,10 +26,12 @@ _NEVER = {
     "BadConstraints": "no set of nodes fits it. Change resources or scheduling.constraint",
     ".*MaxWallDurationPerJob.*": "its time limit is longer than its QoS or account allows. Lower resources.timeLimit",
     "(QOS|Assoc)Max.*Per(Job|Node).*": "it is larger than its QoS or account allows for one job. Lower resources",
+    "MaxMemPerLimit": "it needs more memory than the partition allows. Lower resources.memoryPerGpu",
     "QOSMin.*": "it is smaller than its QoS requires. Change resources or scheduling.qos",
     "(Invalid|.*NotAllowed)(Account|QOS)?": "its account or QoS may not run there. Change scheduling",
     "Reservation(Deleted|Invalid)": "its reservation is gone. Change scheduling.reservation",
 }
+_OF_ONE_PARTITION = "Partition.*|.*NotAllowed|BadConstraints|MaxMemPerLimit"
 
 
 def _look_up(table: dict[str, str], reason: str) -> str | None:
@@ -50,7 +52,7 @@ def why_never(job: JobRecord, seen: SlurmJob) -> Note | None:
     if seen.state != "PENDING":
         return None
     # With several partitions, Slurm shows the reason of one while another may still take the job.
-    of_one_partition = "," in seen.partition and re.fullmatch("Partition.*|.*NotAllowed|BadConstraints", seen.reason)
+    of_one_partition = "," in seen.partition and re.fullmatch(_OF_ONE_PARTITION, seen.reason)
     cause = None if of_one_partition else _look_up(_NEVER, seen.reason)
     if seen.gpu_limit is not None and job.gpus > seen.gpu_limit:
         cause = f"it needs {job.gpus} GPUs and its QoS allows {seen.gpu_limit}. Lower resources.gpus or change the QoS"

@@ -19,7 +19,7 @@ from slurmtune_api.exits import Exit
 from slurmtune_api.order import KEY_VARIABLE, Order
 from slurmtune_trainer.errors import InputError, StageError
 from slurmtune_trainer.job import Job
-from slurmtune_trainer.launcher import venvs
+from slurmtune_trainer.launcher import venv_manifest, venvs
 from slurmtune_trainer.serve.bodies import is_upload, read_body
 from slurmtune_trainer.serve.front import Engine, RefusalError
 from slurmtune_trainer.serve.menu import Menu, Served
@@ -47,7 +47,7 @@ def program(order: Order, busy: Callable[[str], None]) -> list[str]:
     """In an environment of its own, since vLLM pins another torch than the trainer."""
     if not (python := order.runtime.vllm_python):
         link = venvs.link_for(order.cache, [REQUIREMENT])
-        if not link.exists():
+        if not venv_manifest.is_whole(link):
             busy("building vLLM's environment, which later endpoints will share")
             venvs.ensure(link, partial(venvs.install, [[REQUIREMENT]]))
         python = str(link / "bin/python")
