@@ -28,11 +28,11 @@ _ERRORS = {400: InvalidObjectError, 403: PermissionError, 404: FileNotFoundError
 
 async def connect() -> tuple[client.ApiClient, str]:
     """A client, and the namespace that the operator is at home in."""
-    try:
+    if os.getenv("KUBECONFIG") or Path(os.getenv("HOME", "/"), ".kube/config").exists():
         await config.load_kube_config()
         namespace = config.list_kube_config_contexts()[1]["context"].get("namespace", "default")
         os.environ.pop("KUBERNETES_SERVICE_HOST", None)  # or kopf would watch the Pod's own cluster instead
-    except config.ConfigException:
+    else:
         config.load_incluster_config()
         namespace = _ACCOUNT_NAMESPACE.read_text().strip()
     settings = client.Configuration.get_default_copy()
