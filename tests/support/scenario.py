@@ -1,6 +1,5 @@
 """Walks one run through `decide`, with Slurm's answers written by the test."""
 
-from copy import deepcopy
 from datetime import UTC, datetime, timedelta
 
 from slurmtune_api.exits import Exit
@@ -44,14 +43,14 @@ class Scenario:
     def look(self, seen=None, refusal=None):
         """One pass. A job that is decided on is submitted, unless Slurm answers with `refusal`."""
         runs = dict.fromkeys(runs_named_by(self.run), self.parent.run) if self.parent else {}
-        given = deepcopy([self.run, self.profile, runs])
+        given = _contents(self.run, self.profile, *runs.values())
         decision = decide(self.run, self.profile, seen, self.now, runs, self.reach)
         self.action = submit = decision.action
         if isinstance(submit, Submit):
             job = plan_submission(self.run, decision.status, submit.site, submit.stage, submit.recovers, {}, self.now)
             job.record.id, self.request = 100 + job.record.sequence, job.request
             decision = after_submit(self.run, decision, refusal or job, self.now)
-        assert given == [self.run, self.profile, runs], "a decision changed its inputs"
+        assert given == _contents(self.run, self.profile, *runs.values()), "a decision changed its inputs"
         self.run.status = decision.status
         return self
 
@@ -87,6 +86,10 @@ class Scenario:
     def after(self, seconds):
         self.now += timedelta(seconds=seconds)
         return self
+
+
+def _contents(run, *others):
+    return [run.spec.budget.limit, *(one and one.model_dump_json() for one in (run, *others))]
 
 
 def training(profile=None, **spec):

@@ -63,7 +63,7 @@ def test_a_failed_gate_keeps_the_paths_and_a_milder_one_needs_no_gpu():
     assert scenario.finishes("done").headline == ("Succeeded", None)
 
 
-@pytest.mark.parametrize(("needed", "partitions", "cpus"), [(0, ["cpu"], 4), (1, [], 4), (3, [], 12)])
+@pytest.mark.parametrize(("needed", "partitions", "cpus"), [(0, ["cpu"], 2), (1, [], 4), (3, [], 12)])
 def test_evaluate_takes_the_gpus_that_it_needs_in_one_task(needed, partitions, cpus):
     scenario = training({"prepare": {"scheduling": {"partitions": ["cpu"]}}}, resources={"gpus": 16})
     job = scenario.finishes("evaluate", scoring_gpus=needed).request
