@@ -15,7 +15,7 @@ LOCK := $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.11 -
 	--custom-compile-command 'make lock'
 CLUSTER := PYTHONPATH=tests $(BIN)/python -m localcluster
 
-.PHONY: demo up down test lint format crds lock simulate image bench bench-prepare bench-controller bench-sweep
+.PHONY: demo up down check test lint format crds lock simulate image bench bench-prepare bench-controller bench-sweep
 .PHONY: test-gpu bench-gpu test-slurm-releases test-upgrade freeze
 
 demo: .venv/.operator  ## Train a small model on a local Kubernetes and Slurm, or without them if they cannot start
@@ -28,6 +28,9 @@ up: .venv/.operator  ## Start that cluster and the operator
 
 down: .venv/.operator  ## Stop it
 	@$(CLUSTER) down
+
+check: lint  ## Lint, types and the quick tests, with no root and no cluster
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow' tests/unit
 
 test: lint  ## Lint, types, unit tests, and end-to-end tests on the local cluster
 	$(PYTEST)
@@ -44,8 +47,8 @@ freeze: .venv/.all  ## Add the set of fixtures NAME to tests/frozen
 simulate: .venv/.all  ## 10,000 seeded histories of crashes, edits and outages
 	PYTHONPATH=tests $(BIN)/python -m simulation 10000
 
-bench: .venv/.all  ## Training beside TRL, scoring beside generate, and each saving, in about 50 minutes
-	for program in training scoring savings; do PYTHONPATH=tests $(BIN)/python benchmarks/$$program.py || exit; done
+bench: .venv/.all  ## Training beside TRL, scoring beside generate, and each optimization, in about 50 minutes
+	for program in training scoring optimizations; do PYTHONPATH=tests $(BIN)/python benchmarks/$$program.py || exit; done
 
 bench-prepare: .venv/.all  ## The figures for prepare and for the plan's memory, in about 20 minutes
 	for program in prepare memory; do PYTHONPATH=tests $(BIN)/python benchmarks/$$program.py || exit; done

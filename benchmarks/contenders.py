@@ -8,12 +8,12 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from slurmtune_api.order import Order
-from slurmtune_trainer.job import Job
-from slurmtune_trainer.stages import run_stage
+from slurmtune_api.job_spec import JobSpec
+from slurmtune_trainer.stages.dispatch import run_stage
+from slurmtune_trainer.stages.job import Job
 
 
-def slurmtune(order, stepped):
+def slurmtune(job_spec, stepped):
     """The real training stage. On a GPU it compiles, as it would in a run of real length."""
     from slurmtune_trainer.planning import plan
 
@@ -26,40 +26,42 @@ def slurmtune(order, stepped):
             seen.add(progress["step"])
             stepped(progress.get("loss"))
 
-    run_stage(Job(order, hear))
+    run_stage(Job(job_spec, hear))
 
 
-def without_onednn(order, stepped):
+def without_onednn(job_spec, stepped):
     """With the same matrix products as TRL, which is what carries over to a GPU."""
     from slurmtune_trainer.planning import plan
 
-    real = plan.savings_for
-    plan.savings_for = lambda misfits, *rest, **more: real(misfits | {"oneDnn": "left out"}, *rest, **more)
-    slurmtune(order, stepped)
+    real = plan.optimizations_for
+    plan.optimizations_for = lambda unsupported, *rest, **more: real(
+        unsupported | {"oneDnn": "left out"}, *rest, **more
+    )
+    slurmtune(job_spec, stepped)
 
 
-def trl_defaults(order):
+def trl_defaults(job_spec):
     return {"per_device_train_batch_size": 8}
 
 
-def trl_tuned(order):
+def trl_tuned(job_spec):
     """No recomputation, and as little padding as this machine's packages allow. TRL_SETTINGS adds JSON."""
-    settings = {"gradient_checkpointing": False, "per_device_train_batch_size": 4 if order.cuda else 1}
-    if order.cuda and find_spec("flash_attn"):
+    settings = {"gradient_checkpointing": False, "per_device_train_batch_size": 4 if job_spec.cuda else 1}
+    if job_spec.cuda and find_spec("flash_attn"):
         settings |= {"padding_free": True, "max_length": None, "per_device_train_batch_size": 8}
-    settings["use_liger_kernel"] = order.cuda and bool(find_spec("liger_kernel"))
+    settings["use_liger_kernel"] = job_spec.cuda and bool(find_spec("liger_kernel"))
     return settings | json.loads(os.getenv("TRL_SETTINGS", "{}"))
 
 
-def trl(order, stepped, settings):
+def trl(job_spec, stepped, settings):
     """The same tokens in the same steps, from the same adapter. Within a step, rows of like length come together."""
     import torch
     from datasets import Dataset
     from transformers import AutoModelForCausalLM, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
-    from slurmtune_trainer.adapters import add_adapter, lora_config
-    from slurmtune_trainer.data.store import Tokens
+    from slurmtune_trainer.data.store import TokenizedData
+    from slurmtune_trainer.modeling.lora import add_adapter, lora_config
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *_, **__):
@@ -69,8 +71,8 @@ def trl(order, stepped, settings):
             if "loss" in logs:
                 stepped(logs["loss"])
 
-    prepared = Job(order, print).workspace.pinned()
-    recipe, tokens = prepared.recipe, Tokens(Path(prepared.tokens_path))
+    prepared = Job(job_spec, print).workspace.load_prepared()
+    recipe, tokens = prepared.recipe, TokenizedData(Path(prepared.tokens_path))
     rows = [
         {"input_ids": row.tokens, "labels": [t if on else -100 for t, on in zip(row.tokens, row.trained, strict=True)]}
         for step in sequences_by_step(prepared)
@@ -78,20 +80,20 @@ def trl(order, stepped, settings):
     ]
     base = AutoModelForCausalLM.from_pretrained(
         prepared.start.model,
-        dtype=torch.bfloat16 if order.cuda else torch.float32,
-        device_map="cuda" if order.cuda else "cpu",
+        dtype=torch.bfloat16 if job_spec.cuda else torch.float32,
+        device_map="cuda" if job_spec.cuda else "cpu",
         attn_implementation="flash_attention_2" if settings.get("padding_free") else None,
     )
     same = {
-        "output_dir": order.scratch,
+        "output_dir": job_spec.scratch,
         "max_steps": prepared.total_steps,
         "gradient_accumulation_steps": recipe.training.batch_size // settings["per_device_train_batch_size"],
         "learning_rate": recipe.learning_rate,
         "lr_scheduler_type": "constant",
         "train_sampling_strategy": "sequential",
         "max_length": recipe.data.max_length,
-        "bf16": order.cuda,
-        "use_cpu": not order.cuda,
+        "bf16": job_spec.cuda,
+        "use_cpu": not job_spec.cuda,
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": [],
@@ -107,10 +109,10 @@ def trl(order, stepped, settings):
 
 
 def sequences_by_step(prepared):
-    from slurmtune_trainer.data.store import Tokens
-    from slurmtune_trainer.train.batches import rows_of_step
+    from slurmtune_trainer.data.sampler import rows_of_step
+    from slurmtune_trainer.data.store import TokenizedData
 
-    tokens, training = Tokens(Path(prepared.tokens_path)), prepared.recipe.training
+    tokens, training = TokenizedData(Path(prepared.tokens_path)), prepared.recipe.training
     steps = (rows_of_step(training, len(tokens.train_rows), step) for step in range(prepared.total_steps))
     return [[tokens.row(row).sequences[0] for row in tokens.train_rows[rows].tolist()] for rows in steps]
 
@@ -118,12 +120,12 @@ def sequences_by_step(prepared):
 CONTENDERS = {
     "slurmtune": slurmtune,
     "without oneDNN": without_onednn,
-    "TRL, tuned": lambda order, stepped: trl(order, stepped, trl_tuned(order)),
-    "TRL, defaults": lambda order, stepped: trl(order, stepped, trl_defaults(order)),
+    "TRL, tuned": lambda job_spec, stepped: trl(job_spec, stepped, trl_tuned(job_spec)),
+    "TRL, defaults": lambda job_spec, stepped: trl(job_spec, stepped, trl_defaults(job_spec)),
 }
 
 if __name__ == "__main__":
-    name, given, marks = sys.argv[1], Order.model_validate_json(sys.argv[2]), []
+    name, given, marks = sys.argv[1], JobSpec.model_validate_json(sys.argv[2]), []
     CONTENDERS[name](given, lambda loss: marks.append((time.time(), loss)))
     import torch
 

@@ -10,11 +10,11 @@ import torch
 from transformers import GenerationConfig
 
 import workloads
-from slurmtune_trainer.adapters import load_adapter
-from slurmtune_trainer.data.store import Tokens
-from slurmtune_trainer.evaluate.generate import generate
-from slurmtune_trainer.evaluate.scoring import scoring_engine
-from slurmtune_trainer.models import load_base
+from slurmtune_trainer.data.store import TokenizedData
+from slurmtune_trainer.engine.generation import generate
+from slurmtune_trainer.metrics.evaluator import evaluation_engine
+from slurmtune_trainer.modeling.loading import load_base
+from slurmtune_trainer.modeling.lora import load_adapter
 from support.stages import Stages
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -24,9 +24,9 @@ def plain(model, tokenizer, prompts, stop, limit, batch):
     """Left-padded batches, as a script would do it. Sorted by length, which most scripts do not."""
     end, answers = tokenizer.convert_tokens_to_ids(stop), {}
     settings = GenerationConfig(do_sample=False, max_new_tokens=limit, eos_token_id=end, pad_token_id=end)
-    order = sorted(prompts, key=len)
-    for first in range(0, len(order), batch):
-        own = order[first : first + batch]
+    job_spec = sorted(prompts, key=len)
+    for first in range(0, len(job_spec), batch):
+        own = job_spec[first : first + batch]
         inputs = tokenizer(own, add_special_tokens=False, padding=True, padding_side="left", return_tensors="pt")
         written = model.generate(**inputs.to(DEVICE), generation_config=settings)[:, inputs.input_ids.shape[1] :]
         for prompt, tokens in zip(own, written.tolist(), strict=True):
@@ -36,8 +36,8 @@ def plain(model, tokenizer, prompts, stop, limit, batch):
 
 def ours(model, tokenizer, prompts, stop, limit, without=None):
     """With the check of the savings at start-up."""
-    engine = scoring_engine(model)
-    engine.adopt([saving for saving in engine.savings if saving != without])
+    engine = evaluation_engine(model)
+    engine.configure([optimization for optimization in engine.optimizations if optimization != without])
     with torch.inference_mode():
         answers = [written.answer for written in generate(engine, tokenizer, prompts, stop, limit, lambda: None)]
     engine.close()
@@ -57,18 +57,18 @@ def main():
     parser.add_argument("--batch", type=int, default=200 if DEVICE.type == "cuda" else 32, help="of plain generate")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        order = {"hardware": {"gpus": int(DEVICE.type == "cuda")}, "gpus": int(DEVICE.type == "cuda")}
+        job_spec = {"hardware": {"gpus": int(DEVICE.type == "cuda")}, "gpus": int(DEVICE.type == "cuda")}
         training = {"maxSteps": 8, "batchSize": 4, "learningRate": 1e-3}
         stages = Stages(
             Path(folder),
             workloads.SMOLLM2,
             arguments.rows or workloads.xlam_rows(Path(folder, "rows.jsonl")),
-            order | {"cpus_per_rank": None},
+            job_spec | {"cpus_per_rank": None},
             training=training,
             data={"holdoutRows": 0},
         )
-        adapter, prepared = stages.train(), stages.workspace.pinned()
-        tokens = Tokens(Path(prepared.tokens_path))
+        adapter, prepared = stages.train(), stages.workspace.load_prepared()
+        tokens = TokenizedData(Path(prepared.tokens_path))
         questions = [tokens.row(int(row)).question for row in tokens.train_rows[: arguments.prompts]]
         tokenizer, prompts = tokens.tokenizer(False), [question.prompt for question in questions]
         limit = arguments.tokens

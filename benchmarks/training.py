@@ -21,8 +21,8 @@ import torch
 
 import contenders
 import workloads
-from slurmtune_trainer.fast import products
-from slurmtune_trainer.files import remove
+from slurmtune_trainer.core.files import remove
+from slurmtune_trainer.engine import onednn
 from slurmtune_trainer.planning.plan import teraflops_of
 from support.stages import Stages
 
@@ -63,12 +63,12 @@ def compare(work, folder, rounds, seconds):
     for seed in range(rounds):
         began = time.time()
         training = {"maxSteps": STEPS, "batchSize": BATCH, "learningRate": 2e-4, "schedule": "constant", "warmup": 0}
-        order = {"hardware": hardware, "gpus": int(CUDA), "cpus_per_rank": None}
+        job_spec = {"hardware": hardware, "gpus": int(CUDA), "cpus_per_rank": None}
         stages = Stages(
-            folder, work.model, work.rows, order, training=training | {"seed": seed}, data={"holdoutRows": 0}
+            folder, work.model, work.rows, job_spec, training=training | {"seed": seed}, data={"holdoutRows": 0}
         )
         stages.run("prepare", gpus=0)
-        prepared = stages.workspace.pinned()
+        prepared = stages.workspace.load_prepared()
         tokens = [sum(len(row.tokens) for row in step) for step in contenders.sequences_by_step(prepared)]
         names = ["slurmtune", *([] if CUDA else ["without oneDNN"]), "TRL, tuned", *([] if seed else ["TRL, defaults"])]
         for name in reversed(names) if seed % 2 else names:
@@ -76,7 +76,7 @@ def compare(work, folder, rounds, seconds):
         if time.time() + (time.time() - began) / (1 if seed else 3) > deadline:
             break
     show(work, turns, prepared.shape.active)
-    print(f"Tuned TRL is {contenders.trl_tuned(stages.order('train'))}", flush=True)
+    print(f"Tuned TRL is {contenders.trl_tuned(stages.job_spec('train'))}", flush=True)
 
 
 def ratio(ours, theirs):
@@ -107,7 +107,7 @@ def peak_flops():
     if CUDA:
         return teraflops_of(torch.cuda.get_device_name()) * 1e12
     square = torch.randn(2048, 2048)
-    ways = [torch.nn.functional.linear, products.linear]
+    ways = [torch.nn.functional.linear, onednn.linear]
     return 2 * 2048**3 / min(min(repeat(partial(way, square, square, None), number=1)) for way in ways)
 
 

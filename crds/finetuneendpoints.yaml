@@ -218,7 +218,7 @@ spec:
                 maxItems: 64
                 type: array
               runs:
-                description: Runs of this namespace with one base model. Each is served by its name once all have succeeded, and a run that is trained anew is followed. The base model is served by the name of its source.
+                description: Runs of this namespace with one base model. Each is served by its name once all have succeeded, and a run that is retrained is followed. The base model is served by the name of its source.
                 items:
                   maxLength: 253
                   type: string
@@ -363,7 +363,7 @@ spec:
             type: object
             properties:
               state:
-                description: Where the endpoint stands. It is Serving only while it answers.
+                description: The endpoint's phase. It is Serving only while its job answers health probes.
                 enum:
                 - Pending
                 - Preparing
@@ -411,10 +411,10 @@ spec:
                     description: "The last step's loss: per answer token, or for dpo per pair."
                     type: number
                   holdoutLoss:
-                    description: The same on some of the held-out rows, when last measured.
+                    description: The latest validation loss, on some of the held-out rows.
                     type: number
                   tokensPerSecond:
-                    description: Real tokens a second over all GPUs, in recent steps.
+                    description: Tokens a second, without padding, over all GPUs, in recent steps.
                     exclusiveMaximum: true
                     maximum: 9007199254740992
                     minimum: 0
@@ -453,7 +453,7 @@ spec:
                     maxItems: 24
                     type: array
                   warning:
-                    description: Says so when GPUs sit idle or one rank holds the others up.
+                    description: Set when GPUs sit idle or one rank is a straggler.
                     type: string
               failure:
                 description: Where the last failure began.
@@ -546,7 +546,7 @@ spec:
                       description: 'Of an interrupted job: the hours that went into no step that was kept. Known once the next job trains.'
                       type: number
                     firstStep:
-                      description: The step that it went on from.
+                      description: The step that it resumed from.
                       type: integer
                     stepSeconds:
                       description: The mean time of its steps.
@@ -601,7 +601,7 @@ spec:
                                   maxLength: 512
                                   type: string
                                 caBundle:
-                                  description: "The certificates that vouch for an https URL, as PEM or as PEM in base64. Default: the system's."
+                                  description: "The CA certificates for an https URL, as PEM or as PEM in base64. Default: the system's."
                                   maxLength: 65536
                                   minLength: 1
                                   type: string
@@ -654,7 +654,7 @@ spec:
                           description: The profile whose limits it counts against.
                           type: string
                         seal:
-                          description: Shows that the operator wrote the connection.
+                          description: An HMAC that proves the operator wrote the connection.
                           type: string
                         timeLimitMinutes:
                           description: The longest that the job may run.
@@ -690,7 +690,7 @@ spec:
                           type: integer
                 type: array
               conditions:
-                description: Ready once succeeded, or while serving; Reconciling while work goes on; Stalled when failed or out of budget; Suspended; SlurmReachable, which is False during an outage; Stale once model.fromRun has been trained anew.
+                description: Ready once succeeded, or while serving; Reconciling while work goes on; Stalled when failed or out of budget; Suspended; SlurmReachable, which is False during an outage; Stale once model.fromRun has been retrained.
                 items:
                   required:
                   - type
@@ -742,7 +742,7 @@ spec:
                     description: The JOB column.
                     type: string
               work:
-                description: The operator's own record. It is no part of the API.
+                description: The operator's internal state. It is no part of the API.
                 type: object
                 properties:
                   inputs:
@@ -831,7 +831,7 @@ spec:
                     description: The budget that a job ran up against.
                     type: number
                   setbacks:
-                    description: What has gone wrong since the last edit.
+                    description: 'The retry state: failures and back-off since the last edit.'
                     type: object
                     properties:
                       counts:
@@ -855,7 +855,7 @@ spec:
                         type: object
                         properties:
                           reason:
-                            description: One word.
+                            description: The cause, as one CamelCase word.
                             type: string
                           message:
                             description: A sentence with the cause and what to do.
@@ -865,14 +865,14 @@ spec:
                         format: date-time
                         type: string
                       fatal:
-                        description: Why the run has given up.
+                        description: Why the run has failed for good.
                         required:
                         - reason
                         - message
                         type: object
                         properties:
                           reason:
-                            description: One word.
+                            description: The cause, as one CamelCase word.
                             type: string
                           message:
                             description: A sentence with the cause and what to do.
@@ -884,7 +884,7 @@ spec:
                 description: The host and port of the job, while it answers.
                 type: string
               models:
-                description: The names that it answers to.
+                description: The model names that it serves.
                 items:
                   type: string
                 type: array

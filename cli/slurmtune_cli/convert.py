@@ -8,14 +8,12 @@ import sys
 from slurmtune_api.text import escape_controls
 from slurmtune_cli.source import add_source_arguments, dataset_of
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_source_arguments(parser)
+add_arguments = add_source_arguments
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from slurmtune_trainer.data.openai_rows import to_openai
-    from slurmtune_trainer.data.sources import examples_of
+    from slurmtune_trainer.data.formats.openai_rows import to_openai
+    from slurmtune_trainer.data.sources.dataset import examples_of
 
     is_terminal = sys.stdout.isatty()
     try:
@@ -25,6 +23,6 @@ def execute(arguments: argparse.Namespace) -> int:
             sys.stdout.buffer.write((escape_controls(line) if is_terminal else line).encode() + b"\n")
         sys.stdout.buffer.flush()
     except BrokenPipeError:
-        # The reader has had enough. Python flushes once more as it exits, which must not fail again.
+        # The reader closed the pipe, as `head` does. Python flushes once more at exit, which must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0

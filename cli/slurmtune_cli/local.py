@@ -1,4 +1,4 @@
-"""A run's three stages in this process, with no cluster."""
+"""Runs a FineTuneRun's three stages in this process, with no cluster."""
 
 import logging
 import math
@@ -9,29 +9,67 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from slurmtune_api import results
 from slurmtune_api.exits import Exit
-from slurmtune_api.order import Hardware, Order
+from slurmtune_api.job_spec import Hardware, JobSpec
 from slurmtune_api.report import Report
 from slurmtune_api.results import Failure, Stage
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import RunStatus
 from slurmtune_api.text import escape_controls
-from slurmtune_cli.output import Warnings
-from slurmtune_cli.progress import ProgressBar
-from slurmtune_trainer.errors import InputError, StageError, explain, first_line, raised_at
-from slurmtune_trainer.files import Ownership, write_text
-from slurmtune_trainer.job import Job
+from slurmtune_cli.output import WarningHandler
+from slurmtune_trainer.core.errors import InputError, StageError, as_stage_error, first_line, raised_at
+from slurmtune_trainer.core.files import Ownership, write_text
 from slurmtune_trainer.launcher import ledger
 from slurmtune_trainer.launcher.channel import Message
-from slurmtune_trainer.stages import run_stage
+from slurmtune_trainer.stages.dispatch import run_stage
+from slurmtune_trainer.stages.job import Job
 
 log = logging.getLogger("slurmtune_trainer")
-_SUCCEEDED = "succeeded"  # holds the fingerprint that model.fromRun stands for, which on a cluster is in status
+_SUCCEEDED = "succeeded"  # holds the fingerprint that model.fromRun resolves to; a cluster has it in status
+
+
+class ProgressBar:
+    """Shows progress on standard error: a bar on a terminal, and plain lines anywhere else."""
+
+    def __init__(self) -> None:
+        self.console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        columns = (TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[detail]}"))
+        self._bar = Progress(
+            *columns, TimeElapsedColumn(), console=self.console, transient=True, disable=not self.console.is_terminal
+        )
+        self._task = self._bar.add_task("", total=None, detail="")
+        self._stage = self._last_line = ""
+
+    def __enter__(self) -> "ProgressBar":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def begin(self, stage: str) -> None:
+        self._stage = stage
+        self._bar.remove_task(self._task)
+        self._task = self._bar.add_task(stage, total=None, detail="")
+
+    def show(self, progress: results.Progress) -> None:
+        detail = progress.activity or ""
+        if self._stage == "train" and progress.total_steps:
+            self._bar.update(self._task, total=progress.total_steps, completed=progress.step)
+            detail = detail or progress.sentence()
+        self._bar.update(self._task, detail=detail)
+        if detail and detail != self._last_line and not self.console.is_terminal:
+            self.console.print(f"{self._stage}: {detail}")
+            self._last_line = detail
 
 
 @contextmanager
 def environment_of(run: FineTuneRun) -> Iterator[None]:
-    """A variable that would come from a Secret is taken from the shell."""
+    """Sets the run's `env`. A variable that would come from a Secret is taken from the shell."""
     before = dict(os.environ)
     own = {variable.name: variable.value for variable in run.spec.env if variable.value is not None}
     os.environ.update(own)
@@ -68,7 +106,7 @@ class LocalRun:
         except KeyboardInterrupt:
             return self._end(StageError(Exit.STOPPED, "Stopped."))
         except Exception as error:
-            if not (known := explain(error)):
+            if not (known := as_stage_error(error)):
                 log.info("Crashed", exc_info=error)
                 message = f"{type(error).__name__}: {first_line(error)}. The log has the traceback."
                 known = StageError(Exit.CRASHED, message, location=raised_at(error))
@@ -84,48 +122,47 @@ class LocalRun:
         path.parent.mkdir(parents=True, exist_ok=True)
         file = logging.FileHandler(path, encoding="utf-8")
         file.setFormatter(_EscapingFormatter("%(asctime)s %(message)s"))
-        log.handlers, log.propagate = [file, Warnings(logging.WARNING)], False
+        log.handlers, log.propagate = [file, WarningHandler(logging.WARNING)], False
         log.setLevel(logging.INFO)
         self.status.log_path = str(path)
 
     def _run_stage(self) -> None:
         self._bar.begin(self._stage)
-        order, started = self._order(), time.time()
-        entry = order.wire() | {"job": f"{self._name}-{self._stage}"}
-        said: Message = {}
+        job_spec, started = self._job_spec(), time.time()
+        entry = job_spec.wire() | {"job": f"{self._name}-{self._stage}"}
+        reported: Message = {}
 
-        def hear(message: Message) -> None:
-            said.update(message.get("report", {}))
+        def on_message(message: Message) -> None:
+            reported.update(message.get("report", {}))
             report = Report.model_validate(message.get("report", {}))
             self._next = report.next or self._next
             self.status.absorb(report, str(self._directory))
             if report.progress:
                 self._bar.show(report.progress)
                 if report.progress.activity:
-                    account(None)
+                    write_ledger(None)
 
-        def account(code: Exit | None) -> None:
-            ledger.write_entry(
-                entry, started, time.time() - started, code, said | {"fingerprint": self.status.fingerprint}
-            )
+        def write_ledger(code: Exit | None) -> None:
+            report = reported | {"fingerprint": self.status.fingerprint}
+            ledger.write_entry(entry, started, time.time() - started, code, report)
 
-        hours_left = (self._spec.budget.gpu_hours or math.inf) - self.status.gpu_hours if order.gpus else math.inf
+        hours_left = (self._spec.budget.gpu_hours or math.inf) - self.status.gpu_hours if job_spec.gpus else math.inf
         code = Exit.CRASHED
         try:
-            run_stage(Job(order, hear, deadline=started + 3600 * hours_left))
+            run_stage(Job(job_spec, on_message, deadline=started + 3600 * hours_left))
             code = Exit.DONE
         except StageError as error:
             code = error.code
             raise
         finally:
-            account(code)
-            self.status.gpu_hours += round(order.gpus * (time.time() - started) / 3600, 6)
+            write_ledger(code)
+            self.status.gpu_hours += round(job_spec.gpus * (time.time() - started) / 3600, 6)
 
-    def _order(self) -> Order:
+    def _job_spec(self) -> JobSpec:
         spec = self._spec
         hardware = _hardware() if spec.resources.gpus else Hardware(gpus=0)
         wanted = {"prepare": 0, "train": 1, "evaluate": self.status.work.scoring_gpus}[self._stage]
-        return Order(
+        return JobSpec(
             job=self._name,
             stage=self._stage,
             recipe=spec,

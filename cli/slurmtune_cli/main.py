@@ -11,12 +11,12 @@ from pathlib import Path
 from slurmtune_api.exits import Exit
 from slurmtune_cli import convert, plan, render, run, score
 from slurmtune_cli.cluster import doctor, gc, logs, pull, push, report, rerun, status
-from slurmtune_cli.output import Warnings, print_message
-from slurmtune_trainer.errors import InputError, explain
+from slurmtune_cli.output import WarningHandler, print_message
+from slurmtune_trainer.core.errors import InputError, as_stage_error
 
-# Each module has `add_arguments` and `execute`. These import the training libraries, and only in the second.
+# Each module has `add_arguments` and `execute`. The first group imports the training libraries, but only in `execute`.
 _WITH_THE_TRAINER = [run, plan, convert, score]
-_WITHOUT = [status, logs, report, pull, push, rerun, gc, doctor, render]
+_WITHOUT_THE_TRAINER = [status, logs, report, pull, push, rerun, gc, doctor, render]
 
 
 def parser() -> argparse.ArgumentParser:
@@ -24,7 +24,7 @@ def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(prog=name, description="Fine-tune LLMs on Slurm, or on this machine.")
     root.add_argument("--version", action="version", version=version("slurmtune"))
     commands = root.add_subparsers(metavar="COMMAND", required=True)
-    for module in _WITH_THE_TRAINER + _WITHOUT:
+    for module in _WITH_THE_TRAINER + _WITHOUT_THE_TRAINER:
         summary = str(module.__doc__).partition("\n")[0]
         command = commands.add_parser(module.__name__.rpartition(".")[2], help=summary, description=module.__doc__)
         module.add_arguments(command)
@@ -38,7 +38,7 @@ def main() -> int:
     for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(name, "1")
     logger = logging.getLogger("slurmtune_trainer")
-    logger.handlers, logger.propagate = [Warnings(logging.WARNING)], False
+    logger.handlers, logger.propagate = [WarningHandler(logging.WARNING)], False
     try:
         if arguments.module in _WITH_THE_TRAINER and not all(map(find_spec, ("torch", "peft", "trl", "datasets"))):
             raise InputError("PackageMissing", "this needs the trainer extra: pip install '.[trainer]' in its folder")
@@ -46,7 +46,7 @@ def main() -> int:
     except (KeyboardInterrupt, BrokenPipeError):
         return 1
     except Exception as error:
-        if not (known := explain(error)):
+        if not (known := as_stage_error(error)):
             raise
         print_message(f"slurmtune: {known}")
         return 2 if known.code == Exit.WRONG_INPUT else 1

@@ -12,8 +12,8 @@ from slurmtune_api.base import Model, describe_error, without_nulls
 from slurmtune_api.meta import Metadata
 from slurmtune_api.profile import Gpus, ProfileSpec, SlurmProfile, Storage
 from slurmtune_api.run import FineTuneRun
-from slurmtune_cli.source import anchored
-from slurmtune_trainer.errors import InputError
+from slurmtune_cli.source import resolve_source
+from slurmtune_trainer.core.errors import InputError
 
 _MODEL_PATHS = ("source", "adapter", "tokenizer", "chatTemplate")
 _NO_ENDPOINT = {"backend": "pyslurm", "jwtKeySecretRef": dict.fromkeys(("namespace", "name", "key"), "unused")}
@@ -27,7 +27,7 @@ class ManifestError(InputError):
         super().__init__("InvalidManifest", message)
 
 
-class Limits(Model):
+class ProfileLimits(Model):
     """What a plan needs of a SlurmProfile."""
 
     gpus: Gpus = Gpus()
@@ -35,7 +35,7 @@ class Limits(Model):
 
 
 def read_runs(path: Path) -> list[FineTuneRun]:
-    """Each after the run that it continues from."""
+    """The file's runs, each after its parent (model.fromRun)."""
     runs = [_run(document, path) for document in _documents(path, "FineTuneRun")]
     by_name = {run.metadata.name: run for run in runs}
     if not runs or len(by_name) < len(runs):
@@ -47,15 +47,15 @@ def read_runs(path: Path) -> list[FineTuneRun]:
         raise ManifestError(f"{path}: model.fromRun leads in a circle through {error.args[1][0]}") from error
 
 
-def chosen(runs: list[FineTuneRun], name: str | None) -> list[FineTuneRun]:
+def select_runs(runs: list[FineTuneRun], name: str | None) -> list[FineTuneRun]:
     if not (found := [run for run in runs if name in (None, run.metadata.name)]):
         raise ManifestError(f"there is no run {name}, only {', '.join(run.metadata.name for run in runs)}")
     return found
 
 
-def read_limits(path: Path, name: str, *, required: bool) -> Limits:
+def read_limits(path: Path, name: str, *, required: bool) -> ProfileLimits:
     fields = _profile_spec(path, name, required=required)
-    return _validated(Limits, {key: fields[key] for key in Limits.model_fields if key in fields}, path)
+    return _validated(ProfileLimits, {key: fields[key] for key in ProfileLimits.model_fields if key in fields}, path)
 
 
 def read_profile(path: Path, name: str, tenant: dict[str, str], is_chosen: bool) -> SlurmProfile:
@@ -68,13 +68,9 @@ def read_profile(path: Path, name: str, tenant: dict[str, str], is_chosen: bool)
 
 
 def _profile_spec(path: Path, name: str, *, required: bool) -> dict[str, Any]:
-    """Of the profile of that name, or of a file's only one if the user pointed to the file."""
+    """The spec of the named profile, or of the file's only profile if the user chose the file."""
     profiles = _documents(path, "SlurmProfile")
-    named = [
-        profile
-        for profile in profiles
-        if isinstance(meta := profile.get("metadata"), dict) and meta.get("name") == name
-    ]
+    named = [one for one in profiles if isinstance(meta := one.get("metadata"), dict) and meta.get("name") == name]
     if not named and required and len(profiles) != 1:
         raise ManifestError(f"{path} must hold a SlurmProfile named {name}, or only one")
     spec = (named or profiles)[0].get("spec") if named or required else {}
@@ -115,4 +111,4 @@ def _anchor_paths(spec: Any, folder: Path) -> None:
     places = [(dataset, "source") for datasets in lists if isinstance(datasets, list) for dataset in datasets]
     for holder, field in places + [(spec.get("model"), field) for field in _MODEL_PATHS]:
         if isinstance(holder, dict) and isinstance(source := holder.get(field), str) and source:
-            holder[field] = anchored(source, folder)
+            holder[field] = resolve_source(source, folder)

@@ -1,4 +1,4 @@
-"""How commands print their results and messages. Text from a user's files never acts on the terminal."""
+"""Prints results and messages. Control characters are escaped, so that a user's data cannot act on the terminal."""
 
 import json
 import logging
@@ -11,7 +11,7 @@ from slurmtune_api.text import escape_controls
 
 
 def print_result(result: Any, output: str | None, text: str | None = None) -> None:
-    """With no format asked for, the text if there is one, and otherwise YAML."""
+    """Without an `output` format, prints `text` if there is one, and otherwise YAML."""
     if output is None and text is not None:
         print_text(text)
     elif output == "json":
@@ -30,6 +30,6 @@ def print_message(message: str) -> None:
     print(escape_controls(message), file=sys.stderr)
 
 
-class Warnings(logging.Handler):
+class WarningHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         print_message(record.getMessage())

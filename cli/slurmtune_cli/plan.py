@@ -5,11 +5,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from slurmtune_api.order import Hardware, Order
+from slurmtune_api.job_spec import Hardware, JobSpec
 from slurmtune_api.recipe import Recipe
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.units import size_bytes
-from slurmtune_cli.manifest import ManifestError, chosen, read_limits, read_runs
+from slurmtune_cli.manifest import ManifestError, read_limits, read_runs, select_runs
 from slurmtune_cli.output import print_result, print_text
 
 
@@ -21,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    everyone = read_runs(arguments.file)
-    runs = chosen(everyone, arguments.name)
+    all_runs = read_runs(arguments.file)
+    runs = select_runs(all_runs, arguments.name)
     from slurmtune_cli.local import environment_of
 
     results: dict[str, dict[str, Any]] = {}
@@ -30,9 +30,9 @@ def execute(arguments: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as folder:
         for run in runs:
             with environment_of(run):
-                from slurmtune_trainer.planning.preview import preview  # the Hub's client reads env as it is imported
+                from slurmtune_trainer.stages.preview import preview  # the Hub's client reads env as it is imported
 
-                found = preview(_order(run, everyone, arguments, folder), max(arguments.show, 0))
+                found = preview(_job_spec(run, all_runs, arguments, folder), max(arguments.show, 0))
             results[run.metadata.name] = {"data": found.data.wire(), "plan": found.plan.wire()}
             if found.rows and arguments.output == "json":
                 results[run.metadata.name]["rows"] = found.rows
@@ -44,14 +44,14 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _order(run: FineTuneRun, everyone: list[FineTuneRun], arguments: argparse.Namespace, folder: str) -> Order:
+def _job_spec(run: FineTuneRun, all_runs: list[FineTuneRun], arguments: argparse.Namespace, folder: str) -> JobSpec:
     spec = run.spec
     limits = read_limits(arguments.profile or arguments.file, spec.profile, required=bool(arguments.profile))
     quota = limits.storage and limits.storage.quota
-    return Order(
+    return JobSpec(
         job="plan",
         stage="prepare",
-        recipe=_without_parent(run, {other.metadata.name: other for other in everyone}),
+        recipe=_without_parent(run, {other.metadata.name: other for other in all_runs}),
         evaluation=spec.evaluation,
         output=spec.output,
         checkpoint=spec.checkpoint,
@@ -67,10 +67,10 @@ def _without_parent(run: FineTuneRun, by_name: dict[str, FineTuneRun]) -> Recipe
     """The parent may not have run yet. Its result has the shape of its own model and adapter, which is enough."""
     recipe, name = Recipe.model_validate(run.spec.choices(Recipe)), run.spec.model.from_run
     if name in by_name:
-        from slurmtune_trainer.lineage import inheriting
+        from slurmtune_trainer.stages.lineage import inherit_from_parent
 
         parent = _without_parent(by_name[str(name)], by_name)
-        return inheriting(recipe, parent, parent.model.choices() | {"fromScratch": False, "fromRun": None})
+        return inherit_from_parent(recipe, parent, parent.model.choices() | {"fromScratch": False, "fromRun": None})
     if not recipe.model.source:
         raise ManifestError(f"to plan {run.metadata.name}, put the run {name} in the same file, or set model.source")
     return recipe

@@ -1,4 +1,4 @@
-"""What `score` asks a server, from BFCL's files or from any other data, and how it judges each answer."""
+"""The prompts that `score` sends, from BFCL's files or any other data, each with the grader for its answer."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,22 +8,21 @@ from pathlib import Path
 from slurmtune_api.recipe import Dataset
 from slurmtune_api.results import Metric
 from slurmtune_cli.output import print_message
-from slurmtune_trainer.data.conversation import Conversation, Document, Json, Pair, UnusableRowError, calls_of
-from slurmtune_trainer.data.openai_rows import to_openai
-from slurmtune_trainer.data.sources import examples_of, rows_of
-from slurmtune_trainer.data.turns import asked_turn, check_calls
-from slurmtune_trainer.errors import InputError
-from slurmtune_trainer.evaluate import bfcl
-from slurmtune_trainer.evaluate.accepted import is_accepted
-from slurmtune_trainer.evaluate.calls import Reading, judge
+from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.data.examples import Conversation, Document, Json, Pair, UnusableRowError, calls_of
+from slurmtune_trainer.data.formats.openai_rows import to_openai
+from slurmtune_trainer.data.sources.dataset import examples_of, rows_of
+from slurmtune_trainer.metrics import bfcl
+from slurmtune_trainer.metrics.bfcl import is_accepted
+from slurmtune_trainer.metrics.tool_calls import ParsedCalls, judge
 
 
 @dataclass(frozen=True)
 class Prompt:
-    place: str
+    location: str
     messages: list[Json]
     tools: list[Json]
-    judge: Callable[[Reading], dict[Metric, bool]]
+    judge: Callable[[ParsedCalls], dict[Metric, bool]]
 
 
 def prompts_of(dataset: Dataset, answers: Path | None) -> Iterator[Prompt]:
@@ -43,21 +42,21 @@ def _from_bfcl(dataset: Dataset, answers: Path | None) -> Iterator[Prompt]:
     for case in bfcl.read_cases(rows_of(dataset), answers or (beside if beside.is_file() else None)):
         if case.tools:
             verdict = partial(judge, reference=case.truth, tools=case.tools, matches=is_accepted)
-            yield Prompt(case.place, case.messages, case.tools, verdict)
+            yield Prompt(case.location, case.messages, case.tools, verdict)
 
 
 def _from_examples(dataset: Dataset) -> Iterator[Prompt]:
-    for place, example in examples_of(dataset):
+    for location, example in examples_of(dataset):
         if isinstance(example, Document) or not example.tools:
             continue
         conversation = example.continued(example.chosen) if isinstance(example, Pair) else example
         try:
-            check_calls(conversation)
-            turn = asked_turn(conversation)
+            conversation.check_calls()
+            turn = conversation.eval_turn()
         except UnusableRowError as error:
-            print_message(f"{place}: skipped, because {error}.")
+            print_message(f"{location}: skipped, because {error}.")
             continue
         verdict = partial(judge, reference=calls_of(conversation.messages[turn]), tools=conversation.tools)
         sent = to_openai(Conversation(conversation.messages[:turn], conversation.tools))["messages"]
         messages = [{key: value for key, value in message.items() if key != "weight"} for message in sent]
-        yield Prompt(place, messages, conversation.tools, verdict)
+        yield Prompt(location, messages, conversation.tools, verdict)

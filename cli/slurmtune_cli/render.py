@@ -15,10 +15,10 @@ from typing import Any
 from slurmtune_api.results import Stage
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import Note, RunStatus
-from slurmtune_cli.manifest import ManifestError, chosen, read_profile, read_runs
+from slurmtune_cli.manifest import ManifestError, read_profile, read_runs, select_runs
 from slurmtune_cli.output import print_result
+from slurmtune_operator.run.job_spec import variables_of
 from slurmtune_operator.run.jobs import plan_submission
-from slurmtune_operator.run.orders import variables_of
 from slurmtune_operator.run.site import Site
 from slurmtune_operator.slurm.protocol import JobRequest, RejectedError
 
@@ -35,15 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    run, *others = chosen(read_runs(arguments.file), arguments.name)
+    run, *others = select_runs(read_runs(arguments.file), arguments.name)
     if others:
         raise ManifestError(f"{arguments.file} holds several runs. Choose one with --name")
     if run.spec.model.from_run:
         raise ManifestError("model.fromRun needs the operator. Give the parent's result as model.adapter instead")
     tenant = {"namespace": run.metadata.namespace, "user": arguments.user or getpass.getuser()}
-    site = Site.of(
-        run, read_profile(arguments.profile or arguments.file, run.spec.profile, tenant, bool(arguments.user))
-    )
+    profile = read_profile(arguments.profile or arguments.file, run.spec.profile, tenant, bool(arguments.user))
+    site = Site.of(run, profile)
     if isinstance(site, Note):
         raise ManifestError(site.message)
     try:
@@ -108,5 +107,5 @@ def _job(run: FineTuneRun, request: JobRequest, stage: str) -> dict[str, Any]:
     given = [f"--{name}={value}" for name, value in options.items() if value]
     if odd := next((option for option in given if not option.isprintable()), None):
         raise ManifestError(f"{odd!r} holds a control character, which no script's header can")
-    order = json.loads(request.environment["SLURMTUNE_ORDER"])
-    return {"options": [*given, "--requeue", "--export=ALL"], "order": order}
+    job_spec = json.loads(request.environment["SLURMTUNE_ORDER"])
+    return {"options": [*given, "--requeue", "--export=ALL"], "order": job_spec}

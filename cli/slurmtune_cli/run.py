@@ -5,14 +5,63 @@ there.
 """
 
 import argparse
+import errno
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from typing import Any, TextIO, cast
 
 from slurmtune_api.exits import Exit
-from slurmtune_cli.hangup import hangup_as_interrupt
-from slurmtune_cli.manifest import chosen, read_runs
+from slurmtune_cli.manifest import read_runs, select_runs
 from slurmtune_cli.output import print_message, print_result
 
 _CLUSTER_ONLY = {"jobs", "history", "conditions", "observed_generation", "display", "work", "total_gpu_hours"}
+
+
+@contextmanager
+def hangup_as_interrupt() -> Iterator[None]:
+    """Inside, SIGHUP acts as Ctrl-C unless nohup ignores it, and output that nobody can read is dropped."""
+    if (previous := signal.getsignal(signal.SIGHUP)) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    out, err = (cast(TextIO, _DroppingStream(stream)) for stream in (sys.stdout, sys.stderr))
+    try:
+        with redirect_stdout(out), redirect_stderr(err):
+            yield
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+        out.flush()
+        err.flush()
+
+
+class _DroppingStream:
+    """Writes can fail before the signal arrives, so its handler would be too late to redirect them."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._dropping():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._dropping():
+            self._stream.flush()
+
+    @contextmanager
+    def _dropping(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.EPIPE):
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,9 +72,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @hangup_as_interrupt()
 def execute(arguments: argparse.Namespace) -> int:
-    runs = chosen(read_runs(arguments.file), arguments.name)
-    from slurmtune_cli.local import LocalRun, environment_of
-    from slurmtune_cli.progress import ProgressBar
+    runs = select_runs(read_runs(arguments.file), arguments.name)
+    from slurmtune_cli.local import LocalRun, ProgressBar, environment_of
 
     statuses = {}
     for run in runs:

@@ -19,11 +19,11 @@ from rich.progress import track
 
 from slurmtune_cli.output import print_result
 from slurmtune_cli.source import add_source_arguments, dataset_of
-from slurmtune_trainer.errors import InputError
+from slurmtune_trainer.core.errors import InputError
 
 if TYPE_CHECKING:
-    from slurmtune_cli.answers import Answer, Asker
     from slurmtune_cli.prompts import Prompt
+    from slurmtune_cli.server import Answer, ToolCallClient
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,9 +47,8 @@ def _positive(text: str) -> int:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from slurmtune_cli.answers import Asker
     from slurmtune_cli.prompts import prompts_of
-    from slurmtune_cli.server import Server
+    from slurmtune_cli.server import Server, ToolCallClient
 
     with closing(Server(arguments.url, arguments.model, arguments.timeout)) as server:
         dataset = dataset_of(arguments)
@@ -57,15 +56,15 @@ def execute(arguments: argparse.Namespace) -> int:
         prompts = list(islice(prompts_of(dataset, arguments.answers), arguments.prompts))
         if not prompts:
             raise InputError("InvalidData", "The data has no usable row that offers tools. Use data that does.")
-        answers = _ask_all(Asker(server, arguments.max_new_tokens), prompts, arguments.concurrency)
+        answers = _ask_all(ToolCallClient(server, arguments.max_new_tokens), prompts, arguments.concurrency)
     _warn(answers)
     print_result(_scores(prompts, answers), arguments.output)
     return 0
 
 
-def _ask_all(asker: Asker, prompts: list[Prompt], concurrency: int) -> list[Answer]:
+def _ask_all(client: ToolCallClient, prompts: list[Prompt], concurrency: int) -> list[Answer]:
     def ask(prompt: Prompt) -> Answer:
-        return asker.ask(prompt.messages, prompt.tools, prompt.place)
+        return client.ask(prompt.messages, prompt.tools, prompt.location)
 
     first = ask(prompts[0])  # alone, so that a wrong key or name is sent once
     pool = ThreadPoolExecutor(concurrency)
@@ -91,9 +90,9 @@ def _warn(answers: list[Answer]) -> None:
 
 
 def _scores(prompts: list[Prompt], answers: list[Answer]) -> dict[str, Any]:
-    from slurmtune_trainer.evaluate.calls import call_metrics
+    from slurmtune_trainer.metrics.tool_calls import call_metrics
 
-    metrics = call_metrics([prompt.judge(answer.reading) for prompt, answer in zip(prompts, answers, strict=True)])
+    metrics = call_metrics([prompt.judge(answer.parsed) for prompt, answer in zip(prompts, answers, strict=True)])
     return {
         **{metric: estimate.value for metric, estimate in metrics.items()},
         "prompts": len(prompts),

@@ -1,4 +1,4 @@
-"""A source as it is typed on the command line, or in a file given to it."""
+"""Parses a data source from the command line or a manifest."""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ from typing import get_args
 from pydantic import ValidationError
 
 from slurmtune_api.recipe import DataFormat, Dataset
-from slurmtune_trainer.errors import InputError
+from slurmtune_trainer.core.errors import InputError
 
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,25 +40,21 @@ def dataset_of(arguments: argparse.Namespace) -> Dataset:
     if len(columns) < len(arguments.column):
         raise InputError("InvalidDataset", "--column gives the same key twice. Keep one.")
     try:
-        return Dataset(source=anchored(arguments.source, Path.cwd()), columns=columns, **fields)
+        return Dataset(source=resolve_source(arguments.source, Path.cwd()), columns=columns, **fields)
     except ValidationError as error:
         first = error.errors()[0]
         words = [*map(str, first["loc"][:1]), first["msg"].removeprefix("Value error, ")]
         raise InputError("InvalidDataset", ": ".join(words)) from None
 
 
-def anchored(source: str, folder: Path) -> str:
+def resolve_source(source: str, folder: Path) -> str:
     """A relative path becomes absolute. Anything else is a URL or a Hub id."""
-    from slurmtune_trainer.data.locations import is_glob
-    from slurmtune_trainer.data.readers import ENDINGS, kind_of
+    from slurmtune_trainer.data.sources.locations import is_glob
+    from slurmtune_trainer.data.sources.readers import ENDINGS, kind_of
 
     if "://" in source or not source:
         return source
     path = folder / Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises for an unknown user)
-    looks_local = (
-        source.startswith((".", "~"))
-        or source.endswith("/")
-        or is_glob(source)
-        or kind_of(source) in (*ENDINGS, ".jinja")
-    )
+    is_path_like = source.startswith((".", "~")) or source.endswith("/") or is_glob(source)
+    looks_local = is_path_like or kind_of(source) in (*ENDINGS, ".jinja")
     return os.path.normpath(path) if looks_local or os.path.lexists(path) else source

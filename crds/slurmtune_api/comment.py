@@ -7,7 +7,7 @@ REPORT_VERSION = 1
 REPORT_BYTES = 1024  # what Slurm keeps of a Comment
 _PACKED = "z:"
 _MOST_UNPACKED_BYTES = 16384
-# Deflating starts from these. They are part of the format: with any change, earlier reports could not be read.
+# zlib's preset dictionary. It is part of the format: with any change, earlier reports could not be read.
 _USUAL_WORDS = (
     b'{"v":1,"final":true,"next":"done","fingerprint":"checkpointStep":"data":{"rows":"trainRows":"holdoutRows":'
     b'"skippedRows":"tokens":"supervisedTokens":"plan":{"strategy":"why":"A whole copy needs GiB, and a GPU has '

@@ -3,9 +3,10 @@
 import json
 from typing import Any
 
-from slurmtune_api.base import GROUP, VERSION, Model
+from slurmtune_api.base import GROUP, VERSION
 from slurmtune_api.endpoint import FineTuneEndpoint
 from slurmtune_api.kinds import SHORT_NAMES
+from slurmtune_api.meta import Resource
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep
@@ -17,100 +18,77 @@ _AGE = {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"
 
 def definitions() -> dict[str, Schema]:
     """Each definition by its file's name."""
-    run_columns = [
-        _column("State", ".status.state"),
-        _column("Reason", ".status.reason"),
-        _column("Progress", ".status.display.progress"),
-        _column("GPU-Hours", ".status.display.gpuHours"),
-        _column("Accuracy", ".status.display.accuracy"),
-        _column("Valid-Calls", ".status.display.validCalls"),
-        _AGE,
-        _column("Job", ".status.display.job", wide=True),
-        _column("ETA", ".status.progress.eta", wide=True),
-        _column("Adapter", ".status.adapterPath", wide=True),
-        _column("Message", ".status.message", wide=True),
-    ]
-    sweep_columns = [
-        _column("State", ".status.state"),
-        _column("Reason", ".status.reason"),
-        _column("Runs", ".status.display.runs"),
-        _column("Active", ".status.runs.active"),
-        _column("Failed", ".status.runs.failed"),
-        _column("GPU-Hours", ".status.display.gpuHours"),
-        _column("Best", ".status.best"),
-        _column("Objective", ".status.display.objective"),
-        _AGE,
-        _column("Message", ".status.message", wide=True),
-    ]
-    endpoint_columns = [
-        _column("State", ".status.state"),
-        _column("Reason", ".status.reason"),
-        _column("URL", ".status.url"),
-        _column("GPU-Hours", ".status.display.gpuHours"),
-        _AGE,
-        _column("Job", ".status.display.job", wide=True),
-        _column("Address", ".status.address", wide=True),
-        _column("Message", ".status.message", wide=True),
-    ]
-    profile_columns = [
-        _column("Ready", '.status.conditions[?(@.type=="Ready")].status'),
-        _column("Slurm", ".status.slurmVersion"),
-        _column("API", ".status.apiVersion"),
-        _AGE,
-        _column("Message", '.status.conditions[?(@.type=="Ready")].message', wide=True),
-    ]
-    return {
-        "finetuneruns.yaml": _definition(FineTuneRun, run_columns),
-        "finetunesweeps.yaml": _definition(FineTuneSweep, sweep_columns),
-        "finetuneendpoints.yaml": _definition(FineTuneEndpoint, endpoint_columns),
-        "slurmprofiles.yaml": _definition(SlurmProfile, profile_columns),
+    state = [_column("State", ".status.state"), _column("Reason", ".status.reason")]
+    hours, job = _column("GPU-Hours", ".status.display.gpuHours"), _column("Job", ".status.display.job", wide=True)
+    message, ready = _column("Message", ".status.message", wide=True), '.status.conditions[?(@.type=="Ready")]'
+    address = _column("Address", ".status.address", wide=True)
+    columns: dict[type[Resource], list[Schema]] = {
+        FineTuneRun: [
+            *state,
+            _column("Progress", ".status.display.progress"),
+            hours,
+            _column("Accuracy", ".status.display.accuracy"),
+            _column("Valid-Calls", ".status.display.validCalls"),
+            _AGE,
+            job,
+            _column("ETA", ".status.progress.eta", wide=True),
+            _column("Adapter", ".status.adapterPath", wide=True),
+            message,
+        ],
+        FineTuneSweep: [
+            *state,
+            _column("Runs", ".status.display.runs"),
+            _column("Active", ".status.runs.active"),
+            _column("Failed", ".status.runs.failed"),
+            hours,
+            _column("Best", ".status.best"),
+            _column("Objective", ".status.display.objective"),
+            _AGE,
+            message,
+        ],
+        FineTuneEndpoint: [*state, _column("URL", ".status.url"), hours, _AGE, job, address, message],
+        SlurmProfile: [
+            _column("Ready", f"{ready}.status"),
+            _column("Slurm", ".status.slurmVersion"),
+            _column("API", ".status.apiVersion"),
+            _AGE,
+            _column("Message", f"{ready}.message", wide=True),
+        ],
     }
+    return {f"{kind.plural()}.yaml": _definition(kind, own) for kind, own in columns.items()}
 
 
 def _column(name: str, path: str, *, wide: bool = False) -> Schema:
     return {"name": name, "type": "string", "jsonPath": path} | ({"priority": 1} if wide else {})
 
 
-def _definition(model: type[Model], columns: list[Schema]) -> Schema:
+def _definition(model: type[Resource], columns: list[Schema]) -> Schema:
     singular, short_names = model.__name__.lower(), [name for name, kind in SHORT_NAMES.items() if kind is model]
     source = model.model_json_schema()
     spec, status = (_structural(source["properties"][part], source["$defs"]) for part in ("spec", "status"))
     _drop_rules(status)
     # With no status at all, Flux and Helm would take a new run for a finished one.
     status["default"] = {"observedGeneration": -1}
+    standard = {"apiVersion": {"type": "string"}, "kind": {"type": "string"}, "metadata": {"type": "object"}}
     schema = {
         "description": source["description"],
         "type": "object",
         "required": ["spec"],
-        "properties": {
-            "apiVersion": {"type": "string"},
-            "kind": {"type": "string"},
-            "metadata": {"type": "object"},
-            "spec": spec,
-            "status": status,
-        },
+        "properties": standard | {"spec": spec, "status": status},
     }
     schema |= {key: source[key] for key in ["x-kubernetes-validations"] if key in source}
-    names = {"kind": model.__name__, "singular": singular, "plural": f"{singular}s", "categories": ["slurmtune"]}
+    version = {"name": VERSION, "served": True, "storage": True, "subresources": {"status": {}}}
+    names = {"kind": model.__name__, "singular": singular, "plural": model.plural(), "categories": ["slurmtune"]}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         # Deleting a CRD deletes every run, so neither Helm nor Argo CD may.
-        "metadata": {"name": f"{singular}s.{GROUP}", "annotations": _NEVER_DELETED},
+        "metadata": {"name": f"{model.plural()}.{GROUP}", "annotations": _NEVER_DELETED},
         "spec": {
             "group": GROUP,
             "scope": "Cluster" if model is SlurmProfile else "Namespaced",
             "names": names | ({"shortNames": short_names} if short_names else {}),
-            "versions": [
-                {
-                    "name": VERSION,
-                    "served": True,
-                    "storage": True,
-                    "subresources": {"status": {}},
-                    "additionalPrinterColumns": columns,
-                    "schema": {"openAPIV3Schema": schema},
-                }
-            ],
+            "versions": [version | {"additionalPrinterColumns": columns, "schema": {"openAPIV3Schema": schema}}],
         },
     }
 

@@ -49,7 +49,7 @@ class EndpointSpec(JobPlacement):
 
     runs: list[KubernetesName] = Field([], max_length=16)
     """Runs of this namespace with one base model. Each is served by its name once all have succeeded, and a run
-    that is trained anew is followed. The base model is served by the name of its source."""
+    that is retrained is followed. The base model is served by the name of its source."""
     model: BaseModelSpec | None = None
     """In place of runs: a model to serve by the name of its source. Its adapter is served by the endpoint's name."""
     engine: Engine = "vllm"
@@ -68,13 +68,13 @@ class EndpointSpec(JobPlacement):
 
 class EndpointStatus(WorkloadStatus):
     state: EndpointState | None = None
-    """Where the endpoint stands. It is Serving only while it answers."""
+    """The endpoint's phase. It is Serving only while its job answers health probes."""
     url: str | None = None
     """The base URL for an OpenAI client within Kubernetes. It stays the same from job to job."""
     address: str | None = None
     """The host and port of the job, while it answers."""
     models: list[str] = []
-    """The names that it answers to."""
+    """The model names that it serves."""
 
 
 class FineTuneEndpoint(Resource):

@@ -1,4 +1,4 @@
-"""How a job says that it ended. Standard library only, because the launcher reads it."""
+"""A job's exit codes. Standard library only, because the launcher reads it."""
 
 from enum import IntEnum
 

@@ -47,11 +47,11 @@ class Resource(Model):
         return f"{cls.__name__.lower()}s"
 
     def rerun_or(self, last: str) -> str:
-        """Removing the annotation, as a GitOps tool may, asks for nothing."""
+        """The rerun annotation, or `last`: removing it, as a GitOps tool may, triggers no rerun."""
         return self.metadata.annotations.get(RERUN_ANNOTATION, last)
 
     def has_seen(self, generation: int, rerun: str) -> bool:
-        """Whether a status with these takes in the last edit and the last request to rerun."""
+        """Whether a status with this observedGeneration and rerun value reflects the last edit and rerun request."""
         return generation == self.metadata.generation and (bool(self.unreadable) or rerun == self.rerun_or(rerun))
 
 

@@ -82,7 +82,7 @@ class Budget(Model):
     _ceiling: float | None = PrivateAttr(None)
 
     def cap(self, gpu_hours: float | None) -> None:
-        """Beside the field, so that an edit to a tenant's limits is no edit to its runs."""
+        """Sets the tenant's ceiling. It is no field, so an edit to a tenant's limits is no edit to its runs."""
         self._ceiling = gpu_hours
 
     @property

@@ -11,6 +11,8 @@ from slurmtune_api.runtime import Runtime
 from slurmtune_api.tenancy import Access, Tenant
 from slurmtune_api.units import ClusterPath, Duration, KubernetesName, Size
 
+_URL = matching(r"https?://[^\s/@]+(/\S*)?", "must be a URL such as http://slurm:6820")
+
 
 class SecretRef(Model):
     namespace: KubernetesName
@@ -37,15 +39,10 @@ class Slurm(Model):
 
     backend: Literal["rest", "pyslurm"] = "rest"
     """rest talks to slurmrestd. pyslurm talks to the controller in the operator's own slurm.conf."""
-    url: (
-        Annotated[
-            str, Field(max_length=512), matching(r"https?://[^\s/@]+(/\S*)?", "must be a URL such as http://slurm:6820")
-        ]
-        | None
-    ) = None
+    url: Annotated[str, Field(max_length=512), _URL] | None = None
     """The address of slurmrestd."""
     ca_bundle: Annotated[str, Field(min_length=1, max_length=65536)] | None = None
-    """The certificates that vouch for an https URL, as PEM or as PEM in base64. Default: the system's."""
+    """The CA certificates for an https URL, as PEM or as PEM in base64. Default: the system's."""
     jwt_key_secret_ref: SecretRef | None = None
     """Slurm's HS256 key. The operator signs a short-lived token for each tenant's user; jobs never see the key."""
     token_secret_ref: SecretRef | None = None
@@ -151,9 +148,9 @@ class SlurmProfile(Resource):
 
     kind: Literal["SlurmProfile"] = "SlurmProfile"
     spec: ProfileSpec
-    """What the admin declares."""
+    """The cluster's settings."""
     status: ProfileStatus = ProfileStatus()
-    """What the operator found."""
+    """Whether the operator can reach Slurm."""
 
 
 class Connection(Model):

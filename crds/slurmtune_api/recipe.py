@@ -3,7 +3,7 @@
 Defaults here are permanent: digests and fingerprints leave out every value that equals its default.
 """
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -21,7 +21,23 @@ _REVISION_NEEDS_THE_HUB = Rule(
     "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))",
     lambda self: self.revision is None or is_hub_id(self.source),
 )
+_ROWS_OR_SHARE = count_or_text(0, r"[0-9]{1,2}(\.[0-9]+)?%", "must be a number of rows, or a share such as 5%")
 _SUM_OF_SHARES = "self.map(d, has(d.share) ? double(d.share) : 0.0).sum()"
+
+
+class TaskDefaults(NamedTuple):
+    method: Method = "lora"
+    adapter_learning_rate: float = 2e-4
+    full_learning_rate: float = 2e-5
+    trains: bool = True
+
+
+TASK_DEFAULTS: dict[Task, TaskDefaults] = {
+    "sft": TaskDefaults(),
+    "dpo": TaskDefaults(adapter_learning_rate=1e-5, full_learning_rate=1e-6),
+    "pretrain": TaskDefaults(method="full"),
+    "evaluate": TaskDefaults(trains=False),
+}
 
 
 def is_hub_id(source: str | None) -> bool:
@@ -32,9 +48,7 @@ class BaseModelSpec(Model):
     rules = (
         _REVISION_NEEDS_THE_HUB,
         Rule(
-            "set source or fromRun",
-            "has(self.source) || has(self.fromRun)",
-            lambda self: self.source or self.from_run,
+            "set source or fromRun", "has(self.source) || has(self.fromRun)", lambda self: self.source or self.from_run
         ),
         Rule(
             "set at most one of adapter, fromRun and fromScratch",
@@ -84,7 +98,7 @@ class Dataset(Model):
     revision: Revision | None = None
     """A branch, tag or commit on the Hub. Default: main."""
     format: DataFormat | None = None
-    """The shape of the rows. Default: detected from their columns."""
+    """The format of the rows. Default: detected from their columns."""
     columns: dict[str, Annotated[str, Field(min_length=1, max_length=255)]] = Field({}, max_length=32)
     """For each column that the format needs, its name in this source, such as {prompt: Q, completion: A}."""
     share: float | None = Field(None, gt=0, le=1)
@@ -112,14 +126,8 @@ class Data(Model):
     """The most tokens in a row. A longer row is skipped and counted, never cut. For pretrain, the block length."""
     max_skipped: float = Field(0.05, ge=0, le=1)
     """The share of rows that may be skipped before the run fails in prepare."""
-    holdout_rows: (
-        Annotated[
-            int | Annotated[str, Field(max_length=8)],
-            count_or_text(0, r"[0-9]{1,2}(\.[0-9]+)?%", "must be a number of rows, or a share such as 5%"),
-        ]
-        | None
-    ) = None
-    """Rows kept out of training to score on: a number, or a share such as 5%. Equal prompts stay on one side.
+    holdout_rows: Annotated[int | Annotated[str, Field(max_length=8)], _ROWS_OR_SHARE] | None = None
+    """Rows held out for validation: a number, or a share such as 5%. Equal prompts stay on one side.
     Default: 2%, from 20 to 1,000 rows, and at most a fifth."""
     tool_format: ToolFormat = "native"
     """How calls are written. native: the model's own syntax, or Hermes tags if it has none. json: a bare list."""
@@ -127,20 +135,20 @@ class Data(Model):
 
 class Lora(Model):
     rank: int = Field(16, ge=1, le=4096)
-    """The rank of each update."""
+    """LoRA's rank, r."""
     alpha: float = Field(32.0, gt=0)
     """Updates are scaled by alpha / rank."""
     dropout: float = Field(0.0, ge=0, lt=1)
     """Dropout on the adapter's input."""
     targets: list[Annotated[str, Field(min_length=1, max_length=128)]] = Field([], max_length=64)
-    """Names of the layers to adapt, such as q_proj. Default: all linear layers of the language model but its head."""
+    """LoRA's target modules, such as q_proj. Default: all linear layers of the language model but the LM head."""
     overrides: dict[str, Any] = {}
     """Any other field of PEFT's LoraConfig, such as use_rslora."""
 
 
 class Dpo(Model):
     beta: float = Field(0.1, gt=0)
-    """How closely the model is held to its reference. Higher is closer."""
+    """The strength of the KL penalty. Higher keeps the model closer to its reference."""
 
 
 class Training(Model):
@@ -157,7 +165,7 @@ class Training(Model):
     max_steps: int | None = Field(None, ge=1, le=10**9)
     """The number of optimiser steps, in place of epochs."""
     batch_size: int = Field(32, ge=1, le=10**6)
-    """Rows per optimiser step, over all GPUs. The result does not depend on how many GPUs share them."""
+    """The global batch size: rows per optimiser step. The result does not depend on how many GPUs share them."""
     learning_rate: float | None = Field(None, gt=0)
     """The peak learning rate. Default: 2e-4 for an adapter and 2e-5 for full tuning, a twentieth of that for dpo,
     and 3e-4 from scratch."""
@@ -172,7 +180,7 @@ class Training(Model):
     max_grad_norm: float = Field(1.0, ge=0)
     """Gradients are clipped to this norm; 0 turns clipping off."""
     seed: int = Field(42, ge=0, lt=2**31)
-    """Decides random first weights, the order of the rows and dropout."""
+    """Seeds the initial weights, the shuffling and dropout."""
 
 
 class Recipe(Model):
@@ -197,7 +205,7 @@ class Recipe(Model):
     data: Data = Data()
     """How rows become tokens, and which are held out."""
     lora: Lora = Lora()
-    """The shape of a new adapter."""
+    """LoRA's settings for a new adapter."""
     dpo: Dpo = Dpo()
     """Settings of the task dpo."""
     training: Training = Training()
@@ -206,17 +214,21 @@ class Recipe(Model):
     @property
     def tuning(self) -> Method:
         """The method, with its default filled in."""
-        return self.method or ("full" if self.task == "pretrain" or self.model.from_scratch else "lora")
+        return self.method or ("full" if self.model.from_scratch else TASK_DEFAULTS[self.task].method)
+
+    @property
+    def trains(self) -> bool:
+        return TASK_DEFAULTS[self.task].trains
 
     @property
     def trains_all_weights(self) -> bool:
-        return self.tuning == "full" and self.task != "evaluate"
+        return self.tuning == "full" and self.trains
 
     @property
     def learning_rate(self) -> float:
-        adapter, full = (1e-5, 1e-6) if self.task == "dpo" else (2e-4, 2e-5)
-        default = 3e-4 if self.model.from_scratch else full if self.tuning == "full" else adapter
-        return self.training.learning_rate or default
+        defaults = TASK_DEFAULTS[self.task]
+        usual = defaults.full_learning_rate if self.tuning == "full" else defaults.adapter_learning_rate
+        return self.training.learning_rate or (3e-4 if self.model.from_scratch else usual)
 
     @property
     def can_shard(self) -> bool:

@@ -44,7 +44,7 @@ class Report(Model):
     scores: Scores | None = None
     checks: dict[str, Check] = {}
     port: Annotated[int, Field(ge=PORTS.start, lt=PORTS.stop)] | None = None
-    """Where a serve job listens, once it is ready. Its host is Slurm's to say."""
+    """Where a serve job listens, once it is ready. Its host comes from Slurm."""
     base: Source | None = None
     """From an endpoint's prepare: the name of the base model, if it is served beside the runs."""
     reason: Annotated[str, Field(pattern="^[A-Za-z]{1,48}$")] | None = None
@@ -60,7 +60,7 @@ def read_report(comment: str) -> Report | None:
     except ValueError:
         return None
     if damaged - _NO_RESULTS:
-        report.next = None  # it vouches for the results
+        report.next = None  # it would mark the results as complete
     return None if "v" in damaged else report
 
 

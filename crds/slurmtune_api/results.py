@@ -11,9 +11,9 @@ Stage = Literal["prepare", "train", "evaluate", "serve"]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Metric = Literal["loss", "accuracy", "validCalls", "exactCalls", "falseCalls", "chatLoss", "preferenceAccuracy"]
-LOSSES: tuple[Metric, ...] = ("loss", "chatLoss")
-LOWER_IS_BETTER: tuple[Metric, ...] = (*LOSSES, "falseCalls")
-Saving = Literal[
+LOSSES: tuple[Metric, ...] = ("loss", "chatLoss")  # plain numbers. Every other metric is a share, from 0 to 1
+LOWER_IS_BETTER: tuple[Metric, ...] = ("loss", "chatLoss", "falseCalls")
+Optimization = Literal[
     "packing",
     "sharedPrefix",
     "lastLayer",
@@ -24,6 +24,7 @@ Saving = Literal[
     "flashAttention",
     "compiledLayers",
 ]
+Saving = Optimization  # its released name
 CURVE_POINTS = 24
 Curve = list[tuple[float, float]]
 Pair = Annotated[list[float], Field(min_length=2, max_length=2)]
@@ -63,10 +64,10 @@ class Plan(Model):
     """Optimiser steps."""
     estimated_gpu_hours: float
     """A rough estimate for training, from the arithmetic needed and the kind of GPU."""
-    savings: list[Saving] = []
-    """How the trainer saves work, for the same loss and gradients."""
+    savings: list[Optimization] = []
+    """The optimizations in use. They save work, and give the same loss and gradients."""
     skipped_savings: dict[str, str] = {}
-    """Savings that do not fit this run, each with the cause. The plain path takes their place."""
+    """Optimizations that this run does not support, each with the cause. The standard code runs in their place."""
 
 
 class Progress(Model):
@@ -77,9 +78,9 @@ class Progress(Model):
     loss: float | None = None
     """The last step's loss: per answer token, or for dpo per pair."""
     holdout_loss: float | None = None
-    """The same on some of the held-out rows, when last measured."""
+    """The latest validation loss, on some of the held-out rows."""
     tokens_per_second: Count | None = None
-    """Real tokens a second over all GPUs, in recent steps."""
+    """Tokens a second, without padding, over all GPUs, in recent steps."""
     eta: str | None = None
     """How much longer training will take at this rate."""
     activity: str | None = None
@@ -93,10 +94,10 @@ class Progress(Model):
     holdout_curve: Annotated[list[Pair], Field(max_length=CURVE_POINTS)] | None = None
     """Each measurement of holdoutLoss so far, as its step and its value."""
     warning: str | None = None
-    """Says so when GPUs sit idle or one rank holds the others up."""
+    """Set when GPUs sit idle or one rank is a straggler."""
 
     def holdout_by_share(self) -> Curve:
-        """Of the steps, so that runs with different batch sizes can be compared."""
+        """The validation loss by share of the steps, so that runs with different batch sizes can be compared."""
         return [(step / self.total_steps, loss) for step, loss in self.holdout_curve or [] if self.total_steps]
 
     def sentence(self) -> str:
@@ -120,9 +121,9 @@ class Usage(Model):
 
 class Metrics(Model):
     loss: float
-    """Loss per answer token, given the reference."""
+    """Loss per answer token, with teacher forcing."""
     accuracy: Share
-    """The share of answer tokens predicted right, given the reference."""
+    """The share of answer tokens predicted right, with teacher forcing."""
     valid_calls: Share | None = None
     """Of prompts that need a call: the answer parses as it stands, names offered tools and fits their schemas."""
     exact_calls: Share | None = None

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from slurmtune_api.aftermath import Evaluation, Output
 from slurmtune_api.base import GROUP, Rule
+from slurmtune_api.evaluation import Evaluation, Output
 from slurmtune_api.meta import Resource
 from slurmtune_api.placement import Placement
 from slurmtune_api.recipe import Recipe

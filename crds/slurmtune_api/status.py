@@ -3,8 +3,8 @@
 from datetime import datetime
 from typing import Literal
 
-from slurmtune_api.aftermath import Evaluation
 from slurmtune_api.base import Model
+from slurmtune_api.evaluation import Evaluation
 from slurmtune_api.meta import Condition
 from slurmtune_api.profile import Connection
 from slurmtune_api.report import Report
@@ -16,7 +16,7 @@ State = RunState | Literal["Starting", "Serving"]
 
 class Note(Model):
     reason: str
-    """One word."""
+    """The cause, as one CamelCase word."""
     message: str
     """A sentence with the cause and what to do."""
 
@@ -27,7 +27,7 @@ class OpenJob(Model):
     profile: str | None = None
     """The profile whose limits it counts against."""
     seal: str = ""
-    """Shows that the operator wrote the connection."""
+    """An HMAC that proves the operator wrote the connection."""
     time_limit_minutes: int
     """The longest that the job may run."""
     stop_grace_seconds: int
@@ -78,7 +78,7 @@ class JobRecord(Model):
     lost_gpu_hours: float | None = None
     """Of an interrupted job: the hours that went into no step that was kept. Known once the next job trains."""
     first_step: int | None = None
-    """The step that it went on from."""
+    """The step that it resumed from."""
     step_seconds: float | None = None
     """The mean time of its steps."""
     nodes: str | None = None
@@ -106,7 +106,7 @@ class Inputs(Model):
     """The last value of the rerun annotation."""
 
 
-class Setbacks(Model):
+class RetryState(Model):
     counts: dict[str, int] = {}
     """How often each reason has ended a job since the last progress."""
     furthest_step: int = 0
@@ -118,7 +118,10 @@ class Setbacks(Model):
     retry_at: datetime | None = None
     """The end of the back-off."""
     fatal: Note | None = None
-    """Why the run has given up."""
+    """Why the run has failed for good."""
+
+
+Setbacks = RetryState  # its released name
 
 
 class Parent(Model):
@@ -161,8 +164,8 @@ class Work(Model):
     """The newest checkpoint that a job has reported."""
     spent_budget: float | None = None
     """The budget that a job ran up against."""
-    setbacks: Setbacks = Setbacks()
-    """What has gone wrong since the last edit."""
+    setbacks: RetryState = RetryState()
+    """The retry state: failures and back-off since the last edit."""
 
 
 class Display(Model):
@@ -180,7 +183,7 @@ class Display(Model):
 
 class Standing(Model):
     state: State | None = None
-    """Where the work stands."""
+    """The current phase."""
     reason: str | None = None
     """One word for why it waits or failed: slurmtune's, or Slurm's own."""
     message: str | None = None
@@ -193,9 +196,9 @@ class Standing(Model):
 
 class Outcome(Standing):
     state: RunState | None = None
-    """Where the run stands."""
+    """The run's phase."""
     fingerprint: str | None = None
-    """Names the recipe together with the content of its data, weights and tokenizer."""
+    """A hash of the recipe together with the content of its data, weights and tokenizer."""
     accuracy: float | None = None
     """The tuned model's token accuracy on held-out rows, from 0 to 1."""
     adapter_path: str | None = None
@@ -221,13 +224,13 @@ class WorkloadStatus(Standing):
     """The newest 20 Slurm jobs, oldest first."""
     conditions: list[Condition] = []
     """Ready once succeeded, or while serving; Reconciling while work goes on; Stalled when failed or out of budget;
-    Suspended; SlurmReachable, which is False during an outage; Stale once model.fromRun has been trained anew."""
+    Suspended; SlurmReachable, which is False during an outage; Stale once model.fromRun has been retrained."""
     observed_generation: int = -1
     """The generation of the spec that this status is about."""
     display: Display = Display()
     """Values formatted for kubectl get."""
     work: Work = Work()
-    """The operator's own record. It is no part of the API."""
+    """The operator's internal state. It is no part of the API."""
 
 
 class RunStatus(Outcome, WorkloadStatus):
@@ -241,7 +244,7 @@ class RunStatus(Outcome, WorkloadStatus):
     """The newest 5 outcomes of earlier recipes, oldest first."""
 
     def absorb(self, report: Report, directory: str) -> None:
-        """Take over what a job reported. Paths are derived, since a report could forge one."""
+        """Copy in what a job reported. Paths are derived, since a report could forge one."""
         self.fingerprint = report.fingerprint or self.fingerprint
         self.data, self.plan = report.data or self.data, report.plan or self.plan
         self.checks = (self.checks or {}) | report.checks or None

@@ -26,7 +26,7 @@ class Parameter(Model):
     ]
     """A field of a run's spec, such as training.learningRate or datasets[0].share."""
     values: list[Any] = Field(min_length=1, max_length=MOST_RUNS)
-    """What to try there."""
+    """The values to try."""
 
 
 class SweepSpec(Model):
@@ -53,7 +53,7 @@ class SweepSpec(Model):
     max_runs: int | None = Field(None, ge=1, le=MOST_RUNS)
     """How many combinations random draws. A grid that is larger is refused."""
     seed: int = Field(0, ge=0, lt=2**31)
-    """Decides which ones random draws."""
+    """The seed of the random search."""
     max_parallel: int = Field(4, ge=1, le=MOST_RUNS)
     """The most runs under way at once."""
     qos: dict[str, Annotated[float, Field(gt=0, le=1)]] = Field({}, max_length=16)
@@ -61,7 +61,7 @@ class SweepSpec(Model):
     objective: Metric = "loss"
     """The tuned model's score that ranks the runs."""
     early_stopping: bool = False
-    """Suspends a run whose held-out loss is clearly behind the others', by the median rule."""
+    """Suspends a run whose held-out loss is clearly behind the others', by the median stopping rule."""
     budget: Budget = Budget()
     """A limit on all runs together, over the sweep's life. It holds even while the operator is down."""
     suspend: bool = False
@@ -72,7 +72,7 @@ class Counts(Model):
     total: int = 0
     """Combinations in the sweep."""
     waiting: int = 0
-    """Runs whose turn has not come, or that wait for more of the budget."""
+    """Runs that have not started, or that wait for more of the budget."""
     active: int = 0
     """Runs under way."""
     succeeded: int = 0
@@ -82,7 +82,7 @@ class Counts(Model):
     stopped: int = 0
     """Runs that were stopped early, or by a budget of their own."""
     skipped: int = 0
-    """Runs that were never made, since they share another's mistake."""
+    """Runs that were never created, since another with the same inputs failed in prepare."""
 
 
 class Place(Model):
@@ -125,7 +125,7 @@ class SweepWork(Model):
 
 class SweepStatus(Spending):
     state: SweepState | None = None
-    """Where the sweep stands."""
+    """The sweep's phase."""
     reason: str | None = None
     """One word for why it waits or failed."""
     message: str | None = None
@@ -143,7 +143,7 @@ class SweepStatus(Spending):
     display: SweepDisplay = SweepDisplay()
     """Values formatted for kubectl get."""
     work: SweepWork = SweepWork()
-    """The operator's own record. It is no part of the API."""
+    """The operator's internal state. It is no part of the API."""
 
 
 class FineTuneSweep(Resource):

@@ -8,6 +8,7 @@ from slurmtune_api.base import Model, Rule, matching
 from slurmtune_api.units import ClusterPath, KubernetesName, SlurmName
 
 UserName = Annotated[str, Field(max_length=128), matching(r"\w[\w.@-]*", "must be a user name")]
+_SSH_HOST = matching(r"[\w{][\w.@:/{}\[\]-]*", "must be a host as ssh takes it, such as login or {user}@login")
 
 
 class PodAccess(Model):
@@ -37,14 +38,7 @@ class Access(Model):
         ),
     )
 
-    ssh: (
-        Annotated[
-            str,
-            Field(max_length=256),
-            matching(r"[\w{][\w.@:/{}\[\]-]*", "must be a host as ssh takes it, such as login or {user}@login"),
-        ]
-        | None
-    ) = None
+    ssh: Annotated[str, Field(max_length=256), _SSH_HOST] | None = None
     """A host with the cluster's storage, reached with each person's own ssh settings. {user} is filled in."""
     pod: PodAccess | None = None
     """A Pod with the cluster's storage, reached by kubectl exec."""

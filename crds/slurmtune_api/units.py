@@ -10,6 +10,7 @@ from slurmtune_api.base import Rule, matching
 GIB = 2**30
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _BYTES = {"M": 10**6, "G": 10**9, "T": 10**12, "Mi": 2**20, "Gi": GIB, "Ti": 2**40}
+_HUB_ID, _PATH = r"\w[\w.-]*(/\w[\w.-]*)?", r"/[^\x00-\x1f]*"
 DURATION = "[1-9][0-9]{0,4}[dhms]([0-9]{1,4}[hms]){0,3}"
 
 Duration = Annotated[str, Field(max_length=24), matching(DURATION, "must be a duration such as 90s, 15m or 1h30m")]
@@ -33,16 +34,13 @@ ClusterPath = Annotated[
 Source = Annotated[
     str,
     Field(max_length=1024),
-    matching(
-        r"/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?",
-        "must be a Hub id such as org/name, or an absolute path on the cluster",
-    ),
+    matching(f"{_PATH}|{_HUB_ID}", "must be a Hub id such as org/name, or an absolute path on the cluster"),
 ]
 DataSource = Annotated[
     str,
     Field(max_length=2048),
     matching(
-        r"/[^\x00-\x1f]*|(https?|s3)://[^\x00-\x1f]+|\w[\w.-]*(/\w[\w.-]*)?",
+        rf"{_PATH}|(https?|s3)://[^\x00-\x1f]+|{_HUB_ID}",
         "must be a Hub id such as org/name, an https or s3 URL, or an absolute path on the cluster",
     ),
 ]

@@ -13,8 +13,8 @@ import httpx2
 from slurmtune_api.profile import Connection
 from slurmtune_operator.poller import Followed, Poller
 from slurmtune_operator.ports import Key, Kubernetes
+from slurmtune_operator.slurm.circuit_breaker import with_circuit_breaker
 from slurmtune_operator.slurm.credentials import Credentials
-from slurmtune_operator.slurm.gentle import gentle
 from slurmtune_operator.slurm.native import PyslurmClient
 from slurmtune_operator.slurm.protocol import SlurmClient
 from slurmtune_operator.slurm.rest import RestClient, new_session
@@ -74,7 +74,7 @@ class SlurmClusters:
     def _cluster(self, connection: Connection) -> _Cluster:
         if connection not in self._clusters:
             credentials = Credentials(self._kubernetes, connection)
-            client = gentle(self._measured(self._new_client(connection, credentials)))
+            client = with_circuit_breaker(self._measured(self._new_client(connection, credentials)))
             poller = Poller(client, self._kubernetes, self._wake, self._clock)
             self._clusters[connection] = _Cluster(credentials, client, poller)
         return self._clusters[connection]

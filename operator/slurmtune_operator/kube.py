@@ -27,7 +27,7 @@ _ERRORS = {400: InvalidObjectError, 403: PermissionError, 404: FileNotFoundError
 
 
 async def connect() -> tuple[client.ApiClient, str]:
-    """A client, and the namespace that the operator is at home in."""
+    """A client, and the namespace that the operator runs in."""
     if os.getenv("KUBECONFIG") or Path(os.getenv("HOME", "/"), ".kube/config").exists():
         await config.load_kube_config()
         namespace = config.list_kube_config_contexts()[1]["context"].get("namespace", "default")
@@ -106,7 +106,7 @@ class KubernetesApi:
         options = {"preconditions": {"resourceVersion": run.metadata.resource_version}}
         await self.request("DELETE", _own_path(run), options)
 
-    async def announce(self, subject: Resource, event: Event) -> None:
+    async def emit_event(self, subject: Resource, event: Event) -> None:
         """Not through kopf, which posts events only from inside a handler."""
         metadata, now = subject.metadata, f"{datetime.now(UTC):%FT%TZ}"
         about = {"name": metadata.name, "namespace": metadata.namespace, "uid": metadata.uid}
@@ -117,7 +117,7 @@ class KubernetesApi:
             "firstTimestamp": now,
             "lastTimestamp": now,
         }
-        with suppress(OSError):  # status has the same news, and a namespace that is being deleted takes no events
+        with suppress(OSError):  # status says the same, and a namespace that is being deleted takes no events
             await self.request("POST", f"/api/v1/namespaces/{metadata.namespace}/events", body | event._asdict())
 
     async def _patch(self, subject: Resource, values: Json, query: Json | None = None) -> Json:

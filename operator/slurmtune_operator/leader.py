@@ -38,14 +38,14 @@ class Lease:
             try:
                 async with asyncio.TaskGroup() as group:
                     term = group.create_task(work())
-                    await self._keep()
+                    await self._renew()
                     term.cancel()
             except asyncio.CancelledError:
                 await self._claim(None)  # the next process then leads at once
                 raise
             log.warning("Lost the Lease; standing by")
 
-    async def _keep(self) -> None:
+    async def _renew(self) -> None:
         renewed = time.monotonic()
         while time.monotonic() - renewed < self._seconds * 2 / 3:
             await asyncio.sleep(self._pause)
@@ -53,7 +53,7 @@ class Lease:
                 renewed = time.monotonic()
 
     async def _claim(self, holder: str | None) -> bool:
-        """Name the holder, unless another process holds the Lease and keeps renewing it."""
+        """Set the holder, unless another process holds the Lease and keeps renewing it."""
         spec = client.V1LeaseSpec(
             holder_identity=holder, lease_duration_seconds=self._seconds, renew_time=datetime.now(UTC)
         )
@@ -61,9 +61,8 @@ class Lease:
             with suppress(ConflictException):
                 return await asyncio.wait_for(self._write(spec), self._seconds / 3)
         except (ApiException, aiohttp.ClientError, TimeoutError) as error:
-            log.warning(
-                "Cannot reach the Lease %s/%s: %s", self._namespace, _NAME, getattr(error, "reason", repr(error))
-            )
+            cause = getattr(error, "reason", repr(error))
+            log.warning("Cannot reach the Lease %s/%s: %s", self._namespace, _NAME, cause)
         return False
 
     async def _write(self, spec: client.V1LeaseSpec) -> bool:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from slurmtune_operator.ports import Key, Kubernetes, workload
-from slurmtune_operator.run.names import origin
-from slurmtune_operator.run.strays import is_stray
+from slurmtune_operator.run.names import is_orphan, origin
 from slurmtune_operator.slurm.protocol import OutageError, SlurmClient
 
 log = logging.getLogger(__name__)
@@ -42,19 +41,19 @@ class Poller:
             states = await self._client.states()
             self._wake_runs(lambda job: self._down or states.get(job.job_id) != job.state)
             self._down = False
-            await self._cancel_strays(states)
+            await self._cancel_orphans(states)
         except OutageError as outage:
             if not self._down:
                 log.warning("%s", outage)
-            # Later rounds still take turns: a run may have had an answer between two that had none.
+            # Later rounds still wake some runs: a run may have had an answer between two that had none.
             self._wake_runs(lambda _: not self._down)
             self._down = True
 
-    def _wake_runs(self, has_news: Callable[[Followed], bool]) -> None:
-        """Those with news at once, and the others in turn."""
+    def _wake_runs(self, has_changed: Callable[[Followed], bool]) -> None:
+        """Runs whose job has changed at once, and the others round-robin."""
         unchanged = defaultdict(list)
         for key, job in self.followed.items():
-            if job.state in _UNCHANGED_JOBS_PER_ROUND and not has_news(job):
+            if job.state in _UNCHANGED_JOBS_PER_ROUND and not has_changed(job):
                 unchanged[job.state].append(key)
             else:
                 self._wake(key)
@@ -63,7 +62,7 @@ class Poller:
                 self._turns[state] += 1
                 self._wake(keys[self._turns[state] % len(keys)])
 
-    async def _cancel_strays(self, states: dict[int, str]) -> None:
+    async def _cancel_orphans(self, states: dict[int, str]) -> None:
         pending = {job_id for job_id, state in states.items() if state == "PENDING"}
         self._harmless &= pending
         self._suspects = {job_id: since for job_id, since in self._suspects.items() if job_id in pending}
@@ -80,7 +79,7 @@ class Poller:
             except PermissionError:  # that namespace is another operator's
                 self._harmless.add(job_id)
                 continue
-            if is_stray(job, run, self._clock() - since):
+            if is_orphan(job, run, self._clock() - since):
                 log.info("Cancelling job %d (%s), which was never recorded", job_id, job.name)
                 await self._client.cancel(job_id)
                 self._harmless.add(job_id)  # if it is another user's, Slurm refuses, and asking again is no use

@@ -1,4 +1,4 @@
-"""What the reconcilers need from the world. The real ones and the simulation's both fit."""
+"""The reconcilers' interfaces to Kubernetes, the network and Slurm. The simulation implements them too."""
 
 from typing import NamedTuple, Protocol
 
@@ -60,7 +60,7 @@ class BusyError(ConnectionError):
 
 
 class Kubernetes(Protocol):
-    """Writes raise ConflictError unless their subject is still exactly as given."""
+    """Writes raise ConflictError unless the object's resourceVersion is still the one given."""
 
     async def get(self, kind: type[Stored], namespace: str, name: str) -> Stored | None: ...
 
@@ -80,15 +80,15 @@ class Kubernetes(Protocol):
 
     async def delete_run(self, run: FineTuneRun) -> None: ...
 
-    async def announce(self, subject: Resource, event: Event) -> None: ...
+    async def emit_event(self, subject: Resource, event: Event) -> None: ...
 
 
 class Network(Protocol):
     async def find(self, host: str, port: int, job: str) -> Address | None:
-        """Where that job, and no other, answers."""
+        """The address at which that job, and no other, answers the health probe."""
 
     async def route(self, endpoint: FineTuneEndpoint, address: Address | None) -> None:
-        """Have its Service lead there. Raises NotYetError if another's Service has its name."""
+        """Point its Service at the address. Raises NotYetError if a Service that it does not own has its name."""
 
 
 class Clusters(Protocol):
@@ -97,7 +97,7 @@ class Clusters(Protocol):
     async def seal(self, connection: Connection, namespace: str) -> str: ...
 
     def follow(self, key: Key, connection: Connection | None, job_id: int | None, state: str | None) -> None:
-        """Wake the key when there may be news of that job. With no connection, stop."""
+        """Enqueue the key when that job may have changed. With no connection, stop."""
 
 
 async def workload(kubernetes: Kubernetes, key: Key) -> Workload | None:

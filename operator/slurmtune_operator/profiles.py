@@ -1,4 +1,4 @@
-"""A profile's status: whether Slurm answers to its credentials."""
+"""A profile's status: whether Slurm accepts its credentials."""
 
 from datetime import datetime
 

@@ -1,27 +1,26 @@
-"""One pass over one run or endpoint: observe, decide, record, act."""
+"""Reconciles one run or endpoint: observe, decide, record, act."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 
-from slurmtune_api.endpoint import FineTuneEndpoint
 from slurmtune_api.kinds import Workload
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import JobRecord, WorkloadStatus
 from slurmtune_operator.admission import Admission
-from slurmtune_operator.crowds import Crowds
 from slurmtune_operator.endpoint.exposure import Exposure
 from slurmtune_operator.ports import Clusters, Key, Kubernetes, Network, workload
-from slurmtune_operator.records import record
 from slurmtune_operator.run import decide as decisions
-from slurmtune_operator.run.decide import JobAction, Seen, Submit, decide, needs_finalizer
-from slurmtune_operator.run.lineage import runs_named_by
+from slurmtune_operator.run.decide import JobAction, Observation, Submit, decide, needs_finalizer
 from slurmtune_operator.run.observe import is_ours, live_job
 from slurmtune_operator.run.site import Site
 from slurmtune_operator.run.summary import events
+from slurmtune_operator.run.workloads import behavior_of
 from slurmtune_operator.slurm.protocol import OutageError
+from slurmtune_operator.status import store_status
 from slurmtune_operator.submission import FINALIZER, Submitter
+from slurmtune_operator.work_queue import RequeueLimiter
 
 _SECONDS_FOR_SLURM_TO_ACT = 1.0
 _UNKNOWN_CONNECTION = "UnknownConnection"
@@ -38,19 +37,16 @@ class Reconciler:
         on_stored: Callable[[str, WorkloadStatus, WorkloadStatus], None] = lambda *_: None,
     ) -> None:
         self._kubernetes, self._clusters, self._clock, self._on_stored = kubernetes, clusters, clock, on_stored
-        self._admission, self._exposure, self._crowds = (
-            Admission(kubernetes, wake),
-            Exposure(network, clusters),
-            Crowds(),
-        )
+        self._admission, self._exposure = Admission(kubernetes, wake), Exposure(network, clusters)
+        self._limiter = RequeueLimiter()
         self._submitter = Submitter(kubernetes, clusters, self._admission, clock)
 
     async def reconcile(self, key: Key) -> float | None:
-        """Returns in how many seconds to look again, even if nothing happens."""
-        self._crowds.leave(key)
+        """Returns after how many seconds to requeue the key, if at all."""
+        self._limiter.forget(key)
         if not (run := await workload(self._kubernetes, key)):
             self._clusters.follow(key, None, None, None)
-            self._admission.note(key, None)
+            self._admission.observe(key, None)
             self._exposure.forget(key)
             return None
         run, wake = await self._pass(key, run)
@@ -59,37 +55,39 @@ class Reconciler:
         return wake
 
     async def _pass(self, key: Key, run: Workload) -> tuple[Workload, float | None]:
-        profile, runs = await self._kubernetes.profile(run.spec.profile), await self._runs_named_by(run)
+        profile, runs = await self._kubernetes.profile(run.spec.profile), await self._dependencies(run)
         before, run = run.status, run.model_copy(update={"status": await self._reconnected(run, profile)})
         seen = await self._observe(run, profile)
-        reach = await self._exposure.keep(run, seen) if isinstance(run, FineTuneEndpoint) else None
-        decision = decide(run, profile, seen, self._clock(), runs, reach)
+        probe = await self._exposure.sync(endpoint, seen) if (endpoint := behavior_of(run).needs_service()) else None
+        decision = decide(run, profile, seen, self._clock(), runs, probe)
         if isinstance(decision.action, Submit):
             run, decision = await self._submitter.submit(run, decision, decision.action)
 
         # The order is the guarantee: a job is acted on, and so released, only once a stored status names it.
-        run = await record(self._kubernetes, run, before, decision.status, events)
+        run = await store_status(self._kubernetes, run, before, decision.status, events)
         self._on_stored(key.namespace, before, run.status)
-        self._admission.note(key, run)
+        self._admission.observe(key, run)
         job, wake = live_job(run.status), decision.wake_after_seconds
         is_forged = isinstance(seen, OutageError) and seen.note.reason == _UNKNOWN_CONNECTION
         self._follow(key, run, profile, None if is_forged else job)
         if job and decision.action and not isinstance(decision.action, Submit):
             wake = await self._act(job, decision.action)
         elif wake and run.status.reason:
-            wake = self._crowds.join(key, run.status.reason, wake)
+            wake = self._limiter.delay(key, run.status.reason, wake)
         if FINALIZER in run.metadata.finalizers and not needs_finalizer(run, run.status):
             others = [name for name in run.metadata.finalizers if name != FINALIZER]
             run = await self._kubernetes.write_finalizers(run, others)
         return run, wake
 
-    async def _runs_named_by(self, run: Workload) -> dict[str, FineTuneRun]:
-        """For a run that waits, also those that its parent waits for, which may lead back to it."""
-        found, names = dict[str, FineTuneRun](), list(runs_named_by(run))
+    async def _dependencies(self, run: Workload) -> dict[str, FineTuneRun]:
+        """For a run that waits, also the runs that its parent waits for, to detect a fromRun cycle."""
+        behavior = behavior_of(run)
+        found, names = dict[str, FineTuneRun](), list(behavior.dependencies())
         for name in names:
             if name not in found and (other := await self._kubernetes.get(FineTuneRun, run.metadata.namespace, name)):
                 found[name] = other
-                names += runs_named_by(other) if isinstance(run, FineTuneRun) and not other.status.work.pinned else []
+                if behavior.can_be_parent and not other.status.work.pinned:
+                    names += behavior_of(other).dependencies()
         return found
 
     async def _reconnected(self, run: Workload, profile: SlurmProfile | None) -> WorkloadStatus:
@@ -106,7 +104,7 @@ class Reconciler:
             status.jobs[run.status.jobs.index(job)].open = renewed
         return status
 
-    async def _observe(self, run: Workload, profile: SlurmProfile | None) -> Seen:
+    async def _observe(self, run: Workload, profile: SlurmProfile | None) -> Observation:
         if not (job := live_job(run.status)):
             return None
         assert job.open
@@ -126,11 +124,8 @@ class Reconciler:
         if isinstance(site, Site) and site.connection == job.open.connection:
             return
         if job.open.seal != await self._clusters.seal(job.open.connection, run.metadata.namespace):
-            raise OutageError(
-                _UNKNOWN_CONNECTION,
-                "The profile no longer names the job's endpoint and user, and their Secret has been replaced. Put the "
-                "earlier profile back until the job has ended.",
-            )
+            problem = "The profile no longer names the job's endpoint and user, and their Secret has been replaced."
+            raise OutageError(_UNKNOWN_CONNECTION, f"{problem} Put the earlier profile back until the job has ended.")
 
     def _follow(self, key: Key, run: Workload, profile: SlurmProfile | None, job: JobRecord | None) -> None:
         if job and job.open:

@@ -17,10 +17,10 @@ from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_operator import kube, watches
 from slurmtune_operator.clusters import SlurmClusters
 from slurmtune_operator.endpoint.network import ClusterNetwork
+from slurmtune_operator.event_router import EventRouter, key_of
 from slurmtune_operator.leader import Lease
 from slurmtune_operator.metrics.counters import Counters
-from slurmtune_operator.metrics.fleet import Fleet
-from slurmtune_operator.news import News, key_of
+from slurmtune_operator.metrics.gauges import Gauges
 from slurmtune_operator.ports import Key
 from slurmtune_operator.profiles import check_profile
 from slurmtune_operator.reconciler import Reconciler
@@ -40,28 +40,28 @@ class Options:
     poll_seconds: float
     lease_seconds: int
     namespaces: list[str]
-    """None at all means every one."""
+    """Empty means all namespaces."""
     liveness: str | None
     metrics: tuple[str, int] | None
 
 
 class _Operator:
     def __init__(self, kubernetes: kube.KubernetesApi, options: Options) -> None:
-        self._kubernetes, self._options, self._news = kubernetes, options, News()
-        self._queue = WorkQueue(self._news.profile_of)
+        self._kubernetes, self._options, self._router = kubernetes, options, EventRouter()
+        self._queue = WorkQueue(self._router.profile_of)
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._counters, self._fleet = Counters(prometheus_client.REGISTRY), Fleet(self._queue.depth)
-        prometheus_client.REGISTRY.register(self._fleet)
+        self._counters, self._gauges = Counters(prometheus_client.REGISTRY), Gauges(self._queue.depth)
+        prometheus_client.REGISTRY.register(self._gauges)
         self.clusters = SlurmClusters(kubernetes, self._queue.add, now, self._counters.measured)
 
-    def saw(self, kind: str, found: Json, is_gone: bool) -> None:
+    def on_event(self, kind: str, found: Json, is_gone: bool) -> None:
         key = key_of(kind, found)
         if kind == SlurmProfile.__name__:
             self._kubernetes.watched_profiles.pop(key.name, None)
             if not is_gone:
                 self._kubernetes.watched_profiles[key.name] = read_stored(SlurmProfile, found)
-        self._fleet.saw(key, None if is_gone else found.get("status", {}))
-        self._news.spread(key, found, is_gone, self._queue.add)
+        self._gauges.on_event(key, None if is_gone else found.get("status", {}))
+        self._router.route(key, found, is_gone, self._queue.add)
 
     async def lead(self) -> None:
         kubernetes, clusters, counters = self._kubernetes, self.clusters, self._counters
@@ -75,13 +75,13 @@ class _Operator:
                     return await reconcile_sweep(key, kubernetes, now())
                 return await reconciler.reconcile(key)
 
-        self._fleet.is_leader = True
+        self._gauges.is_leader = True
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._queue.serve(handle, _WORKERS_PER_PROFILE))
                 group.create_task(clusters.poll(self._options.poll_seconds))
         finally:
-            self._fleet.is_leader = False
+            self._gauges.is_leader = False
 
 
 async def serve(options: Options) -> None:
@@ -96,7 +96,7 @@ async def serve(options: Options) -> None:
         await _wait_for_definitions(kubernetes, options.namespaces)
         stop, lease = asyncio.Event(), Lease(api, namespace, options.lease_seconds)
         await kopf.operator(
-            registry=watches.registry(operator.saw, lambda: lease.lead(operator.lead), stop),
+            registry=watches.registry(operator.on_event, lambda: lease.lead(operator.lead), stop),
             settings=watches.settings(),
             # Without one, kopf looks up the user's name, and the Pod's user has no passwd entry.
             identity=lease.identity,  # type: ignore[arg-type]
@@ -109,7 +109,7 @@ async def serve(options: Options) -> None:
 
 
 async def _wait_for_definitions(kubernetes: kube.KubernetesApi, namespaces: list[str]) -> None:
-    """The probes fail meanwhile, so a rollout that lacks a CRD or a right leaves the earlier Pods running."""
+    """The probes fail meanwhile, so a rollout that lacks a CRD or an RBAC rule leaves the earlier Pods running."""
     paths = [kube.path_of(kind, namespace) for kind in KINDS.values() for namespace in namespaces or [""]]
     while paths:
         try:

@@ -9,8 +9,8 @@ from slurmtune_api.placement import EnvVar
 from slurmtune_operator.admission import Admission
 from slurmtune_operator.ports import Clusters, Kubernetes
 from slurmtune_operator.run.decide import Decision, Submit, after_submit
+from slurmtune_operator.run.job_spec import variables_of
 from slurmtune_operator.run.jobs import plan_submission
-from slurmtune_operator.run.orders import variables_of
 from slurmtune_operator.slurm.protocol import NotedError, NotYetError
 
 FINALIZER = f"{GROUP}/job"

@@ -30,9 +30,9 @@ def settings() -> kopf.OperatorSettings:
 
 
 def registry(
-    saw: Callable[[str, Any, bool], None], background: Callable[[], Coroutine[Any, Any, None]], stop: asyncio.Event
+    on_event: Callable[[str, Any, bool], None], background: Callable[[], Coroutine[Any, Any, None]], stop: asyncio.Event
 ) -> kopf.OperatorRegistry:
-    """`saw` gets a kind, an object and whether it is gone. `background` runs for as long as kopf does, and ends it."""
+    """`on_event` gets a kind, an object and whether it is gone. `background` runs as long as kopf, and ends it."""
     handlers = kopf.OperatorRegistry()
     tasks: list[asyncio.Task[None]] = []
 
@@ -53,9 +53,9 @@ def registry(
         with suppress(asyncio.CancelledError):
             await tasks[0]
 
-    async def on_event(event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
-        saw(param, event["object"], event["type"] == "DELETED")
+    async def forward(event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
+        on_event(param, event["object"], event["type"] == "DELETED")
 
     for name, kind in KINDS.items():
-        kopf.on.event(GROUP, VERSION, kind.plural(), id=name, param=name, registry=handlers)(on_event)
+        kopf.on.event(GROUP, VERSION, kind.plural(), id=name, param=name, registry=handlers)(forward)
     return handlers

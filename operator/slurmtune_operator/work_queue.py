@@ -1,8 +1,8 @@
-"""The one work queue: a key waits in it at most once, and is never worked on twice at a time."""
+"""The work queue, as in client-go: a key waits in it at most once, and is never reconciled twice at a time."""
 
 import asyncio
 import logging
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -12,20 +12,21 @@ from slurmtune_operator.slurm.protocol import OutageError
 log = logging.getLogger(__name__)
 Handler = Callable[[Key], Awaitable[float | None]]
 _LONGEST_BACK_OFF_SECONDS = 15
+_REQUEUES_PER_SECOND = 10
 
 
 @dataclass
 class _Pool:
-    """Namespaces take turns, so that a flood in one holds up no other."""
+    """Serves namespaces round-robin, so that a flood in one holds up no other."""
 
-    lines: dict[str, deque[Key]] = field(default_factory=dict)
+    queues: dict[str, deque[Key]] = field(default_factory=dict)
     busy: int = 0
 
     def take(self) -> Key:
-        line = self.lines.pop(namespace := next(iter(self.lines)))
-        key = line.popleft()
-        if line:
-            self.lines[namespace] = line
+        queue = self.queues.pop(namespace := next(iter(self.queues)))
+        key = queue.popleft()
+        if queue:
+            self.queues[namespace] = queue
         return key
 
 
@@ -34,25 +35,25 @@ class WorkQueue:
         """Each pool has workers of its own, so that a Slurm that hangs holds up no other."""
         self._pool_of = pool_of
         self._pools: dict[str, _Pool] = defaultdict(_Pool)
-        self._stirred = asyncio.Event()
-        self._wanted: set[Key] = set()
+        self._wakeup = asyncio.Event()
+        self._dirty: set[Key] = set()
         self._active: set[Key] = set()
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._errors: dict[Key, int] = {}
         self._pause = 0.0
 
     def depth(self) -> int:
-        return len(self._wanted)
+        return len(self._dirty)
 
     def add(self, key: Key) -> None:
-        if key not in self._wanted:
-            self._wanted.add(key)
+        if key not in self._dirty:
+            self._dirty.add(key)
             if key not in self._active:
-                self._line_up(key)
+                self._enqueue(key)
 
-    def _line_up(self, key: Key) -> None:
-        self._pools[self._pool_of(key)].lines.setdefault(key.namespace, deque()).append(key)
-        self._stirred.set()
+    def _enqueue(self, key: Key) -> None:
+        self._pools[self._pool_of(key)].queues.setdefault(key.namespace, deque()).append(key)
+        self._wakeup.set()
 
     async def serve(self, handle: Handler, workers: int) -> None:
         """`handle` returns in how many seconds its key is due again, if at all. Cancelling this loses no key."""
@@ -60,14 +61,14 @@ class WorkQueue:
             while True:
                 pause, self._pause = self._pause, 0
                 await asyncio.sleep(pause)
-                self._stirred.clear()
+                self._wakeup.clear()
                 for pool in self._pools.values():
-                    while pool.lines and pool.busy < workers:
+                    while pool.queues and pool.busy < workers:
                         self._start(group, pool, handle)
-                await self._stirred.wait()
+                await self._wakeup.wait()
 
     def _start(self, group: asyncio.TaskGroup, pool: _Pool, handle: Handler) -> None:
-        self._wanted.discard(key := pool.take())
+        self._dirty.discard(key := pool.take())
         self._active.add(key)
         pool.busy += 1
         if timer := self._timers.pop(key, None):
@@ -76,9 +77,9 @@ class WorkQueue:
         def finish(task: asyncio.Task[float | None]) -> None:
             self._active.discard(key)
             pool.busy -= 1
-            self._stirred.set()
-            if key in self._wanted:
-                self._line_up(key)
+            self._wakeup.set()
+            if key in self._dirty:
+                self._enqueue(key)
             elif (delay := 0 if task.cancelled() else task.result()) is not None:
                 self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
 
@@ -100,3 +101,21 @@ class WorkQueue:
             return pause
         self._errors.pop(key, None)
         return delay
+
+
+class RequeueLimiter:
+    """The more runs of a namespace wait for the same reason, the less often each is requeued."""
+
+    def __init__(self) -> None:
+        self._reasons: dict[Key, str] = {}
+        self._sizes: Counter[tuple[str, str]] = Counter()
+
+    def forget(self, key: Key) -> None:
+        if key in self._reasons:
+            self._sizes[key.namespace, self._reasons.pop(key)] -= 1
+
+    def delay(self, key: Key, reason: str, seconds: float) -> float:
+        """Counts the key as waiting until `forget`, and returns its requeue delay."""
+        self._reasons[key] = reason
+        self._sizes[key.namespace, reason] += 1
+        return max(seconds, self._sizes[key.namespace, reason] / _REQUEUES_PER_SECOND)

@@ -7,7 +7,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from localcluster.machine import JOB_USER, PROJECT
-from slurmtune_trainer.records import Trained, load
+from slurmtune_trainer.core.records import LossHistory, load
 from support.bench import condition
 from support.hub import Account, hub_handler, serving
 from support.tiny import logits_of
@@ -28,7 +28,7 @@ def apply(bench, file, name, rows, **changes):
 
 
 def assert_it_learned(status):
-    losses = load(Trained, Path(status["reportPath"]).with_name("training.json")).losses
+    losses = load(LossHistory, Path(status["reportPath"]).with_name("training.json")).losses
     assert sum(losses[-3:]) < sum(losses[:3])
 
 

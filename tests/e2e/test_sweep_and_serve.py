@@ -7,7 +7,7 @@ import pytest
 
 from localcluster.daemons import wait_until
 from localcluster.machine import PROJECT, run
-from slurmtune_trainer.data.tools import read_tools
+from slurmtune_trainer.data.formats.tools import read_tools
 from support.bench import Run
 from support.endpoints import KEY, client_of
 from support.objects import endpoint_manifest, sweep_manifest

@@ -117,7 +117,7 @@ class History:
     def _tell_operators(self, subject, is_gone):
         found = subject.wire()
         for operator in self._operators:
-            operator.saw(Key.of(subject), found, is_gone)
+            operator.on_event(Key.of(subject), found, is_gone)
 
     def _is_over(self):
         def is_settled(subject):

@@ -107,5 +107,5 @@ class ModelKubernetes:
             raise ConnectionError("the reply was lost")
         return result
 
-    async def announce(self, subject, event):
+    async def emit_event(self, subject, event):
         pass

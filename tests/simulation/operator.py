@@ -2,7 +2,7 @@
 
 from math import inf
 
-from slurmtune_operator.news import News
+from slurmtune_operator.event_router import EventRouter
 from slurmtune_operator.poller import Followed, Poller
 from slurmtune_operator.ports import ConflictError, Key
 from slurmtune_operator.slurm.protocol import OutageError
@@ -13,14 +13,14 @@ class Operator:
     def __init__(self, history):
         self._world, self._slurm, self._kubernetes = history.world, history.slurm, history.kubernetes
         self._reconciler = history.reconciler(history.kubernetes, self, history.network, self._world.now)
-        self._poller, self._news = Poller(self._slurm, history.kubernetes, self.wake, self._world.now), News()
+        self._poller, self._router = Poller(self._slurm, history.kubernetes, self.wake, self._world.now), EventRouter()
         self._passes, self._due = {}, {}
         self._poll, self._next_poll = None, 0
         for subject in history.kubernetes.stored.values():
-            self.saw(Key.of(subject), subject.wire(), False)
+            self.on_event(Key.of(subject), subject.wire(), False)
 
-    def saw(self, key, found, is_gone):
-        self._news.spread(key, found, is_gone, self.wake)
+    def on_event(self, key, found, is_gone):
+        self._router.route(key, found, is_gone, self.wake)
 
     def wake(self, key):
         self._due[key] = 0

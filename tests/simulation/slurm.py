@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from simulation.trainer import Disk, ModelTrainer
 from simulation.world import Turn
 from slurmtune_api.exits import Exit
-from slurmtune_api.order import Order
+from slurmtune_api.job_spec import JobSpec
 from slurmtune_operator.slurm.protocol import AWAITING_RELEASE, JobRequest, OutageError, SlurmJob
 
 _MIN_JOB_AGE = 120
@@ -60,8 +60,8 @@ class ModelSlurm:
         job.started = self._world.seconds
         if self._world.mishap(0.05):
             return self._end(job, "CANCELLED", None)  # its prolog failed
-        order = Order.model_validate_json(job.request.environment["SLURMTUNE_ORDER"])
-        job.state, job.trainer = "RUNNING", ModelTrainer(order, self.disk, job.id)
+        job_spec = JobSpec.model_validate_json(job.request.environment["SLURMTUNE_ORDER"])
+        job.state, job.trainer = "RUNNING", ModelTrainer(job_spec, self.disk, job.id)
         job.trainer.write_ledger(0, None)
         job.comment = self._comment(job.trainer.report)
         return None

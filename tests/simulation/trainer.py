@@ -24,32 +24,34 @@ class Disk:
 
 
 class ModelTrainer:
-    def __init__(self, order, disk, job_id):
-        self._order, self._disk, self._port = order, disk, PORTS[job_id]
-        self.fingerprint = order.fingerprint or digest(order.recipe.choices())
-        self._scores_key = (self.fingerprint, digest(order.evaluation.choices()))
+    def __init__(self, job_spec, disk, job_id):
+        self._job_spec, self._disk, self._port = job_spec, disk, PORTS[job_id]
+        self.fingerprint = job_spec.fingerprint or digest(job_spec.recipe.choices())
+        self._scores_key = (self.fingerprint, digest(job_spec.evaluation.choices()))
         self._first_step = self._step = disk.checkpoints[self.fingerprint]
         self._idle_before, self.report = disk.idle_seconds, Report()
 
     def run_until(self, seconds):
         """Returns the exit code, and the job's age then, if it has ended by that age."""
-        order, budget = self._order, int(self._order.budget_seconds or 10**9)
-        if order.recovers:
-            entry, report = self._disk.ledger.get(order.recovers, (LedgerEntry(), Report()))
+        job_spec, budget = self._job_spec, int(self._job_spec.budget_seconds or 10**9)
+        if job_spec.recovers:
+            entry, report = self._disk.ledger.get(job_spec.recovers, (LedgerEntry(), Report()))
             self.report = report.model_copy(update={"recovered": entry})
             return Exit.DONE, min(seconds, 1)
-        if order.stage == "serve":
+        if job_spec.stage == "serve":
             return self._serve(seconds, budget)
-        needed = _SECONDS.get(order.stage, (STEPS - self._first_step) * _SECONDS_PER_STEP)
-        if order.stage == "train" and self.fingerprint in self._disk.adapters:
+        needed = _SECONDS.get(job_spec.stage, (STEPS - self._first_step) * _SECONDS_PER_STEP)
+        if job_spec.stage == "train" and self.fingerprint in self._disk.adapters:
             needed = 1
         seconds = min(seconds, needed, budget)
-        if order.stage == "train":
+        if job_spec.stage == "train":
             self._step = self._first_step + seconds // _SECONDS_PER_STEP
             if self._step - self._disk.checkpoints[self.fingerprint] >= 4:
                 self._save()
             self.report.progress = Progress(step=self._step, total_steps=STEPS, holdout_loss=self._step)
-            self.report.progress.holdout_curve = [[step + 1, order.recipe.learning_rate] for step in range(self._step)]
+            self.report.progress.holdout_curve = [
+                [step + 1, job_spec.recipe.learning_rate] for step in range(self._step)
+            ]
         if seconds == needed:
             self._finish()
             return Exit.DONE, seconds
@@ -57,30 +59,30 @@ class ModelTrainer:
 
     def _serve(self, seconds, budget):
         self.report.port = self._port if seconds >= _SECONDS_PER_STEP else None
-        idle_at = max(self._order.serving.idle_seconds - self._idle_before, 0)
+        idle_at = max(self._job_spec.serving.idle_seconds - self._idle_before, 0)
         self._disk.idle_seconds = self._idle_before + seconds
         end = min(budget, idle_at)
         return (Exit.IDLE if end == idle_at else Exit.BUDGET_SPENT, end) if seconds >= end else None
 
     def stop(self, code):
-        if self._order.stage == "train":
+        if self._job_spec.stage == "train":
             self._save()
         return code
 
     def write_ledger(self, seconds, code):
         self.report.final = code is not None
-        self._disk.ledger[self._order.job] = (LedgerEntry(seconds=seconds, exit_code=code), self.report.model_copy())
+        self._disk.ledger[self._job_spec.job] = (LedgerEntry(seconds=seconds, exit_code=code), self.report.model_copy())
 
     def _save(self):
         self._disk.checkpoints[self.fingerprint] = self.report.checkpoint_step = min(self._step, STEPS - 1)
 
     def _finish(self):
-        if self._order.serving:
+        if self._job_spec.serving:
             self.report.next, self._disk.idle_seconds = "serve", 0
             return
-        if self._order.stage == "train":
+        if self._job_spec.stage == "train":
             self._disk.adapters.add(self.fingerprint)
-        if self._order.stage == "evaluate":
+        if self._job_spec.stage == "evaluate":
             self._disk.scores.add(self._scores_key)
         scored, trained = self._scores_key in self._disk.scores, self.fingerprint in self._disk.adapters
         self.report.fingerprint, self.report.scores = self.fingerprint, _SCORES if scored else None

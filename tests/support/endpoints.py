@@ -7,15 +7,15 @@ from unittest.mock import patch
 
 import openai
 
-from slurmtune_api.order import KEY_VARIABLE, Order
+from slurmtune_api.job_spec import KEY_VARIABLE, JobSpec
 from slurmtune_api.report import Report
 from slurmtune_api.status import Parent, Work
-from slurmtune_operator.endpoint.serving import order_of
-from slurmtune_trainer.errors import StageError
-from slurmtune_trainer.files import Ownership
-from slurmtune_trainer.job import Job
+from slurmtune_operator.endpoint.serving import recipe_and_serving
+from slurmtune_trainer.core.errors import StageError
+from slurmtune_trainer.core.files import Ownership
 from slurmtune_trainer.launcher.allocation import LISTEN_VARIABLE
-from slurmtune_trainer.stages import run_stage
+from slurmtune_trainer.stages.dispatch import run_stage
+from slurmtune_trainer.stages.job import Job
 from support.objects import an_endpoint
 
 KEY = "s3cret-of-the-endpoint"
@@ -26,22 +26,22 @@ def client_of(address, key=KEY):
 
 
 class Endpoint:
-    def __init__(self, root, runs=None, order=None, key=f"{KEY}\n", **spec):
+    def __init__(self, root, runs=None, job_spec=None, key=f"{KEY}\n", **spec):
         """`runs` are Stages by name."""
         served = {
             name: Parent(fingerprint=run.fingerprint, directory=str(run.root / "directory"))
             for name, run in (runs or {}).items()
         }
         subject = an_endpoint(**{"engine": "transformers"} | ({"runs": list(served)} if served else {}) | spec)
-        recipe, serving = order_of(subject, Work(served=served))
+        recipe, serving = recipe_and_serving(subject, Work(served=served))
         folders = {name: str(root / name) for name in ("directory", "scratch", "cache")}
-        self._fields = folders | {"recipe": recipe, "serving": serving, "cpus_per_rank": 1} | (order or {})
+        self._fields = folders | {"recipe": recipe, "serving": serving, "cpus_per_rank": 1} | (job_spec or {})
         self._root, self._variables = root, {KEY_VARIABLE: key, LISTEN_VARIABLE: "127.0.0.1"}
 
     def _job(self, stage, hear):
-        order = Order(job=uuid.uuid4().hex, stage=stage, **self._fields)
-        Ownership(self._root / "directory", order.job).take()
-        return Job(order, lambda message: hear(message.get("report", {})))
+        job_spec = JobSpec(job=uuid.uuid4().hex, stage=stage, **self._fields)
+        Ownership(self._root / "directory", job_spec.job).take()
+        return Job(job_spec, lambda message: hear(message.get("report", {})))
 
     def prepare(self):
         report = {}
@@ -56,7 +56,7 @@ class Endpoint:
         def hear(report):
             if visit and "port" in report:
                 visits.append(pool.submit(visit, f"127.0.0.1:{report['port']}"))
-                visits[0].add_done_callback(lambda _: setattr(job, "stop_requested", True))
+                visits[0].add_done_callback(lambda _: setattr(job.stop, "requested", True))
 
         job = self._job("serve", hear)
         with ThreadPoolExecutor(1) as pool, patch.dict(os.environ, self._variables):

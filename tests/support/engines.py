@@ -3,19 +3,22 @@
 import random
 from contextlib import closing
 from itertools import pairwise
-from types import SimpleNamespace
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM
 
 from slurmtune_api.recipe import Lora
-from slurmtune_trainer.adapters import add_adapter, freeze_towers, lora_config
-from slurmtune_trainer.data.store import Sequence
-from slurmtune_trainer.fast.engine import Engine
+from slurmtune_trainer.data.store import TokenSequence
+from slurmtune_trainer.engine.engine import Engine
+from slurmtune_trainer.modeling.lora import add_adapter, freeze_towers, lora_config
+from slurmtune_trainer.modeling.mesh import Mesh, RankInfo
 from slurmtune_trainer.planning.memory import Layout
-from slurmtune_trainer.train.objectives import NextToken, Piece
-from slurmtune_trainer.train.passes import Passes
+from slurmtune_trainer.runtime.reporter import Reporter
+from slurmtune_trainer.tasks.base import Sample
+from slurmtune_trainer.tasks.sft import Sft
+from slurmtune_trainer.training.distributed import ProcessGroup
+from slurmtune_trainer.training.micro_batch_runner import MicroBatchRunner
 from support.tiny import config_of
 
 # Windows are shorter than the rows, and caps lower than the logits.
@@ -51,24 +54,39 @@ def tiny_model(family, *, adapter=True, device="cpu", dtype=torch.float32, **cha
 
 def rows():
     draw = random.Random(0)
-    stem, branch, *ends = (draw.choices(range(VOCABULARY), k=count) for count in (20, 12, 9, 8, 27, 7, 6))
-    tokens = [stem + ends[2], stem + branch + ends[0], stem + ends[3], stem + branch + ends[1], stem + ends[4]]
+    prefix, branch, *ends = (draw.choices(range(VOCABULARY), k=count) for count in (20, 12, 9, 8, 27, 7, 6))
+    tokens = [
+        prefix + ends[2],
+        prefix + branch + ends[0],
+        prefix + ends[3],
+        prefix + branch + ends[1],
+        prefix + ends[4],
+    ]
     answers = [[*range(25, 31), *range(40, 47)], range(35, 41), range(22, 27), range(33, 40), range(21, 26)]
-    return [Sequence(row, [n in own for n in range(len(row))]) for row, own in zip(tokens, answers, strict=True)]
+    return [TokenSequence(row, [n in own for n in range(len(row))]) for row, own in zip(tokens, answers, strict=True)]
 
 
-def one_step(model, savings, budget=10**6, recompute=0):
+def one_rank(device):
+    return ProcessGroup(RankInfo(), device, Reporter(lambda _: None), hang_seconds=60)
+
+
+def one_step(model, optimizations, budget=10**6, checkpointed_share=0):
     """Each row's loss, and the gradients of a sum in which each has a weight of its own, as in DPO."""
-    pieces, ranks = [Piece([row]) for row in rows()], SimpleNamespace(rank=0, count=1)
-    losses = {}
+    samples, losses = [Sample([row]) for row in rows()], {}
     model.zero_grad()
     with closing(Engine(model)) as engine:
-        engine.chunk_rows = 4
-        engine.adopt(savings)
-        passes = Passes(engine, Layout(False, budget, recompute), ranks, lambda: None)
-        for batch, found in passes.over(pieces, NextToken(None).losses):
+        engine.chunk_tokens = 4
+        engine.configure(optimizations)
+        runner = MicroBatchRunner(
+            engine, Layout(Mesh(), budget, checkpointed_share), one_rank(model.device), lambda: None
+        )
+        prefix_tokens, micro_batches = runner.split(samples)
+        prefix = engine.prefill_prefix(prefix_tokens)
+        for batch in micro_batches:
+            found = runner.forward([samples[index] for index in batch], prefix, Sft(None).losses)
             sum((index - 1.5) / 20 * loss for index, loss in zip(batch, found, strict=True)).backward()
             losses.update(zip(batch, found.detach(), strict=True))
+        prefix.backward()
     gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
     return torch.stack([losses[index] for index in sorted(losses)]), gradients
 

@@ -6,17 +6,16 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from slurmtune_trainer.data.store import Tokens
-from slurmtune_trainer.fast.engine import Engine
-from slurmtune_trainer.job import Job
-from slurmtune_trainer.models import precision
+from slurmtune_trainer.data.store import TokenizedData
+from slurmtune_trainer.engine.engine import Engine
+from slurmtune_trainer.engine.optimizations import optimizations_for
+from slurmtune_trainer.modeling.device import precision
 from slurmtune_trainer.planning.memory import tensor_bytes
-from slurmtune_trainer.planning.savings import savings_for
-from slurmtune_trainer.train.fitting import trainable_model
-from slurmtune_trainer.train.learner import Learner
-from slurmtune_trainer.train.objectives import NextToken
-from slurmtune_trainer.train.passes import Passes
-from slurmtune_trainer.train.ranks import Ranks
+from slurmtune_trainer.tasks.base import task_for
+from slurmtune_trainer.training.layout import trainable_model
+from slurmtune_trainer.training.micro_batch_runner import MicroBatchRunner
+from slurmtune_trainer.training.trainer import Trainer
+from support.engines import one_rank
 from support.stages import Stages
 from support.tiny import make_model, text_rows, write_jsonl
 
@@ -36,20 +35,21 @@ def planned_and_measured(folder, layout, method, optimizer="adamw"):
     recipe = {"task": "pretrain", "method": method, "data": {"maxLength": layout.token_budget // BLOCKS}}
     stages = Stages(folder, folder / "model", folder / "rows.jsonl", training={"optimizer": optimizer}, **recipe)
     stages.run("prepare")
-    prepared = stages.workspace.pinned()
-    objective, ranks = NextToken(Tokens(Path(prepared.tokens_path))), Ranks(Job(stages.order("train"), print), DEVICE)
-    model = trainable_model(prepared, layout, ranks, 0)
+    prepared = stages.workspace.load_prepared()
+    task, ranks = task_for(prepared.recipe), one_rank(DEVICE)
+    task.setup(TokenizedData(Path(prepared.tokens_path)), None)
+    model = trainable_model(prepared, layout, ranks.device, 0)
     weights = sum(weight.nbytes for weight in model.parameters())  # a CPU maps them from their file
     device = "bf16 gpu" if DEVICE.type == "cuda" else "fp32 gpu"
 
     def two_steps():
         with closing(Engine(model)) as engine:
-            engine.adopt(savings_for(prepared.shape.misfits, device, adapter=method != "full", may_fold=False).used)
-            learner = Learner(Passes(engine, layout, ranks, lambda: None), objective, prepared.recipe, 2)
+            engine.configure(optimizations_for(prepared.shape.unsupported, device, adapter=method != "full").used)
+            trainer = Trainer(MicroBatchRunner(engine, layout, ranks, lambda: None), task, 2)
             for _ in range(2):
-                learner.learn(objective.pieces(range(BLOCKS)))
+                trainer.train_step(task.samples(range(BLOCKS)))
 
-    return tensor_bytes(prepared, layout, 1, precision(DEVICE).itemsize), weights + _allocated_peak(two_steps)
+    return tensor_bytes(prepared, layout, precision(DEVICE).itemsize), weights + _allocated_peak(two_steps)
 
 
 def _allocated_peak(work):

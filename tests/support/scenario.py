@@ -3,11 +3,11 @@
 from datetime import UTC, datetime, timedelta
 
 from slurmtune_api.exits import Exit
-from slurmtune_api.order import Order
+from slurmtune_api.job_spec import JobSpec
 from slurmtune_api.report import Report
 from slurmtune_operator.run.decide import Submit, after_submit, decide
 from slurmtune_operator.run.jobs import plan_submission
-from slurmtune_operator.run.lineage import runs_named_by
+from slurmtune_operator.run.workloads import behavior_of
 from slurmtune_operator.slurm.protocol import SlurmJob
 from support.objects import a_profile, a_run
 
@@ -18,7 +18,7 @@ SCORES = {"base": {"loss": 2, "accuracy": 0.5}, "tuned": {"loss": 1, "accuracy":
 class Scenario:
     def __init__(self, profile=None, parent=None, subject=None, **spec):
         """`parent` is the scenario of the run that this one starts from, or serves."""
-        self.parent, self.reach = parent, None
+        self.parent, self.probe = parent, None
         self.run, self.profile = subject or a_run(**spec), a_profile(**profile or {})
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.action = self.request = None
@@ -33,8 +33,8 @@ class Scenario:
         return self.status.jobs[-1]
 
     @property
-    def order(self):
-        return Order.model_validate_json(self.request.environment["SLURMTUNE_ORDER"])
+    def job_spec(self):
+        return JobSpec.model_validate_json(self.request.environment["SLURMTUNE_ORDER"])
 
     @property
     def headline(self):
@@ -42,9 +42,9 @@ class Scenario:
 
     def look(self, seen=None, refusal=None):
         """One pass. A job that is decided on is submitted, unless Slurm answers with `refusal`."""
-        runs = dict.fromkeys(runs_named_by(self.run), self.parent.run) if self.parent else {}
+        runs = dict.fromkeys(behavior_of(self.run).dependencies(), self.parent.run) if self.parent else {}
         given = _contents(self.run, self.profile, *runs.values())
-        decision = decide(self.run, self.profile, seen, self.now, runs, self.reach)
+        decision = decide(self.run, self.profile, seen, self.now, runs, self.probe)
         self.action = submit = decision.action
         if isinstance(submit, Submit):
             job = plan_submission(self.run, decision.status, submit.site, submit.stage, submit.recovers, {}, self.now)

@@ -15,8 +15,8 @@ from slurmtune_api.run import FineTuneRun
 from slurmtune_cli.manifest import read_runs
 from slurmtune_operator.run.failures import POLICIES
 from slurmtune_operator.sweep.grid import points
-from slurmtune_trainer.data.formats import to_example
-from slurmtune_trainer.data.sources import examples_of
+from slurmtune_trainer.data.formats.registry import to_example
+from slurmtune_trainer.data.sources.dataset import examples_of
 from support.objects import profile_manifest, run_manifest
 
 PAGES = [*sorted(PROJECT.glob("*.md")), *sorted(PROJECT.glob("docs/*.md")), PROJECT / "examples/README.md"]

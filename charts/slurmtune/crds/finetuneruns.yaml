@@ -199,7 +199,7 @@ spec:
                       minLength: 1
                       type: string
                     format:
-                      description: 'The shape of the rows. Default: detected from their columns.'
+                      description: 'The format of the rows. Default: detected from their columns.'
                       enum:
                       - messages
                       - xlam
@@ -244,7 +244,7 @@ spec:
                     minimum: 0
                     type: number
                   holdoutRows:
-                    description: 'Rows kept out of training to score on: a number, or a share such as 5%. Equal prompts stay on one side. Default: 2%, from 20 to 1,000 rows, and at most a fifth.'
+                    description: 'Rows held out for validation: a number, or a share such as 5%. Equal prompts stay on one side. Default: 2%, from 20 to 1,000 rows, and at most a fifth.'
                     maxLength: 8
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
@@ -257,11 +257,11 @@ spec:
                     - json
                     type: string
               lora:
-                description: The shape of a new adapter.
+                description: LoRA's settings for a new adapter.
                 type: object
                 properties:
                   rank:
-                    description: 'The rank of each update. Default: 16.'
+                    description: "LoRA's rank, r. Default: 16."
                     maximum: 4096
                     minimum: 1
                     type: integer
@@ -277,7 +277,7 @@ spec:
                     minimum: 0
                     type: number
                   targets:
-                    description: 'Names of the layers to adapt, such as q_proj. Default: all linear layers of the language model but its head.'
+                    description: "LoRA's target modules, such as q_proj. Default: all linear layers of the language model but the LM head."
                     items:
                       maxLength: 128
                       minLength: 1
@@ -293,7 +293,7 @@ spec:
                 type: object
                 properties:
                   beta:
-                    description: 'How closely the model is held to its reference. Higher is closer. Default: 0.1.'
+                    description: 'The strength of the KL penalty. Higher keeps the model closer to its reference. Default: 0.1.'
                     exclusiveMinimum: true
                     minimum: 0
                     type: number
@@ -316,7 +316,7 @@ spec:
                     minimum: 1
                     type: integer
                   batchSize:
-                    description: 'Rows per optimiser step, over all GPUs. The result does not depend on how many GPUs share them. Default: 32.'
+                    description: 'The global batch size: rows per optimiser step. The result does not depend on how many GPUs share them. Default: 32.'
                     maximum: 1000000
                     minimum: 1
                     type: integer
@@ -353,7 +353,7 @@ spec:
                     minimum: 0
                     type: number
                   seed:
-                    description: 'Decides random first weights, the order of the rows and dropout. Default: 42.'
+                    description: 'Seeds the initial weights, the shuffling and dropout. Default: 42.'
                     exclusiveMaximum: true
                     maximum: 2147483648
                     minimum: 0
@@ -604,7 +604,7 @@ spec:
                           minLength: 1
                           type: string
                         format:
-                          description: 'The shape of the rows. Default: detected from their columns.'
+                          description: 'The format of the rows. Default: detected from their columns.'
                           enum:
                           - messages
                           - xlam
@@ -709,7 +709,7 @@ spec:
             type: object
             properties:
               state:
-                description: Where the run stands.
+                description: The run's phase.
                 enum:
                 - Pending
                 - Preparing
@@ -758,10 +758,10 @@ spec:
                     description: "The last step's loss: per answer token, or for dpo per pair."
                     type: number
                   holdoutLoss:
-                    description: The same on some of the held-out rows, when last measured.
+                    description: The latest validation loss, on some of the held-out rows.
                     type: number
                   tokensPerSecond:
-                    description: Real tokens a second over all GPUs, in recent steps.
+                    description: Tokens a second, without padding, over all GPUs, in recent steps.
                     exclusiveMaximum: true
                     maximum: 9007199254740992
                     minimum: 0
@@ -800,7 +800,7 @@ spec:
                     maxItems: 24
                     type: array
                   warning:
-                    description: Says so when GPUs sit idle or one rank holds the others up.
+                    description: Set when GPUs sit idle or one rank is a straggler.
                     type: string
               failure:
                 description: Where the last failure began.
@@ -893,7 +893,7 @@ spec:
                       description: 'Of an interrupted job: the hours that went into no step that was kept. Known once the next job trains.'
                       type: number
                     firstStep:
-                      description: The step that it went on from.
+                      description: The step that it resumed from.
                       type: integer
                     stepSeconds:
                       description: The mean time of its steps.
@@ -948,7 +948,7 @@ spec:
                                   maxLength: 512
                                   type: string
                                 caBundle:
-                                  description: "The certificates that vouch for an https URL, as PEM or as PEM in base64. Default: the system's."
+                                  description: "The CA certificates for an https URL, as PEM or as PEM in base64. Default: the system's."
                                   maxLength: 65536
                                   minLength: 1
                                   type: string
@@ -1001,7 +1001,7 @@ spec:
                           description: The profile whose limits it counts against.
                           type: string
                         seal:
-                          description: Shows that the operator wrote the connection.
+                          description: An HMAC that proves the operator wrote the connection.
                           type: string
                         timeLimitMinutes:
                           description: The longest that the job may run.
@@ -1037,7 +1037,7 @@ spec:
                           type: integer
                 type: array
               conditions:
-                description: Ready once succeeded, or while serving; Reconciling while work goes on; Stalled when failed or out of budget; Suspended; SlurmReachable, which is False during an outage; Stale once model.fromRun has been trained anew.
+                description: Ready once succeeded, or while serving; Reconciling while work goes on; Stalled when failed or out of budget; Suspended; SlurmReachable, which is False during an outage; Stale once model.fromRun has been retrained.
                 items:
                   required:
                   - type
@@ -1089,7 +1089,7 @@ spec:
                     description: The JOB column.
                     type: string
               work:
-                description: The operator's own record. It is no part of the API.
+                description: The operator's internal state. It is no part of the API.
                 type: object
                 properties:
                   inputs:
@@ -1178,7 +1178,7 @@ spec:
                     description: The budget that a job ran up against.
                     type: number
                   setbacks:
-                    description: What has gone wrong since the last edit.
+                    description: 'The retry state: failures and back-off since the last edit.'
                     type: object
                     properties:
                       counts:
@@ -1202,7 +1202,7 @@ spec:
                         type: object
                         properties:
                           reason:
-                            description: One word.
+                            description: The cause, as one CamelCase word.
                             type: string
                           message:
                             description: A sentence with the cause and what to do.
@@ -1212,20 +1212,20 @@ spec:
                         format: date-time
                         type: string
                       fatal:
-                        description: Why the run has given up.
+                        description: Why the run has failed for good.
                         required:
                         - reason
                         - message
                         type: object
                         properties:
                           reason:
-                            description: One word.
+                            description: The cause, as one CamelCase word.
                             type: string
                           message:
                             description: A sentence with the cause and what to do.
                             type: string
               fingerprint:
-                description: Names the recipe together with the content of its data, weights and tokenizer.
+                description: A hash of the recipe together with the content of its data, weights and tokenizer.
                 type: string
               accuracy:
                 description: The tuned model's token accuracy on held-out rows, from 0 to 1.
@@ -1256,10 +1256,10 @@ spec:
                     type: object
                     properties:
                       loss:
-                        description: Loss per answer token, given the reference.
+                        description: Loss per answer token, with teacher forcing.
                         type: number
                       accuracy:
-                        description: The share of answer tokens predicted right, given the reference.
+                        description: The share of answer tokens predicted right, with teacher forcing.
                         maximum: 1
                         minimum: 0
                         type: number
@@ -1309,10 +1309,10 @@ spec:
                     type: object
                     properties:
                       loss:
-                        description: Loss per answer token, given the reference.
+                        description: Loss per answer token, with teacher forcing.
                         type: number
                       accuracy:
-                        description: The share of answer tokens predicted right, given the reference.
+                        description: The share of answer tokens predicted right, with teacher forcing.
                         maximum: 1
                         minimum: 0
                         type: number
@@ -1474,7 +1474,7 @@ spec:
                     description: A rough estimate for training, from the arithmetic needed and the kind of GPU.
                     type: number
                   savings:
-                    description: How the trainer saves work, for the same loss and gradients.
+                    description: The optimizations in use. They save work, and give the same loss and gradients.
                     items:
                       enum:
                       - packing
@@ -1491,7 +1491,7 @@ spec:
                   skippedSavings:
                     additionalProperties:
                       type: string
-                    description: Savings that do not fit this run, each with the cause. The plain path takes their place.
+                    description: Optimizations that this run does not support, each with the cause. The standard code runs in their place.
                     type: object
               checks:
                 additionalProperties:
@@ -1514,7 +1514,7 @@ spec:
                   type: object
                   properties:
                     state:
-                      description: Where the run stands.
+                      description: The run's phase.
                       enum:
                       - Pending
                       - Preparing
@@ -1538,7 +1538,7 @@ spec:
                       description: Those hours at the profile's price.
                       type: number
                     fingerprint:
-                      description: Names the recipe together with the content of its data, weights and tokenizer.
+                      description: A hash of the recipe together with the content of its data, weights and tokenizer.
                       type: string
                     accuracy:
                       description: The tuned model's token accuracy on held-out rows, from 0 to 1.
@@ -1569,10 +1569,10 @@ spec:
                           type: object
                           properties:
                             loss:
-                              description: Loss per answer token, given the reference.
+                              description: Loss per answer token, with teacher forcing.
                               type: number
                             accuracy:
-                              description: The share of answer tokens predicted right, given the reference.
+                              description: The share of answer tokens predicted right, with teacher forcing.
                               maximum: 1
                               minimum: 0
                               type: number
@@ -1622,10 +1622,10 @@ spec:
                           type: object
                           properties:
                             loss:
-                              description: Loss per answer token, given the reference.
+                              description: Loss per answer token, with teacher forcing.
                               type: number
                             accuracy:
-                              description: The share of answer tokens predicted right, given the reference.
+                              description: The share of answer tokens predicted right, with teacher forcing.
                               maximum: 1
                               minimum: 0
                               type: number

@@ -205,7 +205,7 @@ spec:
                           minLength: 1
                           type: string
                         format:
-                          description: 'The shape of the rows. Default: detected from their columns.'
+                          description: 'The format of the rows. Default: detected from their columns.'
                           enum:
                           - messages
                           - xlam
@@ -250,7 +250,7 @@ spec:
                         minimum: 0
                         type: number
                       holdoutRows:
-                        description: 'Rows kept out of training to score on: a number, or a share such as 5%. Equal prompts stay on one side. Default: 2%, from 20 to 1,000 rows, and at most a fifth.'
+                        description: 'Rows held out for validation: a number, or a share such as 5%. Equal prompts stay on one side. Default: 2%, from 20 to 1,000 rows, and at most a fifth.'
                         maxLength: 8
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
@@ -263,11 +263,11 @@ spec:
                         - json
                         type: string
                   lora:
-                    description: The shape of a new adapter.
+                    description: LoRA's settings for a new adapter.
                     type: object
                     properties:
                       rank:
-                        description: 'The rank of each update. Default: 16.'
+                        description: "LoRA's rank, r. Default: 16."
                         maximum: 4096
                         minimum: 1
                         type: integer
@@ -283,7 +283,7 @@ spec:
                         minimum: 0
                         type: number
                       targets:
-                        description: 'Names of the layers to adapt, such as q_proj. Default: all linear layers of the language model but its head.'
+                        description: "LoRA's target modules, such as q_proj. Default: all linear layers of the language model but the LM head."
                         items:
                           maxLength: 128
                           minLength: 1
@@ -299,7 +299,7 @@ spec:
                     type: object
                     properties:
                       beta:
-                        description: 'How closely the model is held to its reference. Higher is closer. Default: 0.1.'
+                        description: 'The strength of the KL penalty. Higher keeps the model closer to its reference. Default: 0.1.'
                         exclusiveMinimum: true
                         minimum: 0
                         type: number
@@ -322,7 +322,7 @@ spec:
                         minimum: 1
                         type: integer
                       batchSize:
-                        description: 'Rows per optimiser step, over all GPUs. The result does not depend on how many GPUs share them. Default: 32.'
+                        description: 'The global batch size: rows per optimiser step. The result does not depend on how many GPUs share them. Default: 32.'
                         maximum: 1000000
                         minimum: 1
                         type: integer
@@ -359,7 +359,7 @@ spec:
                         minimum: 0
                         type: number
                       seed:
-                        description: 'Decides random first weights, the order of the rows and dropout. Default: 42.'
+                        description: 'Seeds the initial weights, the shuffling and dropout. Default: 42.'
                         exclusiveMaximum: true
                         maximum: 2147483648
                         minimum: 0
@@ -610,7 +610,7 @@ spec:
                               minLength: 1
                               type: string
                             format:
-                              description: 'The shape of the rows. Default: detected from their columns.'
+                              description: 'The format of the rows. Default: detected from their columns.'
                               enum:
                               - messages
                               - xlam
@@ -726,7 +726,7 @@ spec:
                       - message: must be a path such as training.learningRate or datasets[0].share
                         rule: self.matches(r'^(\w+(\.\w+|\[[0-9]{1,2}\])*)$')
                     values:
-                      description: What to try there.
+                      description: The values to try.
                       items:
                         x-kubernetes-preserve-unknown-fields: true
                       maxItems: 1000
@@ -747,7 +747,7 @@ spec:
                 minimum: 1
                 type: integer
               seed:
-                description: 'Decides which ones random draws. Default: 0.'
+                description: 'The seed of the random search. Default: 0.'
                 exclusiveMaximum: true
                 maximum: 2147483648
                 minimum: 0
@@ -778,7 +778,7 @@ spec:
                 - preferenceAccuracy
                 type: string
               earlyStopping:
-                description: "Suspends a run whose held-out loss is clearly behind the others', by the median rule. Default: false."
+                description: "Suspends a run whose held-out loss is clearly behind the others', by the median stopping rule. Default: false."
                 type: boolean
               budget:
                 description: A limit on all runs together, over the sweep's life. It holds even while the operator is down.
@@ -803,7 +803,7 @@ spec:
                 description: Those hours at the profile's price.
                 type: number
               state:
-                description: Where the sweep stands.
+                description: The sweep's phase.
                 enum:
                 - Pending
                 - Running
@@ -825,7 +825,7 @@ spec:
                     description: 'Combinations in the sweep. Default: 0.'
                     type: integer
                   waiting:
-                    description: 'Runs whose turn has not come, or that wait for more of the budget. Default: 0.'
+                    description: 'Runs that have not started, or that wait for more of the budget. Default: 0.'
                     type: integer
                   active:
                     description: 'Runs under way. Default: 0.'
@@ -840,7 +840,7 @@ spec:
                     description: 'Runs that were stopped early, or by a budget of their own. Default: 0.'
                     type: integer
                   skipped:
-                    description: "Runs that were never made, since they share another's mistake. Default: 0."
+                    description: 'Runs that were never created, since another with the same inputs failed in prepare. Default: 0.'
                     type: integer
               best:
                 description: The run with the best objective, among those that have succeeded.
@@ -929,7 +929,7 @@ spec:
                     description: The OBJECTIVE column.
                     type: string
               work:
-                description: The operator's own record. It is no part of the API.
+                description: The operator's internal state. It is no part of the API.
                 type: object
                 properties:
                   rerun:

@@ -52,7 +52,7 @@ spec:
           metadata:
             type: object
           spec:
-            description: What the admin declares.
+            description: The cluster's settings.
             required:
             - slurm
             - tenants
@@ -87,7 +87,7 @@ spec:
                     - message: must be a URL such as http://slurm:6820
                       rule: self.matches(r'^(https?://[^\s/@]+(/\S*)?)$')
                   caBundle:
-                    description: "The certificates that vouch for an https URL, as PEM or as PEM in base64. Default: the system's."
+                    description: "The CA certificates for an https URL, as PEM or as PEM in base64. Default: the system's."
                     maxLength: 65536
                     minLength: 1
                     type: string
@@ -808,7 +808,7 @@ spec:
                         - message: must be an absolute path with no colon, backslash or control character
                           rule: self.matches(r'^(/[^\x00-\x1f\\:]*)$')
           status:
-            description: What the operator found.
+            description: Whether the operator can reach Slurm.
             type: object
             properties:
               slurmVersion:

@@ -1,4 +1,4 @@
-"""From what the operator says of a profile and of doctor's run to the check that failed."""
+"""Maps the status of a profile, and of doctor's test run, to doctor's checks."""
 
 from slurmtune_api.checks import failed, ok
 from slurmtune_api.profile import SlurmProfile
@@ -7,24 +7,9 @@ from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import Note
 from slurmtune_operator.run.site import Site
 
-CHECKS = (
-    "operator",
-    "url",
-    "token",
-    "user",
-    "account",
-    "partition",
-    "storage",
-    "caches",
-    "sudo",
-    "runtime",
-    "hub",
-    "gpus",
-    "compiler",
-    "all-reduce",
-    "network",
-    "access",
-)
+_SLURM_CHECKS = ("operator", "url", "token", "user", "account", "partition")
+_NODE_CHECKS = ("storage", "caches", "sudo", "runtime", "hub", "gpus", "compiler", "all-reduce", "network")
+CHECKS = (*_SLURM_CHECKS, *_NODE_CHECKS, "access")
 _NO_OPERATOR = "No operator has looked at it. See kubectl logs -n slurmtune deployment/slurmtune, and what it watches."
 _BY_REASON = {
     "SlurmUnreachable": "url",
@@ -68,14 +53,14 @@ def of_run(run: FineTuneRun, site: Site | Note) -> dict[str, Check]:
         return checks
     if not status.state:
         return {"operator": failed(_NO_OPERATOR)}
-    name = _culprit(run)
+    name = _failed_check(run)
     advice = " On a cluster of one node, use --nodes 1." if name == "gpus" and status.reason == "JobRejected" else ""
     waited = "" if status.state in ("Failed", "Pending") else "Gave up waiting; raise --timeout. "
     log = f" The log is {status.log_path}." if status.failure else ""
     return checks | {name: failed(f"{waited}{status.message}{advice}{log}")}
 
 
-def _culprit(run: FineTuneRun) -> str:
+def _failed_check(run: FineTuneRun) -> str:
     status, reached = run.status, run.status.checks or {}
     if name := _BY_REASON.get(status.reason or ""):
         return name

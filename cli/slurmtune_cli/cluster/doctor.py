@@ -73,16 +73,11 @@ def _checkup(cluster: Kubectl, arguments: argparse.Namespace) -> FineTuneRun:
         "retries": 0,
     }
     metadata = {"name": name, "annotations": {CHECKUP_ANNOTATION: "true"}}
-    if any(
-        run.metadata.name == name and CHECKUP_ANNOTATION in run.metadata.annotations
-        for run in cluster.all(FineTuneRun, skip_unreadable=True)
-    ):
+    checkups = (run for run in cluster.all(FineTuneRun, skip_unreadable=True) if run.metadata.name == name)
+    if any(CHECKUP_ANNOTATION in run.metadata.annotations for run in checkups):
         cluster("delete", kubectl.RUNS, name, "--ignore-not-found", "--timeout=2m")
-    cluster(
-        "create",
-        "--filename=-",
-        text=json.dumps({"apiVersion": API_VERSION, "kind": "FineTuneRun", "metadata": metadata, "spec": spec}),
-    )
+    manifest = {"apiVersion": API_VERSION, "kind": "FineTuneRun", "metadata": metadata, "spec": spec}
+    cluster("create", "--filename=-", text=json.dumps(manifest))
     try:
         said, began = None, time.monotonic()
         while True:

@@ -1,4 +1,4 @@
-"""The cluster's files, through a shell that the profile's `access` leads to."""
+"""The cluster's files, through ssh or kubectl exec, as the profile's `access` says."""
 
 import json
 import shlex
@@ -13,7 +13,7 @@ from slurmtune_api.status import Note
 from slurmtune_api.tenancy import PodAccess
 from slurmtune_cli.cluster.kubectl import CommandError, Kubectl
 from slurmtune_operator.run.site import Site
-from slurmtune_trainer.errors import InputError
+from slurmtune_trainer.core.errors import InputError
 
 
 def site_of(kubectl: Kubectl, profile: str) -> Site:
@@ -37,9 +37,8 @@ def _pod_name(kubectl: Kubectl, pod: PodAccess) -> str:
         conditions = {one["type"]: one["status"] for one in found["status"].get("conditions", [])}
         if conditions.get("Ready") == "True" and "deletionTimestamp" not in found["metadata"]:
             return str(found["metadata"]["name"])
-    raise CommandError(
-        f"the profile's access leads to no Pod that is ready. See kubectl get pods -n {pod.namespace} -l {selector}"
-    )
+    command = f"kubectl get pods -n {pod.namespace} -l {selector}"
+    raise CommandError(f"the profile's access leads to no Pod that is ready. See {command}")
 
 
 class Files:
@@ -47,11 +46,11 @@ class Files:
         if not (access := site.access):
             raise CommandError("the profile has no access, so its files are out of reach. Ask its admin to set one")
         self._host = access.ssh and access.ssh.replace("{user}", site.tenant.user)
-        self._way = f"ssh {self._host}"
+        self._route = f"ssh {self._host}"
         self._exec: list[str] = []
         if pod := access.pod:
             name = _pod_name(kubectl, pod)
-            self._way = f"the Pod {pod.namespace}/{name}"
+            self._route = f"the Pod {pod.namespace}/{name}"
             self._exec = [*kubectl.command, "exec", "--stdin", f"--namespace={pod.namespace}", name]
             self._exec += [*([f"--container={pod.container}"] if pod.container else []), "--"]
             self._exec += ["chroot", f"--userspec={site.tenant.user}", pod.root] if pod.root else []
@@ -63,11 +62,9 @@ class Files:
     def command(self, script: str, *arguments: str) -> list[str]:
         """Scripts are constants. Paths reach them as $1 and so on, never as text to be run."""
         shell = ["sh", "-c", script, "slurmtune", *arguments]
-        return (
-            ["ssh", "-T", "-o", "ConnectTimeout=20", "--", self._host, shlex.join(shell)]
-            if self._host
-            else [*self._exec, *shell]
-        )
+        if self._host:
+            return ["ssh", "-T", "-o", "ConnectTimeout=20", "--", self._host, shlex.join(shell)]
+        return [*self._exec, *shell]
 
     def output(self, script: str, *arguments: str) -> bytes:
         with self.open(script, *arguments) as (_, output):
@@ -94,9 +91,9 @@ class Files:
                     process.stdin.close()
                 if code and code > 0:
                     errors.seek(0)
-                    said = errors.read().decode(errors="replace").strip().splitlines()
-                    lines = [line for line in said if not line.startswith(("command terminated", "Warning: "))]
-                    raise CommandError(f"through {self._way}: {lines[0] if lines else f'exit status {code}'}")
+                    stderr = errors.read().decode(errors="replace").strip().splitlines()
+                    lines = [line for line in stderr if not line.startswith(("command terminated", "Warning: "))]
+                    raise CommandError(f"through {self._route}: {lines[0] if lines else f'exit status {code}'}")
 
     def start(self, script: str, *arguments: str, errors: IO[bytes] | int) -> subprocess.Popen[bytes]:
         command, pipe = self.command(script, *arguments), subprocess.PIPE

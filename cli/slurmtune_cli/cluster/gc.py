@@ -19,7 +19,7 @@ from slurmtune_cli.cluster import kubectl
 from slurmtune_cli.cluster.files import Files, site_of
 from slurmtune_cli.cluster.reachable import paths_in, reachable
 from slurmtune_cli.output import print_result
-from slurmtune_trainer.errors import InputError
+from slurmtune_trainer.core.errors import InputError
 
 _FINGERPRINT = "[0-9a-f]" * 16
 _NAME = re.compile("[a-z0-9][a-z0-9.-]*")
@@ -75,20 +75,18 @@ def execute(arguments: argparse.Namespace) -> int:
     lines = [
         f"{format_size(f.size_bytes):>10}  {f.path}  {f'kept: {why}' if why else verb}" for f, why in verdicts.items()
     ]
-    lines.append(
-        f"{format_size(total)} {verb}.{' Remove it with --delete.' if unneeded and not arguments.delete else ''}"
-    )
+    hint = " Remove it with --delete." if unneeded and not arguments.delete else ""
+    lines.append(f"{format_size(total)} {verb}.{hint}")
     listed = [{"path": f.path, "bytes": f.size_bytes, "keptBecause": why} for f, why in verdicts.items()]
-    print_result(
-        {"folders": listed, "unneededBytes": total, "deleted": arguments.delete}, arguments.output, "\n".join(lines)
-    )
+    result = {"folders": listed, "unneededBytes": total, "deleted": arguments.delete}
+    print_result(result, arguments.output, "\n".join(lines))
     return 0
 
 
 def why_needed(folder: Folder, runs: Sequence[FineTuneRun], *, is_busy: bool) -> str | None:
     if own := next((run for run in runs if run.metadata.name == folder.run), None):
         status = own.status
-        # Until prepare has spoken, any earlier fingerprint may turn out to be the run's own.
+        # Until prepare has pinned one, any earlier fingerprint may turn out to be the run's own.
         is_undecided = not own.is_seen or not status.work.pinned
         is_current = status.fingerprint == folder.fingerprint
         if _may_go_on(own) and (is_current or is_undecided):

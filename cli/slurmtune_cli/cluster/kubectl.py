@@ -16,7 +16,7 @@ from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import SWEEP_LABEL, FineTuneSweep
 from slurmtune_cli.output import print_message
-from slurmtune_trainer.errors import InputError, StageError
+from slurmtune_trainer.core.errors import InputError, StageError
 
 RUNS = f"finetuneruns.{GROUP}"
 KINDS = tuple(SHORT_NAMES.values())
@@ -71,9 +71,7 @@ class Kubectl:
     def find(self, name: str, *kinds: type[Subject]) -> Subject:
         """By KIND/NAME, as in fts/rates, or by its name alone as the first of `kinds` that has it."""
         word, _, name = name.rpartition("/")
-        named = [
-            kind for short, kind in SHORT_NAMES.items() if word.lower() in (short, kind.plural(), kind.plural()[:-1])
-        ]
+        named = [k for short, k in SHORT_NAMES.items() if word.lower() in (short, k.plural(), k.__name__.lower())]
         if word and not set(named) & set(kinds):
             usable = ", ".join(f"{short}/NAME" for short, kind in SHORT_NAMES.items() if kind in kinds)
             raise InputError("UnknownKind", f"this command takes NAME or {usable}")
@@ -86,10 +84,8 @@ class Kubectl:
                 takes = " or ".join(map(_noun, kinds))
                 raise InputError("UnknownKind", f"this command takes a {takes}, not the {_noun(kind)} {name}{runs}")
         first = (named or kinds)[0]
-        raise InputError(
-            "RunNotFound",
-            f"there is no {_noun(first)} {name} in the namespace {self.namespace}. It has: {self._names(first)}",
-        )
+        problem = f"there is no {_noun(first)} {name} in the namespace {self.namespace}"
+        raise InputError("RunNotFound", f"{problem}. It has: {self._names(first)}")
 
     def again(self, subject: _Found) -> _Found:
         if not (found := self._get(type(subject), subject.metadata.name)):
@@ -97,7 +93,7 @@ class Kubectl:
         return _parse(type(subject), found)
 
     def run(self, name: str) -> FineTuneRun:
-        """Of a sweep, its best."""
+        """The run of that name, or the best run of that sweep."""
         found = self.find(name, FineTuneRun, FineTuneSweep)
         if isinstance(found, FineTuneSweep):
             if not found.status.best:
@@ -132,9 +128,8 @@ class Kubectl:
         return json.loads(self("get", f"{kind.plural()}.{GROUP}", *only, "--output=json"))["items"]
 
     def _get(self, kind: type[Resource], name: str) -> Any:
-        return json.loads(
-            self("get", f"{kind.plural()}.{GROUP}", "--ignore-not-found", "--output=json", "--", name) or "null"
-        )
+        found = self("get", f"{kind.plural()}.{GROUP}", "--ignore-not-found", "--output=json", "--", name)
+        return json.loads(found or "null")
 
     def __call__(self, *arguments: str, text: str | None = None) -> str:
         return self._output(f"--namespace={self.namespace}", "--request-timeout=30s", *arguments, text=text)
@@ -146,8 +141,10 @@ class Kubectl:
             raise CommandError("this needs kubectl on PATH") from None
         if not done.returncode:
             return done.stdout
-        said = (done.stderr.strip().splitlines() or [f"kubectl exited with {done.returncode}"])[-1]
-        if "doesn't have a resource type" in said:
+        error = (done.stderr.strip().splitlines() or [f"kubectl exited with {done.returncode}"])[-1]
+        if "doesn't have a resource type" in error:
             raise CommandError("slurmtune is not installed on this cluster. Check kubectl's context")
-        is_away = any(words in said for words in _NO_CONNECTION)
-        raise CommandError(f"{'cannot reach Kubernetes' if is_away else 'kubectl'}: {said.removeprefix('error: ')}")
+        is_unreachable = any(words in error for words in _NO_CONNECTION)
+        raise CommandError(
+            f"{'cannot reach Kubernetes' if is_unreachable else 'kubectl'}: {error.removeprefix('error: ')}"
+        )

@@ -16,7 +16,7 @@ from slurmtune_api.text import escape_controls
 from slurmtune_cli.cluster import kubectl
 from slurmtune_cli.cluster.files import Files
 from slurmtune_cli.cluster.kubectl import CommandError, Kubectl
-from slurmtune_trainer.errors import InputError
+from slurmtune_trainer.core.errors import InputError
 
 _FOLLOW = 'exec tail -c +1 -F -- "$1"'
 _REST = '[ ! -e "$1" ] || exec tail -c "+$2" -- "$1"'  # a job that never started has no log
@@ -88,7 +88,7 @@ class _Log:
                     run = cluster.again(self._run)
                     if not any(job.name == self._job.name and not job.outcome for job in run.status.jobs):
                         return run
-                    if not printer.is_alive():  # the connection is gone, so each look makes a new one
+                    if not printer.is_alive():  # the connection is gone, so each poll opens a new one
                         self.finish()
                         time.sleep(kubectl.POLL_SECONDS)
             finally:
@@ -103,9 +103,5 @@ class _Log:
     def _print(self, line: bytes) -> None:
         self._printed_bytes += len(line)
         text = line.decode(errors="replace").removesuffix("\n")
-        print(
-            json.dumps({"job": self._job.id, "stage": self._job.stage, "line": text})
-            if self._as_json
-            else escape_controls(text),
-            flush=True,
-        )
+        entry = {"job": self._job.id, "stage": self._job.stage, "line": text}
+        print(json.dumps(entry) if self._as_json else escape_controls(text), flush=True)

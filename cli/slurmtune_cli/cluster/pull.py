@@ -9,8 +9,8 @@ from typing import IO
 from slurmtune_cli.cluster import kubectl
 from slurmtune_cli.cluster.files import Files
 from slurmtune_cli.output import print_result
-from slurmtune_trainer.errors import InputError
-from slurmtune_trainer.files import manifest_damage, publishing, read_manifest, size_of
+from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.core.files import atomic_write, manifest_damage, read_manifest, size_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if is_in_use:
         raise InputError("FolderInUse", f"{target} is there already. Remove it, or choose another with --to")
     files = Files.of(cluster, run)
-    with publishing(target) as draft:
+    with atomic_write(target) as draft:
         with files.open('cd -- "$1" && exec tar -chf - .', source) as (_, archive):
             _unpack(archive, draft)
         if damage := manifest_damage(draft, read_manifest(draft) or {}):
@@ -58,6 +58,5 @@ def _unpack(archive: IO[bytes], folder: Path) -> None:
                     with (folder / name).open("wb") as file:
                         shutil.copyfileobj(content, file)
     except tarfile.TarError as error:
-        raise kubectl.CommandError(
-            f"the copy broke off ({error}). A login script that prints can cause this"
-        ) from error
+        message = f"the copy broke off ({error}). A login script that prints can cause this"
+        raise kubectl.CommandError(message) from error

@@ -14,7 +14,7 @@ from slurmtune_api.base import digest
 from slurmtune_cli.cluster import kubectl
 from slurmtune_cli.cluster.files import Files, site_of
 from slurmtune_cli.output import print_result
-from slurmtune_trainer.errors import InputError
+from slurmtune_trainer.core.errors import InputError
 
 PUSHED = ".data"  # no run can have this name
 _SUMS = ".sha256"

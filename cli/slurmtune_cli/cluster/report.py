@@ -10,7 +10,7 @@ from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_cli.cluster import kubectl, sweep_page
 from slurmtune_cli.cluster.files import Files
 from slurmtune_cli.output import print_result
-from slurmtune_trainer.files import publishing
+from slurmtune_trainer.core.files import atomic_write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def execute(arguments: argparse.Namespace) -> int:
         raise kubectl.CommandError(f"{name} has no report yet. It is {subject.status.state or 'Pending'}")
     target: Path = arguments.to or Path()
     target = (target / f"{name[:250]}.html" if target.is_dir() else target).absolute()
-    with publishing(target) as draft:
+    with atomic_write(target) as draft:
         draft.write_bytes(content)
     print_result({"path": str(target), "source": source}, arguments.output, str(target))
     if sys.stdout.isatty() and not (arguments.no_open or arguments.output):

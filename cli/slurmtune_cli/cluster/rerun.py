@@ -21,8 +21,6 @@ def execute(arguments: argparse.Namespace) -> int:
     cluster, mark = kubectl.Kubectl(arguments), datetime.now(UTC).isoformat(timespec="milliseconds")
     run = cluster.find(arguments.name, *kubectl.KINDS)
     cluster("annotate", "--overwrite", f"{run.plural()}.{GROUP}", run.metadata.name, f"{RERUN_ANNOTATION}={mark}")
-    when = "once spec.suspend is false" if run.spec.suspend else "now"
-    print_result(
-        {"name": run.metadata.name, "rerun": mark}, arguments.output, f"{run.metadata.name} goes again {when}."
-    )
+    name, when = run.metadata.name, "once spec.suspend is false" if run.spec.suspend else "now"
+    print_result({"name": name, "rerun": mark}, arguments.output, f"{name} goes again {when}.")
     return 0

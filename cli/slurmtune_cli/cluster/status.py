@@ -26,16 +26,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     console = Console(highlight=False)
     is_live = console.is_terminal and not (arguments.output or arguments.once)
-    looks = _looks(kubectl.Kubectl(arguments), arguments.name, follow=is_live or arguments.watch)
+    snapshots = _poll(kubectl.Kubectl(arguments), arguments.name, follow=is_live or arguments.watch)
     if is_live:
         with Live(console=console, auto_refresh=False) as live:
-            for run in looks:
+            for run in snapshots:
                 live.update(view(run), refresh=True)
     else:
-        said = ""
-        for run in looks:
-            if arguments.watch and said != (said := f"{run.status.state or 'Pending'}: {run.status.message or ''}"):
-                print_message(said)
+        printed = ""
+        for run in snapshots:
+            if arguments.watch and printed != (
+                printed := f"{run.status.state or 'Pending'}: {run.status.message or ''}"
+            ):
+                print_message(printed)
         if arguments.output:
             print_result(run.status.model_dump(mode="json", exclude_none=True, exclude={"work"}), arguments.output)
         else:
@@ -43,7 +45,7 @@ def execute(arguments: argparse.Namespace) -> int:
     return int(run.status.state == "Failed")
 
 
-def _looks(cluster: kubectl.Kubectl, name: str, *, follow: bool) -> Iterator[Subject]:
+def _poll(cluster: kubectl.Kubectl, name: str, *, follow: bool) -> Iterator[Subject]:
     yield (subject := cluster.find(name, *kubectl.KINDS))
     while follow and not (subject.is_at_rest or (subject.is_seen and subject.status.state == "Serving")):
         time.sleep(kubectl.POLL_SECONDS)

@@ -10,9 +10,8 @@ from slurmtune_api.display import format_hours, format_score, format_value
 from slurmtune_api.results import LOWER_IS_BETTER, Curve, Progress
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep, Parameter, Place
-from slurmtune_operator.sweep.summary import leaderboard
-from slurmtune_operator.sweep.trials import trials_on_record
-from slurmtune_trainer.publish.axes import Height
+from slurmtune_operator.sweep.trials import leaderboard, trials_on_record
+from slurmtune_trainer.reporting.axes import YAxis
 
 _COLOURS, _MOST_LABELS = 8, 8
 
@@ -34,10 +33,8 @@ def render(sweep: FineTuneSweep, runs: Sequence[FineTuneRun]) -> str:
         _over_time("Held-out loss", {name: own.holdout_by_share() for name, own in trained.items()}),
         _over_time("Training loss", {name: _training(own) for name, own in trained.items()}),
     ]
-    folders = [PackageLoader("slurmtune_cli.cluster", "."), PackageLoader("slurmtune_trainer.publish")]
-    environment = Environment(
-        loader=ChoiceLoader(folders), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
+    loader = ChoiceLoader([PackageLoader("slurmtune_cli.cluster", "."), PackageLoader("slurmtune_trainer.reporting")])
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters |= {"hours": format_hours, "value": format_value}
     environment.filters["score"] = partial(format_score, sweep.spec.objective)
     return environment.get_template("sweep.html.jinja").render(
@@ -76,8 +73,6 @@ def _against(parameter: Parameter, board: Sequence[Place]) -> Plot | None:
 def _plot(title: str, labels: dict[str, float], curves: dict[str, Curve]) -> Plot | None:
     if not (values := [value for curve in curves.values() for _, value in curve]):
         return None
-    height = Height.around(values)
-    marks = {
-        name: [(round(100 * share, 2), height.of(value)) for share, value in curve] for name, curve in curves.items()
-    }
+    height = YAxis.around(values)
+    marks = {name: [(round(100 * x, 2), height.of(y)) for x, y in curve] for name, curve in curves.items()}
     return Plot(title, labels, height.ticks, marks)

@@ -46,7 +46,7 @@ class ClusterNetwork:
         stored, wanted = await self._request("GET", f"{slices}/{own}"), address and _slice(address)
         if stored and wanted and wanted.items() <= stored.items():
             return
-        if stored:  # its type of address cannot be changed
+        if stored:  # addressType is immutable
             await self._request("DELETE", f"{slices}/{own}")
         if wanted:
             labels = {"kubernetes.io/service-name": name, "endpointslice.kubernetes.io/managed-by": GROUP}
@@ -55,11 +55,9 @@ class ClusterNetwork:
 
 def _slice(address: Address) -> Json:
     """Kubernetes routes nothing to loopback, as on a test cluster. As an FQDN the address is on record, and no more."""
-    ip = ipaddress.ip_address(address.ip)
+    ip, host = ipaddress.ip_address(address.ip), "127.0.0.1" if address.ip == "::1" else address.ip
     return {
         "addressType": "FQDN" if ip.is_loopback else f"IPv{ip.version}",
-        "endpoints": [
-            {"addresses": ["127.0.0.1" if address.ip == "::1" else address.ip], "conditions": {"ready": True}}
-        ],
+        "endpoints": [{"addresses": [host], "conditions": {"ready": True}}],
         "ports": [{"name": "http", "port": address.port, "protocol": "TCP"}],
     }

@@ -1,4 +1,4 @@
-"""What has happened, counted by the replica that stored it. Summed over replicas, nothing counts twice."""
+"""Prometheus counters and histograms. The replica that stores a change counts it, so sums count nothing twice."""
 
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -10,8 +10,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from slurmtune_api.status import JobRecord, WorkloadStatus
 from slurmtune_operator.ports import ConflictError
+from slurmtune_operator.run.budget import is_interruption
 from slurmtune_operator.run.failures import POLICIES
-from slurmtune_operator.run.lost_hours import is_interruption
 from slurmtune_operator.slurm.protocol import NotedError, OutageError, SlurmClient
 
 _QUEUE_SECONDS = (10, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 48 * 3600)

@@ -1,9 +1,11 @@
-"""GPU hours: counting them, and how many a job may still use."""
+"""GPU hours: counting them, how many a job may still use, and how many an interruption wasted."""
 
 import math
 
 from slurmtune_api.placement import JobPlacement
+from slurmtune_api.report import Report
 from slurmtune_api.status import JobRecord, WorkloadStatus
+from slurmtune_operator.run.failures import POLICIES, Then
 
 _SHORTEST_JOB_SECONDS = 5
 
@@ -38,5 +40,29 @@ def was_lowered(spec: JobPlacement, job: JobRecord) -> bool:
 
 
 def whole_minutes(limit_minutes: int, seconds: float) -> int:
-    """Slurm's limit is only the backstop: the launcher keeps a budget to the second."""
+    """Slurm's limit is only a fallback: the launcher enforces a budget to the second."""
     return max(1, math.ceil(min(limit_minutes, seconds / 60)))
+
+
+def is_interruption(outcome: str | None) -> bool:
+    return outcome in POLICIES and POLICIES[outcome].then is not Then.FAIL
+
+
+def update_lost_hours(status: WorkloadStatus, job: JobRecord, report: Report) -> None:
+    """An interrupted job lost its hours, less those of the steps that this job resumed from.
+
+    Only this job knows what was saved: a preempted one can no longer report its last checkpoint.
+    """
+    usage, progress = report.usage, report.progress
+    if not (usage and progress and job.stage == "train" and progress.step > usage.first_step):
+        return
+    reached = job.first_step = usage.first_step
+    job.step_seconds = round(usage.step_seconds / (progress.step - usage.first_step), 4)
+    for earlier in reversed([one for one in status.jobs if one.sequence < job.sequence and one.stage == "train"]):
+        if earlier.recipe != job.recipe or earlier.lost_gpu_hours is not None:
+            return
+        start = reached if earlier.first_step is None else min(earlier.first_step, reached)
+        kept = (reached - start) * (earlier.step_seconds or 0) * earlier.gpus / 3600
+        if is_interruption(earlier.outcome):
+            earlier.lost_gpu_hours = round(max(earlier.gpu_hours - kept, 0), 6)
+        reached = start

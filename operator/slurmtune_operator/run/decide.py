@@ -1,6 +1,7 @@
 """The operator's one decision: given a run or an endpoint and what Slurm says, the next status and action.
 
-Pure: no clock, network or Kubernetes. The reconciler stores the status before it acts on a job.
+Pure: no clock, network or Kubernetes, and no change to an argument. `decide` copies the status, and hands the copy to
+the `update_` steps; the predicates only read it. The reconciler stores the status before it acts on a job.
 """
 
 import math
@@ -8,29 +9,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from slurmtune_api.endpoint import FineTuneEndpoint
 from slurmtune_api.kinds import UNREADABLE, Workload
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.results import Stage
 from slurmtune_api.run import ABANDON_ANNOTATION, FineTuneRun
-from slurmtune_api.status import JobRecord, Note, WorkloadStatus
-from slurmtune_operator.endpoint import serving
+from slurmtune_api.status import JobRecord, Note, RetryState, Work, WorkloadStatus
 from slurmtune_operator.ports import Address
 from slurmtune_operator.run import budget
-from slurmtune_operator.run.edits import apply_edits, inputs_of
 from slurmtune_operator.run.jobs import Submission, gpus_of, record_submission
-from slurmtune_operator.run.lineage import pin_parent, staleness
-from slurmtune_operator.run.observe import abandon_recovery, live_job, observe, unexplained_job
-from slurmtune_operator.run.site import Site
-from slurmtune_operator.run.summary import Situation, summarise
-from slurmtune_operator.run.tenant import with_capped_budget
+from slurmtune_operator.run.lineage import parent_to_pin, staleness, why_no_parent
+from slurmtune_operator.run.observe import abandon_recovery, live_job, unexplained_job, update_job
+from slurmtune_operator.run.site import Site, with_capped_budget
+from slurmtune_operator.run.summary import Situation, update_summary
 from slurmtune_operator.run.waiting import why_never
+from slurmtune_operator.run.workloads import behavior_of, inputs_of
 from slurmtune_operator.slurm.protocol import NotedError, OutageError, RejectedError, SlurmJob
 
 _RETRY_SECONDS = 5.0
-_SECONDS_IN_LINE = 300.0  # only a backstop: a run is woken when its turn comes
+_TENANT_LIMIT_REQUEUE_SECONDS = 300.0  # only a fallback: admission wakes a run when its turn comes
 _SECONDS_TO_STOP = 15
-# No placement could have prevented these, so an edit made before them is no request to try again.
+# No placement could have prevented these outcomes, so an edit made before them does not trigger a retry.
 _BEYOND_PLACEMENT = ("Cancelled", "LossNotFinite", "Idle")
 
 
@@ -53,17 +51,17 @@ class Shorten:
 
 @dataclass(frozen=True)
 class AskToStop:
-    pass
+    """Signal the launcher, so that training saves a checkpoint and exits."""
 
 
 @dataclass(frozen=True)
 class Cancel:
-    pass
+    """As scancel does."""
 
 
 JobAction = Release | Shorten | AskToStop | Cancel
 # None: there is no live job to ask about, or Slurm has answered that it knows none.
-Seen = SlurmJob | OutageError | None
+Observation = SlurmJob | OutageError | None
 
 
 @dataclass(frozen=True)
@@ -73,42 +71,46 @@ class Decision:
     wake_after_seconds: float | None = None
 
 
+@dataclass(frozen=True)
+class _Stop:
+    unschedulable: Note | None = None
+    spent_budget: float | None = None
+
+
 def decide(
     run: Workload,
     profile: SlurmProfile | None,
-    seen: Seen,
+    seen: Observation,
     now: datetime,
     runs: Mapping[str, FineTuneRun],
-    reach: Address | Note | None = None,
+    probe: Address | Note | None = None,
 ) -> Decision:
-    """`runs` are those that its spec names. `reach` is where an endpoint's job answers, or why it does not."""
+    """`runs` are those that its spec names. `probe` is where an endpoint's job answers, or why it does not."""
     status = run.status.model_copy(deep=True)
     run = with_capped_budget(run, profile.spec.tenant(run.metadata.namespace) if profile else None)
     if isinstance(seen, OutageError):
-        situation = Situation(outage=seen.note, stale=staleness(run, runs, status), reach=reach)
-        return Decision(summarise(run, status, situation, now), None, _RETRY_SECONDS)
-    waiting = (
-        serving.pin_results(run, runs, status.work)
-        if isinstance(run, FineTuneEndpoint) and not run.unreadable
-        else None
-    )
+        situation = Situation(outage=seen.note, stale=staleness(run, runs, status), probe=probe)
+        return Decision(update_summary(run, status, situation, now), None, _RETRY_SECONDS)
+    behavior, situation = behavior_of(run), Situation(probe=probe, gpu_type=profile.spec.gpus.type if profile else None)
+    if not run.unreadable:
+        status.work.served = behavior.served_results(runs, status.work)
+        situation.obstacle = behavior.why_not_servable(runs, status.work)
     if job := live_job(status):
-        observe(status, job, seen, run.spec.retries, now)
+        update_job(run, status, job, seen, now)
         if job.outcome in _BEYOND_PLACEMENT and status.observed_generation == run.metadata.generation:
             wanted = inputs_of(run, status.work)
             status.work.inputs.placement, status.work.inputs.evaluation = wanted.placement, wanted.evaluation
 
-    situation = Situation(obstacle=waiting, reach=reach, gpu_type=profile.spec.gpus.type if profile else None)
     action: Submit | JobAction | None = None
     if seen and (job := live_job(status)):
-        action = _steer(run, status, job, seen, now)
+        action = _update_live_job(run, status, job, seen, now)
     elif not (run.metadata.deletion_timestamp or run.unreadable):
-        action = _plan(run, profile, runs, status, situation, now)
+        action = _update_between_jobs(run, profile, runs, status, situation, now)
     situation.stale = staleness(run, runs, status)
     retry_at = status.work.setbacks.retry_at
     wake = (retry_at - now).total_seconds() if retry_at and retry_at > now else None
-    wake = wake or (_RETRY_SECONDS if isinstance(reach, Note) else None)
-    return Decision(summarise(run, status, situation, now), action, wake)
+    wake = wake or (_RETRY_SECONDS if isinstance(probe, Note) else None)
+    return Decision(update_summary(run, status, situation, now), action, wake)
 
 
 def after_submit(run: Workload, decision: Decision, result: Submission | NotedError, now: datetime) -> Decision:
@@ -116,7 +118,7 @@ def after_submit(run: Workload, decision: Decision, result: Submission | NotedEr
     assert isinstance(decision.action, Submit)
     status, situation = decision.status.model_copy(deep=True), Situation()
     status.conditions = run.status.conditions  # the decision's own were never stored
-    setbacks, wake = status.work.setbacks, _RETRY_SECONDS
+    retry, wake = status.work.setbacks, _RETRY_SECONDS
     if isinstance(result, Submission):
         record_submission(status, result)
         wake = 0
@@ -124,12 +126,12 @@ def after_submit(run: Workload, decision: Decision, result: Submission | NotedEr
         situation.outage = result.note
     elif not isinstance(result, RejectedError) or decision.action.recovers:
         situation.obstacle = result.note
-        wake = _SECONDS_IN_LINE if result.note.reason == "TenantLimit" else wake
-    elif setbacks.node_strikes:
-        setbacks.node_strikes, wake = {}, 0  # the job may need the very nodes that were left out
+        wake = _TENANT_LIMIT_REQUEUE_SECONDS if result.note.reason == "TenantLimit" else wake
+    elif retry.node_strikes:
+        retry.node_strikes, wake = {}, 0  # the job may need the very nodes that were left out
     else:
-        setbacks.fatal = result.note
-    return Decision(summarise(run, status, situation, now), None, wake)
+        retry.fatal = result.note
+    return Decision(update_summary(run, status, situation, now), None, wake)
 
 
 def needs_finalizer(run: Workload, status: WorkloadStatus) -> bool:
@@ -138,11 +140,14 @@ def needs_finalizer(run: Workload, status: WorkloadStatus) -> bool:
     return live_job(status) is not None or any(condition.type == "Reconciling" for condition in status.conditions)
 
 
-def _steer(run: Workload, status: WorkloadStatus, job: JobRecord, seen: SlurmJob, now: datetime) -> JobAction | None:
-    """What to do with a job that is alive."""
+def _update_live_job(
+    run: Workload, status: WorkloadStatus, job: JobRecord, seen: SlurmJob, now: datetime
+) -> JobAction | None:
+    """Returns what to do with the job, and records a stop or a shorter time limit."""
     assert job.open
-    if not job.open.stop_requested_at and _must_stop(run, status, job, seen):
+    if not job.open.stop_requested_at and (stop := _why_stop(run, status, job, seen)):
         job.open.stop_requested_at = now
+        _update_for_stop(status.work, stop)
     if seen.state == "COMPLETING":
         return None
     if job.open.stop_requested_at:
@@ -161,31 +166,31 @@ def _steer(run: Workload, status: WorkloadStatus, job: JobRecord, seen: SlurmJob
     return None
 
 
-def _must_stop(run: Workload, status: WorkloadStatus, job: JobRecord, seen: SlurmJob) -> bool:
+def _why_stop(run: Workload, status: WorkloadStatus, job: JobRecord, seen: SlurmJob) -> _Stop | None:
     assert job.open
-    wanted, done = inputs_of(run, status.work), status.work.inputs
-    if run.metadata.deletion_timestamp or seen.restarts:
-        return True
-    if seen.state == "PENDING" and wanted.placement != job.open.placement:
-        return True
+    wanted, done, is_queued = inputs_of(run, status.work), status.work.inputs, seen.state == "PENDING"
+    if run.metadata.deletion_timestamp or seen.restarts or (is_queued and wanted.placement != job.open.placement):
+        return _Stop()
     if job.open.recovers:
-        return why_never(job, seen) is not None
+        return _Stop() if why_never(job, seen) else None
     if never := why_never(job, seen):
-        setbacks = status.work.setbacks
-        setbacks.fatal, setbacks.node_strikes = None if setbacks.node_strikes else never, {}
-        return True
-    if budget.was_lowered(run.spec, job) and budget.seconds_left(run.spec, status, job.gpus) <= _SECONDS_TO_STOP:
-        status.work.spent_budget = run.spec.budget.limit
-        return True
-    return (
-        run.spec.suspend
-        or (wanted.recipe, wanted.rerun) != (done.recipe, done.rerun)
-        or ((job.stage == "evaluate" or isinstance(run, FineTuneEndpoint)) and wanted.evaluation != done.evaluation)
-        or budget.seconds_left(run.spec, status, job.gpus) <= 0
-    )
+        return _Stop(unschedulable=never)
+    seconds_left = budget.seconds_left(run.spec, status, job.gpus)
+    if budget.was_lowered(run.spec, job) and seconds_left <= _SECONDS_TO_STOP:
+        return _Stop(spent_budget=run.spec.budget.limit)
+    is_outdated = job.stage in behavior_of(run).stopped_by_evaluation_edit and wanted.evaluation != done.evaluation
+    is_outdated = is_outdated or (wanted.recipe, wanted.rerun) != (done.recipe, done.rerun)
+    return _Stop() if run.spec.suspend or is_outdated or seconds_left <= 0 else None
 
 
-def _plan(
+def _update_for_stop(work: Work, stop: _Stop) -> None:
+    work.spent_budget = stop.spent_budget or work.spent_budget
+    if stop.unschedulable:  # with nodes excluded, it gets one more try with all of them
+        retry = work.setbacks
+        retry.fatal, retry.node_strikes = None if retry.node_strikes else stop.unschedulable, {}
+
+
+def _update_between_jobs(
     run: Workload,
     profile: SlurmProfile | None,
     runs: Mapping[str, FineTuneRun],
@@ -193,19 +198,20 @@ def _plan(
     situation: Situation,
     now: datetime,
 ) -> Submit | None:
-    """What to do when no job is alive."""
-    site = (
-        Note(reason=UNREADABLE, message=profile.unreadable) if profile and profile.unreadable else Site.of(run, profile)
-    )
+    """Returns the job to submit, if any. Edits apply only here, so a job's hours always belong to the recipe shown."""
+    unreadable = profile.unreadable if profile else None
+    site = Note(reason=UNREADABLE, message=unreadable) if unreadable else Site.of(run, profile)
     if lost := unexplained_job(status):
         if isinstance(site, Note):
             situation.obstacle = site
             return None
         if site.key == status.work.site:
             return Submit(site, "prepare", recovers=lost)
-        abandon_recovery(status, lost, run.spec.retries, now)
+        abandon_recovery(run, status, lost, now)
 
-    apply_edits(status, inputs_of(run, status.work))
+    if (wanted := inputs_of(run, status.work)) != status.work.inputs:
+        behavior_of(run).update_for_edit(status, wanted)
+        status.work.inputs, status.work.setbacks, status.failure = wanted, RetryState(), None
     work = status.work
     if work.next == "done" or work.setbacks.fatal or run.spec.suspend:
         situation.obstacle = None
@@ -213,9 +219,11 @@ def _plan(
     if isinstance(site, Note):
         situation.obstacle = site
         return None
-    unroutable = situation.reach if isinstance(situation.reach, Note) else None
-    if waiting := situation.obstacle or unroutable or pin_parent(run, runs, status):
-        situation.obstacle = waiting
+    situation.obstacle = situation.obstacle or (situation.probe if isinstance(situation.probe, Note) else None)
+    if not situation.obstacle:
+        work.parent = parent_to_pin(run, runs, work)
+        situation.obstacle = why_no_parent(run, runs, work)
+    if situation.obstacle:
         return None
     if site.key != work.site:
         work.next = "prepare"  # what was prepared elsewhere may not be here

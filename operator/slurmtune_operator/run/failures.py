@@ -11,7 +11,7 @@ class Then(Enum):
     RESUME = auto()
     """Another attempt at once. It is free if there was progress, and counts towards `limit` if not."""
     PREPARE = auto()
-    """The same, after a look at the disk."""
+    """Like RESUME, but prepare first checks what is on disk."""
     RETRY = auto()
     """Another attempt after a back-off, which spends one of `spec.retries`."""
     FAIL = auto()
@@ -115,7 +115,7 @@ class Ending:
 
 
 def classify(ending: Ending) -> str:
-    """Slurm's word comes before the exit code: a preempted job also exits as stopped."""
+    """Slurm's state comes before the exit code: a preempted job also exits as stopped."""
     if ending.state in _BY_STATE:
         return _BY_STATE[ending.state]
     if ending.state == "CANCELLED":

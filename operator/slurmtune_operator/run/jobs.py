@@ -15,19 +15,18 @@ from slurmtune_api.run import RunSpec
 from slurmtune_api.status import JobRecord, OpenJob, Work, WorkloadStatus
 from slurmtune_api.units import seconds, size_bytes
 from slurmtune_operator.run import budget
-from slurmtune_operator.run.edits import inputs_of
+from slurmtune_operator.run.job_spec import environment_of, job_spec_of
 from slurmtune_operator.run.names import job_name
-from slurmtune_operator.run.orders import environment_of, order_of
 from slurmtune_operator.run.script import code_digest, script
-from slurmtune_operator.run.site import Site
-from slurmtune_operator.run.tenant import check_limits, with_capped_budget, within
-from slurmtune_operator.slurm.protocol import JobRequest, RejectedError
+from slurmtune_operator.run.site import Site, check_limits, with_allowed_qos, with_capped_budget
+from slurmtune_operator.run.workloads import behavior_of, inputs_of
+from slurmtune_operator.slurm.protocol import JobRequest
 
 _KEPT_JOBS = 20
 _DEFAULT_CPUS, _DEFAULT_MEMORY, _DEFAULT_MINUTES = 4, "16Gi", 24 * 60
 _PREPARE_CPUS, _PREPARE_MEMORY = 2, "10Gi"  # what a worker with 2 CPUs and 16 GB has left for jobs
-_STRIKES_TO_AVOID_A_NODE = 2
-# The launcher times its own warning. Slurm's covers a limit that is lowered later; it may come a minute early.
+_STRIKES_TO_EXCLUDE = 2
+# The launcher times its own save. Slurm's --signal covers a limit that is lowered later; it may come a minute early.
 _WARNING_SECONDS, _SHORTEST_WARNED_MINUTES = 60, 10
 
 Layer = TypeVar("Layer", bound=Model)
@@ -61,13 +60,11 @@ def plan_submission(
     gpus = gpus_of(spec, work, stage)
     if not recovers:
         check_limits(spec, site.tenant.limits)
-    training_nodes = _nodes(spec, profile)  # for every stage, so that an impossible shape is refused at once
+    training_nodes = behavior_of(run).nodes(profile.gpus.per_node)  # in every stage, to refuse a wrong shape at once
     # With only a merge or a push left, evaluate belongs where jobs without GPUs go.
     placed_as = "prepare" if stage == "evaluate" and not work.scoring_gpus else stage
     resources, scheduling = _placement(spec, profile, placed_as)
-    scheduling.exclude += [
-        node for node, count in work.setbacks.node_strikes.items() if count >= _STRIKES_TO_AVOID_A_NODE
-    ]
+    scheduling.exclude += [node for node, count in work.setbacks.node_strikes.items() if count >= _STRIKES_TO_EXCLUDE]
     asked_minutes = math.ceil(seconds(resources.time_limit) / 60) if resources.time_limit else None
     budget_seconds = budget.seconds_left(spec, status, gpus)
     minutes = budget.whole_minutes(asked_minutes or _DEFAULT_MINUTES, budget_seconds)
@@ -78,26 +75,26 @@ def plan_submission(
     record.open.recovers = recovers is not None
     code = code_digest() if stage == "prepare" or not work.code else work.code
     is_small = placed_as == "prepare"
-    merges = stage == "evaluate" and isinstance(spec, RunSpec) and spec.output.merge
+    merges = stage == "evaluate" and behavior_of(run).merges_adapter()
     cpus = resources.cpus_per_gpu or (_PREPARE_CPUS if is_small else _DEFAULT_CPUS)
     memory = resources.memory_per_gpu or (_PREPARE_MEMORY if is_small and not merges else _DEFAULT_MEMORY)
     shares = 1 if stage == "train" else max(gpus, 1)  # its one task has all its GPUs
-    order = order_of(run, status, site, record, cpus * shares, budget_seconds, recovers)
+    job_spec = job_spec_of(run, status, site, record, cpus * shares, recovers)
     request = JobRequest(
         name=record.name,
         script=script(with_source=stage == "prepare"),
-        environment=environment_of(site, order, code, values),
+        environment=environment_of(site, job_spec, code, values),
         log_pattern=f"{site.directory.replace('%', '%%')}/logs/{stage}-%j.log",
         account=site.tenant.account,
         gpus=gpus,
         nodes=training_nodes if stage == "train" else 1,
-        tasks=order.ranks,
+        tasks=job_spec.ranks,
         cpus_per_task=cpus * shares,
         memory_per_cpu_mib=math.ceil(size_bytes(memory) / 2**20 / cpus),
         # A limit that the user never asked for must not get the job refused. It is set at release, if needed.
         time_limit_minutes=minutes if asked_minutes else None,
         warning_seconds=_WARNING_SECONDS if wants_warning else None,
-        scheduling=within(site.tenant.limits, scheduling),
+        scheduling=with_allowed_qos(site.tenant.limits, scheduling),
     )
     return Submission(site, request, record, code)
 
@@ -156,16 +153,3 @@ def _placement(spec: RunSpec | EndpointSpec, profile: ProfileSpec, stage: Stage)
 def _layered(kind: type[Layer], *layers: Model) -> Layer:
     """Each field from the last layer that sets it."""
     return kind.model_validate({key: value for layer in layers for key, value in layer.choices(kind).items()})
-
-
-def _nodes(spec: RunSpec | EndpointSpec, profile: ProfileSpec) -> int:
-    gpus, per_node = spec.resources.gpus, profile.gpus.per_node
-    if isinstance(spec, EndpointSpec):
-        if gpus > per_node:
-            raise RejectedError("JobRejected", f"An endpoint has one node, with {per_node} GPUs. Lower resources.gpus.")
-        return 1
-    nodes = spec.resources.nodes or max(1, math.ceil(gpus / per_node))
-    if gpus > nodes * per_node:
-        message = f"{gpus} GPUs do not fit in {nodes} nodes of {per_node}. Raise resources.nodes, or leave it out."
-        raise RejectedError("JobRejected", message)
-    return nodes

@@ -1,18 +1,24 @@
-"""Job names. A name says whose job it is, so one that never reached a status can still be traced."""
+"""Job names, and orphans: held jobs that no status names, left by a crash, a lost reply or a second leader.
+
+A name says whose job it is, so an orphan can be traced.
+"""
 
 import re
+from datetime import timedelta
 from typing import NamedTuple
 
 from slurmtune_api.endpoint import FineTuneEndpoint
 from slurmtune_api.kinds import Workload
 from slurmtune_api.results import Stage
 from slurmtune_operator.ports import Key
+from slurmtune_operator.run.workloads import EndpointBehavior, behavior_of
+from slurmtune_operator.slurm.protocol import SlurmJob
 
 _NAME = re.compile(
     r"(?P<namespace>[a-z0-9-]+)_(?P<name>[a-z0-9.-]+)_(?P<stage>[a-z]+)-\d+_(?P<uid>\w+)-(?P<sequence>\d+)"
 )
 _LONGEST_RUN_NAME = 120  # the name is also a file's
-_OF_ENDPOINTS = {"prepare": "setup", "serve": "serve"}  # a run may have the same name
+_ORPHAN_GRACE = timedelta(seconds=60)  # longer than a submit and its status write can take
 
 
 class Origin(NamedTuple):
@@ -27,12 +33,24 @@ def short_uid(run: Workload) -> str:
 
 def job_name(run: Workload, stage: Stage, attempt: int, sequence: int) -> str:
     name = run.metadata.name[:_LONGEST_RUN_NAME]
-    word = _OF_ENDPOINTS[stage] if isinstance(run, FineTuneEndpoint) else stage
+    word = behavior_of(run).stages_in_job_names.get(stage, stage)
     return f"{run.metadata.namespace}_{name}_{word}-{attempt}_{short_uid(run)}-{sequence}"
 
 
 def origin(name: str) -> Origin | None:
     if not (found := _NAME.fullmatch(name)):
         return None
-    kind = [FineTuneEndpoint.__name__] if found["stage"] in _OF_ENDPOINTS.values() else []
+    kind = [FineTuneEndpoint.__name__] if found["stage"] in EndpointBehavior.stages_in_job_names.values() else []
     return Origin(Key(found["namespace"], found["name"], *kind), found["uid"], int(found["sequence"]))
+
+
+def is_orphan(job: SlurmJob, run: Workload | None, known_for: timedelta) -> bool:
+    """`run` is the one that the job's name points to, read after the job."""
+    source = origin(job.name)
+    if not (source and job.awaits_release):
+        return False
+    records = run.status.jobs if run and short_uid(run) == source.uid else []
+    if any((record.id, record.name) == (job.id, job.name) and record.open for record in records):
+        return False
+    # Each place in the sequence is written once, so a job whose place is taken will never be recorded.
+    return any(record.sequence >= source.sequence for record in records) or known_for > _ORPHAN_GRACE

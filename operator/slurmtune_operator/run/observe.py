@@ -3,11 +3,12 @@
 from datetime import datetime, timedelta
 
 from slurmtune_api.exits import Exit
+from slurmtune_api.kinds import Workload
 from slurmtune_api.report import Report, read_report
 from slurmtune_api.status import JobRecord, WorkloadStatus
 from slurmtune_operator.run.budget import charge
 from slurmtune_operator.run.failures import Ending
-from slurmtune_operator.run.outcomes import settle, take_progress
+from slurmtune_operator.run.outcomes import settle, update_progress
 from slurmtune_operator.slurm.protocol import AWAITING_RELEASE, SlurmJob
 
 _LONGEST_PROLOG_SECONDS = 300
@@ -35,39 +36,39 @@ def unexplained_job(status: WorkloadStatus) -> JobRecord | None:
     return next((job for job in status.jobs if job.open and job.outcome), None)
 
 
-def observe(status: WorkloadStatus, job: JobRecord, seen: SlurmJob | None, retries: int, now: datetime) -> None:
+def update_job(run: Workload, status: WorkloadStatus, job: JobRecord, seen: SlurmJob | None, now: datetime) -> None:
     """`seen` is None only when Slurm has answered that it knows no such job."""
     assert job.open
     report = read_report(seen.comment) if seen else None
     if seen:
-        _copy(status, job, seen)
+        _copy_slurm_fields(status, job, seen)
     else:
         job.state, job.reason, job.expected_start_time = "LOST", None, None
     if report and not job.open.recovers:
-        take_progress(status, job, report)
+        update_progress(run, status, job, report)
 
     if seen and seen.alive:
         return
     if job.open.recovers:
-        _end_recovery(status, job, seen, retries, now)
+        _end_recovery(run, status, job, seen, now)
     elif seen and not seen.restarts and not _lacks_last_report(seen, report):
-        settle(status, job, _ending(seen, report), retries, now)
+        settle(run, status, job, _ending(seen, report), now)
     else:
         job.outcome, job.open.exit_code = "Unknown", seen.exit_code if seen and not seen.restarts else None
 
 
-def abandon_recovery(status: WorkloadStatus, lost: JobRecord, retries: int, now: datetime) -> None:
-    """The ledger is out of reach, so the job keeps the hours that were last seen."""
-    settle(status, lost, Ending("LOST", _exit_code(lost, None)), retries, now)
+def abandon_recovery(run: Workload, status: WorkloadStatus, lost: JobRecord, now: datetime) -> None:
+    """The job's ledger entry on disk cannot be read, so the job keeps the hours that were last seen."""
+    settle(run, status, lost, Ending("LOST", _exit_code(lost, None)), now)
 
 
 def _exit_code(lost: JobRecord, in_ledger: int | None) -> int | None:
-    """Slurm's comes first: on a full disk, the ledger never got the job's end."""
+    """Slurm's exit code comes first: on a full disk, the ledger never got the job's end."""
     assert lost.open
     return 0 if lost.state == "COMPLETED" else lost.open.exit_code or in_ledger
 
 
-def _copy(status: WorkloadStatus, job: JobRecord, seen: SlurmJob) -> None:
+def _copy_slurm_fields(status: WorkloadStatus, job: JobRecord, seen: SlurmJob) -> None:
     assert job.open
     waits = seen.state == "PENDING"
     job.state = "REQUEUED" if seen.restarts and not seen.alive else seen.state
@@ -96,9 +97,9 @@ def _lacks_last_report(seen: SlurmJob, report: Report | None) -> bool:
 
 def _ending(seen: SlurmJob, report: Report | None) -> Ending:
     only_node = seen.nodes if seen.nodes and not set(seen.nodes) & set("[,") else None
-    # A failed prolog looks like a cancel, except that the job got nodes and its launcher never spoke.
+    # A failed prolog looks like a cancel, except that the job got nodes and its launcher never reported.
     # Accounting keeps no Comment, so there the job's age has to tell.
-    never_spoke = seen.run_seconds < _LONGEST_PROLOG_SECONDS if seen.from_accounting else not seen.comment
+    never_reported = seen.run_seconds < _LONGEST_PROLOG_SECONDS if seen.from_accounting else not seen.comment
     return Ending(
         state=seen.state,
         exit_code=seen.exit_code,
@@ -106,11 +107,11 @@ def _ending(seen: SlurmJob, report: Report | None) -> Ending:
         report=report,
         node=seen.failed_node or only_node,
         was_released=seen.comment != AWAITING_RELEASE,
-        died_in_prolog=bool(seen.nodes) and never_spoke and not seen.cancelled_by_user,
+        died_in_prolog=bool(seen.nodes) and never_reported and not seen.cancelled_by_user,
     )
 
 
-def _end_recovery(status: WorkloadStatus, job: JobRecord, seen: SlurmJob | None, retries: int, now: datetime) -> None:
+def _end_recovery(run: Workload, status: WorkloadStatus, job: JobRecord, seen: SlurmJob | None, now: datetime) -> None:
     report = read_report(seen.comment) if seen else None
     entry, lost = report.recovered if report else None, unexplained_job(status)
     had_its_chance = seen and seen.state in ("COMPLETED", "FAILED") and not seen.from_accounting
@@ -122,8 +123,8 @@ def _end_recovery(status: WorkloadStatus, job: JobRecord, seen: SlurmJob | None,
             # A tenant can forge the ledger: it cannot go below what was seen, or above what was possible.
             possible = min((now - lost.submit_time).total_seconds(), (lost.open.time_limit_minutes + 1) * 60)
             charge(status, lost, max(lost.gpu_hours * 3600 / lost.gpus, min(entry.seconds, possible)))
-        settle(status, lost, Ending("LOST", _exit_code(lost, entry.exit_code), report=report), retries, now)
+        settle(run, status, lost, Ending("LOST", _exit_code(lost, entry.exit_code), report=report), now)
         return
     tries = [later.outcome for later in status.jobs if later.sequence > lost.sequence]
     if tries.count("NoReport") >= _RECOVERY_TRIES or len(tries) >= _INTERRUPTED_RECOVERY_TRIES:
-        abandon_recovery(status, lost, retries, now)
+        abandon_recovery(run, status, lost, now)

@@ -1,15 +1,22 @@
-"""Where a run's jobs go: its profile, as it applies to the run's namespace."""
+"""Where a run's jobs go, and within which limits: its profile, as it applies to the run's namespace.
+
+The limits on all of a tenant's runs together are in `admission`.
+"""
 
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from slurmtune_api.base import digest
-from slurmtune_api.endpoint import FineTuneEndpoint
+from slurmtune_api.endpoint import EndpointSpec
 from slurmtune_api.kinds import Workload
+from slurmtune_api.placement import Scheduling
 from slurmtune_api.profile import Connection, ProfileSpec, SlurmProfile
+from slurmtune_api.run import RunSpec
 from slurmtune_api.runtime import Managed, Runtime
 from slurmtune_api.status import Note
-from slurmtune_api.tenancy import Access, Tenant
+from slurmtune_api.tenancy import Access, Limits, Tenant
+from slurmtune_operator.run.workloads import behavior_of
+from slurmtune_operator.slurm.protocol import RejectedError
 
 
 @dataclass(frozen=True)
@@ -20,8 +27,7 @@ class Site:
 
     @classmethod
     def of(cls, run: Workload, profile: SlurmProfile | None) -> "Site | Note":
-        # No run's name starts with a dot.
-        folder = f".endpoints/{run.metadata.name}" if isinstance(run, FineTuneEndpoint) else run.metadata.name
+        folder = behavior_of(run).folder_prefix + run.metadata.name
         return cls.named(run.metadata.namespace, folder, run.spec.profile, profile)
 
     @classmethod
@@ -74,7 +80,7 @@ class Site:
 
     @property
     def python(self) -> str:
-        """The one that starts a job."""
+        """The Python that starts a job's launcher."""
         return self._path(self.profile.runtime.python or self.profile.runtime.node_python or "python3")
 
     @property
@@ -87,3 +93,26 @@ class Site:
 
     def _path(self, template: str, *parts: str) -> str:
         return str(PurePosixPath(template.replace("{user}", self.tenant.user), *parts))
+
+
+def check_limits(spec: RunSpec | EndpointSpec, limits: Limits) -> None:
+    if limits.max_gpus is not None and spec.resources.gpus > limits.max_gpus:
+        message = f"The namespace may use {limits.max_gpus} GPUs. Lower resources.gpus, or ask the profile's admin."
+        raise RejectedError("OverTenantLimit", message)
+    if limits.qos and spec.scheduling.qos not in (None, *limits.qos):
+        message = f"The namespace may use the QoS {', '.join(limits.qos)}. Change scheduling.qos."
+        raise RejectedError("OverTenantLimit", message)
+
+
+def with_capped_budget(run: Workload, tenant: Tenant | None) -> Workload:
+    """A copy whose `budget.limit` takes in the tenant's maxRunGpuHours."""
+    budget = run.spec.budget.model_copy()
+    budget.cap(tenant.limits.max_run_gpu_hours if tenant else None)
+    return run.model_copy(update={"spec": run.spec.model_copy(update={"budget": budget})})
+
+
+def with_allowed_qos(limits: Limits, scheduling: Scheduling) -> Scheduling:
+    """Also where no QoS is named, since the Slurm user's default could be any."""
+    if limits.qos and scheduling.qos not in limits.qos:
+        return scheduling.model_copy(update={"qos": limits.qos[0]})
+    return scheduling

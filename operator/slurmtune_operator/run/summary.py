@@ -1,19 +1,19 @@
-"""Derives what users read (state, reason, message, conditions, events) from the record. Nothing branches on it."""
+"""Derives what users read (state, reason, message, conditions, events) from status.work. Nothing branches on it."""
 
 from dataclasses import dataclass
 from datetime import datetime
 
 from slurmtune_api.display import display
-from slurmtune_api.endpoint import EndpointStatus, FineTuneEndpoint
 from slurmtune_api.kinds import UNREADABLE, Workload
 from slurmtune_api.meta import Condition, condition
-from slurmtune_api.run import ABANDON_ANNOTATION, FineTuneRun
-from slurmtune_api.status import JobRecord, Note, RunStatus, State, WorkloadStatus
-from slurmtune_operator.conditions import headline_events, standard_facts
+from slurmtune_api.run import ABANDON_ANNOTATION
+from slurmtune_api.status import JobRecord, Note, State, WorkloadStatus
 from slurmtune_operator.endpoint import serving
 from slurmtune_operator.ports import Address, Event
 from slurmtune_operator.run.observe import live_job, unexplained_job
 from slurmtune_operator.run.waiting import why_waiting
+from slurmtune_operator.run.workloads import Headline, behavior_of
+from slurmtune_operator.status import headline_events, standard_conditions
 
 _RUNNING: dict[str, State] = {
     "prepare": "Preparing",
@@ -24,22 +24,20 @@ _RUNNING: dict[str, State] = {
 _WAITING: dict[str, State] = _RUNNING | {"train": "Queued", "serve": "Queued"}
 _HARMLESS_OUTCOMES = ("Completed", "Stopped", "BudgetSpent", "Idle")
 
-Headline = tuple[State, str | None, str]
-
 
 @dataclass
 class Situation:
-    """What this pass found that the record does not hold."""
+    """What this reconcile found that the status does not store."""
 
     outage: Note | None = None
     obstacle: Note | None = None
     stale: Note | None = None
-    reach: Address | Note | None = None
+    probe: Address | Note | None = None
     out_of_budget: bool = False
     gpu_type: str | None = None
 
 
-def summarise(run: Workload, status: WorkloadStatus, situation: Situation, now: datetime) -> WorkloadStatus:
+def update_summary(run: Workload, status: WorkloadStatus, situation: Situation, now: datetime) -> WorkloadStatus:
     job = live_job(status)
     headline = _of_job(status, job, situation) if job else _between_jobs(run, status, situation, now)
     status.state, status.reason, status.message = headline
@@ -49,15 +47,12 @@ def summarise(run: Workload, status: WorkloadStatus, situation: Situation, now: 
         status.message = run.unreadable + ("" if job and job.open and job.open.stop_requested_at else goes_on)
     if situation.outage and job:
         way_out = f" To delete the run and leave its job, annotate it with {ABANDON_ANNOTATION}=true."
-        status.reason, status.message = (
-            situation.outage.reason,
-            f"{situation.outage.message} Job {job.id} is left alone.",
-        )
+        status.reason = situation.outage.reason
+        status.message = f"{situation.outage.message} Job {job.id} is left alone."
         status.message += way_out if run.metadata.deletion_timestamp else ""
     if situation.stale and status.state == "Succeeded":
         status.reason, status.message = situation.stale.reason, f"{status.message} {situation.stale.message}"
-    if isinstance(run, FineTuneEndpoint) and isinstance(status, EndpointStatus):
-        serving.describe(run, status, str(situation.reach))
+    behavior_of(run).update_address(status, str(situation.probe))
     status.conditions = _conditions(status, situation, now)
     status.observed_generation = run.metadata.generation
     status.display = display(status)
@@ -75,16 +70,13 @@ def _of_job(status: WorkloadStatus, job: JobRecord, situation: Situation) -> Hea
         queue = f" {why_waiting(job)}" if waits else ""
         return state, "Recovering", f"Reading from disk how the last job ended, since Slurm no longer says.{queue}"
     if waits:
-        return (
-            state,
-            job.reason or (last.reason if last else None),
-            f"{last.message + ' ' if last else ''}{why_waiting(job)}",
-        )
+        message = f"{last.message + ' ' if last else ''}{why_waiting(job)}"
+        return state, job.reason or (last.reason if last else None), message
     if job.state != "RUNNING":
         return state, job.state.title(), f"Job {job.id} is {job.state.lower()} in Slurm."
-    if isinstance(situation.reach, Note):
-        return state, situation.reach.reason, situation.reach.message
-    if situation.reach:
+    if isinstance(situation.probe, Note):
+        return state, situation.probe.reason, situation.probe.message
+    if situation.probe:
         note = situation.obstacle
         return "Serving", note.reason if note else None, f"Job {job.id} answers. {note.message if note else ''}".strip()
     progress = status.progress
@@ -92,32 +84,23 @@ def _of_job(status: WorkloadStatus, job: JobRecord, situation: Situation) -> Hea
         return state, None, f"{progress.activity[0].upper()}{progress.activity[1:]}."
     if progress and progress.eta and job.stage == "train":
         gpus = " ".join(filter(None, [str(job.gpus), situation.gpu_type, "GPU" if job.gpus == 1 else "GPUs"]))
-        return (
-            state,
-            None,
-            f"{progress.sentence()}, on {gpus if job.gpus else 'CPUs'}. {progress.warning or ''}".strip(),
-        )
+        message = f"{progress.sentence()}, on {gpus if job.gpus else 'CPUs'}. {progress.warning or ''}"
+        return state, None, message.strip()
     return state, None, f"The {job.stage} job {job.id} is running."
 
 
 def _between_jobs(run: Workload, status: WorkloadStatus, situation: Situation, now: datetime) -> Headline:
-    work, setbacks = status.work, status.work.setbacks
-    kept = (
-        f" at step {work.checkpoint_step}" if work.next == "train" and work.checkpoint_step else f" before {work.next}"
-    )
-    kept = kept if isinstance(run, FineTuneRun) else ""
+    work, retry = status.work, status.work.setbacks
+    kept = behavior_of(run).resume_point(work)
     if blocker := situation.outage or situation.obstacle:
         under_way = situation.outage and work.attempts and work.next != "done"
         under_way = under_way or (blocker.reason == "TenantLimit" and work.next != "prepare")
         state: State = "Failed" if blocker.reason == serving.DIFFERENT_BASES else "Pending"
         return _WAITING[work.next] if under_way else state, blocker.reason, blocker.message
     if work.next == "done":
-        if isinstance(run, FineTuneEndpoint):
-            return "Suspended", "Idle", serving.how_to_wake(run)
-        assert isinstance(status, RunStatus)
-        return status.verdict(run.spec.evaluation)
-    if setbacks.fatal:
-        return "Failed", setbacks.fatal.reason, setbacks.fatal.message
+        return behavior_of(run).headline_when_done(status)
+    if retry.fatal:
+        return "Failed", retry.fatal.reason, retry.fatal.message
     if run.spec.suspend and not unexplained_job(status):
         return "Suspended", "Suspended", f"Suspended{kept}. Set spec.suspend to false to go on."
     if situation.out_of_budget:
@@ -125,14 +108,14 @@ def _between_jobs(run: Workload, status: WorkloadStatus, situation: Situation, n
         is_own = run.spec.budget.limit == run.spec.budget.gpu_hours
         advice = "Raise budget.gpuHours" if is_own else "Ask the profile's admin to raise maxRunGpuHours"
         return "Suspended", "BudgetSpent", f"Suspended{kept}: {spent}. {advice} to go on."
-    if setbacks.last and setbacks.retry_at and setbacks.retry_at > now:
-        retry = f"Retry {setbacks.counts['Crashed']} of {run.spec.retries} is at {setbacks.retry_at:%H:%M:%S} UTC."
-        return _WAITING[work.next], setbacks.last.reason, f"{setbacks.last.message} {retry}"
+    if retry.last and retry.retry_at and retry.retry_at > now:
+        when = f"Retry {retry.counts['Crashed']} of {run.spec.retries} is at {retry.retry_at:%H:%M:%S} UTC."
+        return _WAITING[work.next], retry.last.reason, f"{retry.last.message} {when}"
     return status.state or "Pending", None, "No job is running."
 
 
 def _conditions(status: WorkloadStatus, situation: Situation, now: datetime) -> list[Condition]:
-    facts = standard_facts(status)
+    facts = standard_conditions(status)
     if situation.stale:
         facts.append(("Stale", True, situation.stale.reason, situation.stale.message))
     if situation.outage:
@@ -143,7 +126,7 @@ def _conditions(status: WorkloadStatus, situation: Situation, now: datetime) -> 
 
 
 def events(before: WorkloadStatus, after: WorkloadStatus) -> list[Event]:
-    """What is worth announcing about a change that has been stored."""
+    """The Kubernetes events for a status change that has been stored."""
     earlier = {job.sequence: job for job in before.jobs}
     found = []
     for job in after.jobs:

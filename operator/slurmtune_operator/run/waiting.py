@@ -1,4 +1,4 @@
-"""Slurm's reasons for a job to wait: what they mean, and which of them mean for ever."""
+"""Slurm's reasons for a pending job: what they mean, and which of them mean that it can never start."""
 
 import re
 
@@ -40,11 +40,8 @@ def _look_up(table: dict[str, str], reason: str) -> str | None:
 
 def why_waiting(job: JobRecord) -> str:
     cause = _look_up(_WAITS, job.reason or "") or job.reason
-    start = (
-        f" Slurm expects it to start at {job.expected_start_time:%Y-%m-%d %H:%M} UTC."
-        if job.expected_start_time
-        else ""
-    )
+    at = job.expected_start_time
+    start = f" Slurm expects it to start at {at:%Y-%m-%d %H:%M} UTC." if at else ""
     return f"The {job.stage} job {job.id} waits in Slurm's queue{f': {cause}' if cause else ''}.{start}"
 
 

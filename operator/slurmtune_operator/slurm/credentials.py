@@ -1,4 +1,4 @@
-"""Tokens for Slurm, from a Secret that may change at any time."""
+"""JWTs for Slurm, from a Secret that may be rotated at any time."""
 
 import hmac
 import time
@@ -27,7 +27,7 @@ class Credentials:
         return jwt.encode({"sun": self._connection.user, "iat": now, "exp": now + _TOKEN_SECONDS}, secret, "HS256")
 
     async def seal(self, namespace: str) -> str:
-        """Proof that this connection was given to that namespace by someone who can read its Secret."""
+        """An HMAC that proves this connection was given to that namespace by someone who can read its Secret."""
         claim = f"{namespace} {self._connection.model_dump_json(exclude_defaults=True)}"
         # Keyed by the Secret's uid, which is as hidden as its value and outlasts a rotation.
         return hmac.new((await self._secret()).uid.encode(), claim.encode(), "sha256").hexdigest()[:32]

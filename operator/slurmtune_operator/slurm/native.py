@@ -11,15 +11,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from slurmtune_operator.slurm.protocol import (
-    AWAITING_RELEASE,
-    JobRequest,
-    OutageError,
-    SlurmJob,
-    Versions,
-    with_canceller,
-)
-from slurmtune_operator.slurm.refusals import UNKNOWN_JOB, RefusedError, Wording
+from slurmtune_operator.slurm.errors import UNKNOWN_JOB, ErrorMapper, RefusedError
+from slurmtune_operator.slurm.protocol import AWAITING_RELEASE, JobRequest, OutageError, SlurmJob, Versions
 
 _JOB = TypeAdapter(SlurmJob)
 _ANSWER_SECONDS, _LONGEST_ANSWER_BYTES = 30, 2**26
@@ -27,8 +20,8 @@ _ANSWER_SECONDS, _LONGEST_ANSWER_BYTES = 30, 2**26
 
 class PyslurmClient:
     def __init__(self, user: str, token: Callable[[], Awaitable[str]]) -> None:
-        self._say, self._token = Wording("through pyslurm", user), token
-        self._turn = asyncio.Lock()
+        self._errors, self._token = ErrorMapper("through pyslurm", user), token
+        self._lock = asyncio.Lock()
         self._worker: asyncio.subprocess.Process | None = None
         self._workers_token = ""
 
@@ -46,8 +39,8 @@ class PyslurmClient:
         except RefusedError as refusal:
             if refusal.number == UNKNOWN_JOB:
                 return None
-            raise self._say.outage(str(refusal)) from refusal
-        return await with_canceller(job, self)
+            raise self._errors.outage(str(refusal)) from refusal
+        return await job.with_canceller(self)
 
     async def past_jobs(self, job_id: int) -> list[SlurmJob]:
         with suppress(OutageError, RefusedError):  # accounting is optional
@@ -89,7 +82,7 @@ class PyslurmClient:
         try:
             return int(await self._call("submit", request.script, given))
         except RefusedError as refusal:
-            raise self._say.rejection(refusal) from refusal
+            raise self._errors.rejection(refusal) from refusal
 
     async def release(self, job_id: int, time_limit_minutes: int | None) -> None:
         if time_limit_minutes:
@@ -113,11 +106,11 @@ class PyslurmClient:
         try:
             return await self._call(*call)
         except RefusedError as refusal:
-            raise self._say.outage(str(refusal)) from refusal
+            raise self._errors.outage(str(refusal)) from refusal
 
     async def _call(self, *call: Any) -> Any:
         token = await self._token()
-        async with self._turn:
+        async with self._lock:
             try:
                 async with asyncio.timeout(_ANSWER_SECONDS):
                     answer = await self._exchange(token, call)
@@ -126,9 +119,9 @@ class PyslurmClient:
                 if not isinstance(error, OSError | ValueError):
                     raise
                 cause = "it took too long" if isinstance(error, TimeoutError) else "see the operator's log"
-                raise self._say.outage(f"pyslurm or slurm.conf is missing or does not fit: {cause}") from error
+                raise self._errors.outage(f"pyslurm or slurm.conf is missing or does not fit: {cause}") from error
         if "error" in answer:
-            raise self._say.error(*answer["error"])
+            raise self._errors.error(*answer["error"])
         return answer["result"]
 
     async def _exchange(self, token: str, call: tuple[Any, ...]) -> Any:

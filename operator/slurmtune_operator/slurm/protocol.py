@@ -1,4 +1,4 @@
-"""What the operator needs from Slurm, whichever way it gets there."""
+"""The interface to Slurm, which the slurmrestd and pyslurm clients implement."""
 
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -65,6 +65,13 @@ class SlurmJob:
     def awaits_release(self) -> bool:
         return self.state == "PENDING" and self.comment == AWAITING_RELEASE
 
+    async def with_canceller(self, client: "SlurmClient") -> "SlurmJob":
+        """A job whose prolog failed looks like one that a person cancelled at once. Only accounting knows which."""
+        if self.state != "CANCELLED" or not self.nodes or self.comment:
+            return self
+        past = [record for record in await client.past_jobs(self.id) if record.name == self.name]
+        return replace(self, cancelled_by_user=any(record.cancelled_by_user for record in past))
+
 
 @dataclass(frozen=True)
 class Versions:
@@ -73,6 +80,8 @@ class Versions:
 
 
 class NotedError(Exception):
+    """An error with a reason and a message for status."""
+
     def __init__(self, reason: str, message: str, retry_after_seconds: float = 0) -> None:
         super().__init__(reason, message, retry_after_seconds)
         self.note, self.retry_after_seconds = Note(reason=reason, message=message), retry_after_seconds
@@ -120,11 +129,3 @@ class SlurmClient(Protocol):
         """Signal the launcher alone, so that the ranks save first."""
 
     async def cancel(self, job_id: int) -> None: ...
-
-
-async def with_canceller(job: SlurmJob, client: SlurmClient) -> SlurmJob:
-    """A job whose prolog failed looks like one that a person cancelled at once. Only accounting knows which."""
-    if job.state != "CANCELLED" or not job.nodes or job.comment:
-        return job
-    past = [record for record in await client.past_jobs(job.id) if record.name == job.name]
-    return replace(job, cancelled_by_user=any(record.cancelled_by_user for record in past))

@@ -13,8 +13,8 @@ import httpx2
 
 from slurmtune_api.base import Json
 from slurmtune_operator.slurm import wire
-from slurmtune_operator.slurm.protocol import JobRequest, OutageError, RejectedError, SlurmJob, Versions, with_canceller
-from slurmtune_operator.slurm.refusals import AGAINST_POLICY, UNKNOWN_JOB, RefusedError, Wording
+from slurmtune_operator.slurm.errors import AGAINST_POLICY, UNKNOWN_JOB, ErrorMapper, RefusedError
+from slurmtune_operator.slurm.protocol import JobRequest, OutageError, RejectedError, SlurmJob, Versions
 
 _API_VERSIONS = [f"v0.0.{minor}" for minor in range(45, 39, -1)]
 _LONGEST_ASKED_PAUSE_SECONDS = 300
@@ -28,26 +28,24 @@ def new_session(ca_bundle: str | None = None) -> httpx2.AsyncClient:
     """Not aiohttp, whose parser gives up when slurmrestd 26.05 follows an error's reply with a second one."""
     # slurmrestd serves few connections at a time, so none is left idle. No proxy gets to see a token.
     limits = httpx2.Limits(max_connections=32, keepalive_expiry=1)
-    return httpx2.AsyncClient(
-        timeout=httpx2.Timeout(30, connect=5), limits=limits, trust_env=False, verify=_trust(ca_bundle)
-    )
+    timeout = httpx2.Timeout(30, connect=5)
+    return httpx2.AsyncClient(timeout=timeout, limits=limits, trust_env=False, verify=_ssl_context(ca_bundle))
 
 
-def _trust(ca_bundle: str | None) -> ssl.SSLContext:
+def _ssl_context(ca_bundle: str | None) -> ssl.SSLContext:
     if not ca_bundle:
         return ssl.create_default_context()
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     with suppress(ValueError, ssl.SSLError):  # it then trusts nothing, which the first request reports
-        context.load_verify_locations(
-            cadata=ca_bundle if "-----" in ca_bundle else base64.b64decode(ca_bundle).decode()
-        )
+        pem = ca_bundle if "-----" in ca_bundle else base64.b64decode(ca_bundle).decode()
+        context.load_verify_locations(cadata=pem)
     return context
 
 
 class RestClient:
     def __init__(self, session: httpx2.AsyncClient, url: str, user: str, token: Callable[[], Awaitable[str]]):
         self._session, self._url, self._token = session, url.rstrip("/"), token
-        self._say = Wording(f"at {self._url}", user)
+        self._errors = ErrorMapper(f"at {self._url}", user)
         self._api: str | None = None
 
     async def versions(self) -> Versions:
@@ -66,13 +64,13 @@ class RestClient:
         except RefusedError as refusal:
             if refusal.number == UNKNOWN_JOB:
                 return None
-            raise self._say.outage(str(refusal)) from refusal
+            raise self._errors.outage(str(refusal)) from refusal
         if not jobs:
-            raise self._say.outage(f"an empty answer about job {job_id}")
+            raise self._errors.outage(f"an empty answer about job {job_id}")
         job = wire.controller_job(jobs[0], datetime.now(UTC))
         if job.state == "PENDING" and "GRES" in job.reason:
             return replace(job, gpu_limit=(await self._qos_limits(jobs[0]["qos"]))[0])
-        return await with_canceller(job, self)
+        return await job.with_canceller(self)
 
     async def past_jobs(self, job_id: int) -> list[SlurmJob]:
         reply = await self._ask_accounting(f"job/{job_id}")
@@ -91,7 +89,7 @@ class RestClient:
         except RefusedError as refusal:
             if refusal.number == AGAINST_POLICY and request.scheduling.qos:
                 await self._check_qos(request, request.scheduling.qos)
-            raise self._say.rejection(refusal) from refusal
+            raise self._errors.rejection(refusal) from refusal
 
     async def release(self, job_id: int, time_limit_minutes: int | None) -> None:
         if time_limit_minutes:
@@ -125,7 +123,7 @@ class RestClient:
         return {}
 
     async def _change(self, method: str, path: str, body: Json | None = None) -> None:
-        # The job may have started or ended since it was last seen. The next look at it shows what is left to do.
+        # The job may have started or ended since it was last seen. The next reconcile shows what is left to do.
         with suppress(RefusedError):
             await self._call(method, "slurm", path, body)
 
@@ -133,18 +131,18 @@ class RestClient:
         try:
             return await self._call("GET", service, path)
         except RefusedError as refusal:
-            raise self._say.outage(str(refusal)) from refusal
+            raise self._errors.outage(str(refusal)) from refusal
 
     async def _call(self, method: str, service: str, path: str, body: Json | None = None) -> Json:
         try:
             reply = await self._request(method, f"{service}/{await self._negotiate()}/{path}", body)
         except _NoSuchRouteError as error:
             self._api = None  # Slurm may have been upgraded
-            raise self._say.outage(f"it has no route for {service}/{path}") from error
+            raise self._errors.outage(f"it has no route for {service}/{path}") from error
         # A refusal comes as HTTP 500 or 422, or even inside a 200, so only its number tells what it is.
         for problem in reply.get("errors") or []:
             text = problem.get("error") or problem.get("description", "")
-            raise self._say.error(problem.get("error_number", -1), text)
+            raise self._errors.error(problem.get("error_number", -1), text)
         return reply
 
     async def _negotiate(self) -> str:
@@ -154,7 +152,7 @@ class RestClient:
                 self._api = candidate
                 break
         if not self._api:
-            raise self._say.outage(f"it serves no API from {_API_VERSIONS[-1]} to {_API_VERSIONS[0]}")
+            raise self._errors.outage(f"it serves no API from {_API_VERSIONS[-1]} to {_API_VERSIONS[0]}")
         return self._api
 
     async def _request(self, method: str, path: str, body: Json | None = None) -> Json:
@@ -164,13 +162,13 @@ class RestClient:
         except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeEncodeError) as error:
             untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
             cause = "its certificate is not trusted; check slurm.caBundle" if untrusted else type(error).__name__
-            raise self._say.outage(cause) from error
+            raise self._errors.outage(cause) from error
         status, text = response.status_code, response.text
         if status in (401, 511):
-            raise self._say.bad_token()
+            raise self._errors.bad_token()
         if (pause := response.headers.get("Retry-After", "")).isdecimal():
-            raise self._say.outage(f"HTTP {status}", min(int(pause), _LONGEST_ASKED_PAUSE_SECONDS))
+            raise self._errors.outage(f"HTTP {status}", min(int(pause), _LONGEST_ASKED_PAUSE_SECONDS))
         with suppress(ValueError):
             if isinstance(reply := json.loads(text), dict) and (status == 200 or reply.get("errors")):
                 return reply
-        raise _NoSuchRouteError if status == 404 else self._say.outage(f"HTTP {status}")
+        raise _NoSuchRouteError if status == 404 else self._errors.outage(f"HTTP {status}")

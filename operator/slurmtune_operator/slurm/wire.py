@@ -11,10 +11,6 @@ def number(value: int | None) -> Json | None:
     return None if value is None else {"set": True, "number": value}
 
 
-def without_unset(fields: Json) -> Json:
-    return {key: value for key, value in fields.items() if value not in (None, [])}
-
-
 def held_job(request: JobRequest) -> Json:
     scheduling = request.scheduling
     job = {
@@ -48,7 +44,7 @@ def held_job(request: JobRequest) -> Json:
             "kill_warning_delay": number(request.warning_seconds),
             "kill_warning_flags": ["BATCH_JOB"],
         }
-    return without_unset(job)
+    return {key: value for key, value in job.items() if value not in (None, [])}
 
 
 def state(flags: list[str]) -> str:

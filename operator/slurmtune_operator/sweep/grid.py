@@ -12,24 +12,20 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from slurmtune_api.aftermath import GateRule
 from slurmtune_api.base import describe_error, digest
 from slurmtune_api.display import format_value
+from slurmtune_api.evaluation import GateRule
 from slurmtune_api.placement import Scheduling
+from slurmtune_api.recipe import TASK_DEFAULTS
 from slurmtune_api.run import RunSpec
 from slurmtune_api.sweep import MOST_RUNS, FineTuneSweep, SweepSpec
 
 Values = dict[str, Any]
 _LONGEST_NAME = 100
 _SHORT_FIELDS = {"learningRate": "lr", "batchSize": "batch", "weightDecay": "decay"}
-_CHANGE_THE_TOKENS = (
-    "model.source",
-    "model.fromRun",
-    "model.tokenizer",
-    "model.chatTemplate",
-    "model.chatTemplateKwargs",
-)
-_CHANGE_THE_LOSS = (*_CHANGE_THE_TOKENS, "task", "dpo", "datasets", "data")
+_TOKEN_FIELDS = ("source", "fromRun", "tokenizer", "chatTemplate", "chatTemplateKwargs")
+_CHANGE_THE_TOKENS = tuple(f"model.{field}" for field in _TOKEN_FIELDS)
+_CHANGE_THE_LOSS = (*_CHANGE_THE_TOKENS, "task", *TASK_DEFAULTS, "datasets", "data")  # spec.x has task x's settings
 _KEEP_THE_ROWS = re.compile(r"datasets\[\d+\]\.share|data\.maxSkipped")
 
 
@@ -55,9 +51,8 @@ def points(sweep: FineTuneSweep, begun: Iterable[Values] = ()) -> list[Point]:
         chosen = [dict(zip(lists, values, strict=True)) for values in product(*lists.values())]
     elif spec.search == "grid":
         sizes = " x ".join(f"{len(values)} of {path}" for path, values in lists.items())
-        raise InvalidSweepError(
-            f"The grid has {size:,} runs ({sizes}), and may have {most:,}. Take values out, or set search to random."
-        )
+        problem = f"The grid has {size:,} runs ({sizes}), and may have {most:,}."
+        raise InvalidSweepError(f"{problem} Take values out, or set search to random.")
     else:
         _check_each_value(template, lists)
         kept = [old for old in begun if old.keys() == lists.keys() and all(old[p] in lists[p] for p in lists)]
@@ -76,13 +71,13 @@ def overlaps(path: str, *others: str) -> bool:
     return any(_share_a_branch(_steps(path), _steps(other)) for other in others)
 
 
-def doubts(spec: SweepSpec) -> Iterator[str]:
+def caveats(spec: SweepSpec) -> Iterator[str]:
     """Why the leaderboard may mean less than it seems to."""
     paths, template = [one.path for one in spec.parameters if not _KEEP_THE_ROWS.fullmatch(one.path)], spec.template
     rows = ["evaluation.datasets"] if template.evaluation.datasets else ["evaluation.datasets", "datasets", "data"]
     if any(overlaps(path, *rows) for path in paths):
         yield "The runs are scored on different rows. To compare them, set evaluation.datasets in the template."
-    elif template.data.holdout_rows == 0 and not template.evaluation.datasets and template.task != "evaluate":
+    elif template.data.holdout_rows == 0 and not template.evaluation.datasets and template.trains:
         yield "No rows are held out, so no run gets a score."
     if not spec.objective.endswith("Calls") and any(overlaps(path, *_CHANGE_THE_TOKENS) for path in paths):
         yield f"{spec.objective} is per token, so it compares only models that have one tokenizer and template."
@@ -104,9 +99,8 @@ def _check_parameters(spec: SweepSpec) -> None:
         if path == "suspend" or (spec.qos and path == "scheduling.qos"):
             raise InvalidSweepError(f"The parameter {path} is the sweep's own to set. Take it out.")
         if spec.early_stopping and overlaps(path, *_CHANGE_THE_LOSS) and not _KEEP_THE_ROWS.fullmatch(path):
-            raise InvalidSweepError(
-                f"The parameter {path} changes what the held-out loss measures. Turn earlyStopping off."
-            )
+            problem = f"The parameter {path} changes what the held-out loss measures."
+            raise InvalidSweepError(f"{problem} Turn earlyStopping off.")
 
 
 def _check_each_value(template: Values, lists: dict[str, list[Any]]) -> None:
@@ -121,9 +115,9 @@ def _check_each_value(template: Values, lists: dict[str, list[Any]]) -> None:
 
 
 def _draws(lists: dict[str, list[Any]], seed: int) -> Iterator[Values]:
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     while True:  # only random() gives the same numbers in every release of Python
-        yield {path: values[int(chance.random() * len(values))] for path, values in lists.items()}
+        yield {path: values[int(rng.random() * len(values))] for path, values in lists.items()}
 
 
 def _distinct(candidates: Iterator[Values], count: int) -> list[Values]:
@@ -140,7 +134,7 @@ def _spec(template: Values, values: Values, sweep: SweepSpec) -> RunSpec:
         place = list((first := error.errors()[0])["loc"])
         blamed = {path: value for path, value in values.items() if _share_a_branch(_steps(path), place)}
         raise _refusal(blamed or values, describe_error(first)) from error
-    # As a rule that any score meets, an objective that these rows cannot give fails in prepare.
+    # The objective becomes a gate rule that any score meets, so that prepare fails if the data cannot measure it.
     gate = spec.evaluation.gate
     if sweep.objective not in ("loss", "accuracy", *(rule.metric for rule in gate)) and len(gate) < 16:
         spec.evaluation.gate = [*gate, GateRule(metric=sweep.objective, min=0)]

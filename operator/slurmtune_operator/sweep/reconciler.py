@@ -1,20 +1,19 @@
-"""One pass over one sweep. It writes only runs: their jobs are the runs' own affair."""
+"""Reconciles one sweep. It writes only runs, whose own reconciler submits the jobs."""
 
 from datetime import datetime
 
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import SWEEP_LABEL, FineTuneSweep
-from slurmtune_operator.conditions import headline_events
 from slurmtune_operator.ports import InvalidObjectError, Key, Kubernetes
-from slurmtune_operator.records import record
+from slurmtune_operator.status import headline_events, store_status
 from slurmtune_operator.sweep.decide import decide
-from slurmtune_operator.sweep.summary import refused
+from slurmtune_operator.sweep.summary import invalid_status
 
 _REFRESH_SECONDS, _RUNS_READ_PER_SECOND = 10, 20
 
 
 async def reconcile_sweep(key: Key, kubernetes: Kubernetes, now: datetime) -> float | None:
-    """Returns in how many seconds to look again, even if nothing happens."""
+    """Returns after how many seconds to requeue the key, if at all."""
     sweep = await kubernetes.get(FineTuneSweep, key.namespace, key.name)
     if not sweep or sweep.metadata.deletion_timestamp:  # Kubernetes deletes what it owns
         return None
@@ -22,9 +21,9 @@ async def reconcile_sweep(key: Key, kubernetes: Kubernetes, now: datetime) -> fl
     while found := await _taken_names(key, (decision := decide(sweep, runs, taken, now)).writes, kubernetes):
         taken |= found
     refusals = {run.metadata.name: why for run in decision.writes if (why := await _refusal(run, kubernetes))}
-    status = refused(sweep, runs, min(refusals.values()), now) if refusals else decision.status
+    status = invalid_status(sweep, runs, min(refusals.values()), now) if refusals else decision.status
     # Status first: it has to hold a run's hours before that run goes.
-    await record(kubernetes, sweep, sweep.status, status, headline_events)
+    await store_status(kubernetes, sweep, sweep.status, status, headline_events)
     for run in decision.deletions:
         await kubernetes.delete_run(run)
     for run in decision.writes:

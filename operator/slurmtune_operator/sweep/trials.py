@@ -1,4 +1,4 @@
-"""One combination of a sweep together with its run, and where the two stand."""
+"""A trial: one combination of a sweep's values, its run, and its phase."""
 
 import json
 from collections import defaultdict
@@ -11,12 +11,13 @@ from typing import Literal
 from slurmtune_api.base import GROUP, digest
 from slurmtune_api.meta import RERUN_ANNOTATION, Metadata, Owner
 from slurmtune_api.recipe import Recipe
+from slurmtune_api.results import LOWER_IS_BETTER
 from slurmtune_api.run import FineTuneRun, RunSpec
-from slurmtune_api.sweep import STOPPED_EARLY_ANNOTATION, SWEEP_LABEL, VALUES_ANNOTATION, FineTuneSweep
-from slurmtune_operator.sweep import allowances
+from slurmtune_api.sweep import STOPPED_EARLY_ANNOTATION, SWEEP_LABEL, VALUES_ANNOTATION, FineTuneSweep, Place
+from slurmtune_operator.sweep import budgets
 from slurmtune_operator.sweep.grid import InvalidSweepError, Point, Values, points
 
-Standing = Literal["waiting", "active", "succeeded", "failed", "stopped", "skipped"]
+Phase = Literal["waiting", "active", "succeeded", "failed", "stopped", "skipped"]
 _PASSED_ON_RERUN = f"{GROUP}/sweep-rerun"  # a run's own annotation is also its user's to set
 
 
@@ -40,17 +41,16 @@ class Trial:
     sweep: FineTuneSweep
     point: Point
     run: FineTuneRun | None
-    standing: Standing = "waiting"
+    phase: Phase = "waiting"
 
     def __post_init__(self) -> None:
-        self.standing = self._standing(self.run) if self.run else "waiting"
+        self.phase = self._phase(self.run) if self.run else "waiting"
 
     @property
     def qos(self) -> str | None:
-        """The one of the sweep's that the run has been given."""
-        return (
-            self.run.spec.scheduling.qos if self.run and self.run.spec.scheduling.qos in self.sweep.spec.qos else None
-        )
+        """Which of the sweep's QoS the run has been given."""
+        qos = self.run.spec.scheduling.qos if self.run else None
+        return qos if qos in self.sweep.spec.qos else None
 
     @property
     def rerun(self) -> str:
@@ -77,27 +77,25 @@ class Trial:
         is_marked = self.run and self.run.spec.suspend and STOPPED_EARLY_ANNOTATION in self.run.metadata.annotations
         return bool(is_marked) and self.sweep.spec.early_stopping and not self.starts_over
 
-    def wanted(self, qos: str | None, allowance: float | None) -> FineTuneRun:
-        """The run as it should be while it has its turn."""
-        sweep, name = self.sweep.metadata, self.point.name
-        metadata = (
-            self.run.metadata.model_copy(deep=True) if self.run else Metadata(name=name, namespace=sweep.namespace)
-        )
+    def wanted(self, qos: str | None, gpu_hours: float | None) -> FineTuneRun:
+        """The run as it should be while it is active."""
+        sweep, run, name = self.sweep.metadata, self.run, self.point.name
+        metadata = run.metadata.model_copy(deep=True) if run else Metadata(name=name, namespace=sweep.namespace)
         metadata.labels[SWEEP_LABEL] = sweep.name
         metadata.owner_references = [Owner(kind=self.sweep.kind, name=sweep.name, uid=sweep.uid)]
         metadata.annotations.pop(STOPPED_EARLY_ANNOTATION, None)
         metadata.annotations[VALUES_ANNOTATION] = json.dumps(self.point.values)
         if metadata.annotations.get(_PASSED_ON_RERUN, "") != self.rerun:
             metadata.annotations |= {_PASSED_ON_RERUN: self.rerun, RERUN_ANNOTATION: self.rerun}
-        return FineTuneRun(metadata=metadata, spec=self._spec(qos, allowance))
+        return FineTuneRun(metadata=metadata, spec=self._spec(qos, gpu_hours))
 
-    def _spec(self, qos: str | None, allowance: float | None) -> RunSpec:
+    def _spec(self, qos: str | None, gpu_hours: float | None) -> RunSpec:
         spec = self.point.spec.model_copy(deep=True, update={"suspend": False})
         spec.scheduling.qos = qos or spec.scheduling.qos
-        spec.budget.gpu_hours = min(filter(None, [spec.budget.gpu_hours, allowance]), default=None)
+        spec.budget.gpu_hours = min(filter(None, [spec.budget.gpu_hours, gpu_hours]), default=None)
         return spec
 
-    def _standing(self, run: FineTuneRun) -> Standing:
+    def _phase(self, run: FineTuneRun) -> Phase:
         if run.metadata.deletion_timestamp or not run.is_at_rest:
             return "active"
         status, wanted = run.status, self.point.spec
@@ -108,12 +106,11 @@ class Trial:
                 return "waiting"
             return "succeeded" if status.state == "Succeeded" else "failed"
         if status.state == "Failed":
-            same = self._spec(self.qos, None).model_copy(
-                update={"budget": run.spec.budget, "suspend": run.spec.suspend}
-            )
+            same = self._spec(self.qos, None)
+            same.budget, same.suspend = run.spec.budget, run.spec.suspend
             has_lost_its_qos = self.sweep.spec.qos and not self.qos
             return "waiting" if has_lost_its_qos or same.choices() != run.spec.choices() else "failed"
-        return "stopped" if self.is_stopped_early or allowances.is_at_own_limit(run, wanted) else "waiting"
+        return "stopped" if self.is_stopped_early or budgets.is_at_own_limit(run, wanted) else "waiting"
 
 
 def trials_of(sweep: FineTuneSweep, labelled: Sequence[FineTuneRun]) -> list[Trial]:
@@ -125,11 +122,10 @@ def trials_of(sweep: FineTuneSweep, labelled: Sequence[FineTuneRun]) -> list[Tri
     for point in found:
         # A new parameter changes every name. A run that has had its value all along stays, under its old one.
         alike = by_recipe[digest(point.spec.choices(Recipe))] if spare and not named[point.name] else []
-        if heir := next((run for run in alike if _agree(values_of(run), point.values)), None):
-            alike.remove(heir)
-        trials.append(
-            Trial(sweep, point._replace(name=heir.metadata.name) if heir else point, heir or named[point.name])
-        )
+        if renamed := next((run for run in alike if _agree(values_of(run), point.values)), None):
+            alike.remove(renamed)
+        own = renamed or named[point.name]
+        trials.append(Trial(sweep, point._replace(name=own.metadata.name) if own else point, own))
     return trials
 
 
@@ -143,3 +139,18 @@ def trials_on_record(sweep: FineTuneSweep, labelled: Sequence[FineTuneRun]) -> l
         return trials_of(sweep, labelled)
     except InvalidSweepError:
         return [Trial(sweep, Point(run.metadata.name, values_of(run), run.spec), run) for run in labelled]
+
+
+def leaderboard(trials: Sequence[Trial]) -> list[Place]:
+    """Every run that exists, best first."""
+    ranked = []
+    for trial in trials:
+        if run := trial.run:
+            status, metric = run.status, trial.sweep.spec.objective
+            score = status.scores.tuned.value(metric) if status.scores and trial.has_its_recipe else None
+            reason = "StoppedEarly" if trial.is_stopped_early and status.state == "Suspended" else status.reason
+            facts = {"state": status.state, "reason": reason, "objective": score, "gpu_hours": status.gpu_hours}
+            rank = (score or 0) * (1 if metric in LOWER_IS_BETTER else -1)
+            place = Place(name=trial.point.name, values=trial.point.values, **facts)
+            ranked.append(((score is None, not trial.may_be_best, rank), place))
+    return [place for _, place in sorted(ranked, key=lambda entry: entry[0])]

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Literal
 import numpy
 import pyarrow
 
-from slurmtune_api.base import Model
-from slurmtune_api.results import DataSummary
-from slurmtune_trainer.data.conversation import Json
+from slurmtune_trainer.core.records import DataSizes
+from slurmtune_trainer.data.examples import Json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -31,14 +30,14 @@ _SCHEMA = pyarrow.schema(
 
 
 @dataclass(frozen=True)
-class Sequence:
+class TokenSequence:
     tokens: list[int]
     trained: list[bool]
 
 
 @dataclass(frozen=True)
-class Question:
-    """The turn of a row that a model is asked to answer, when the row is scored."""
+class EvalPrompt:
+    """The prompt that a model answers when a row is evaluated, with the reference answer."""
 
     prompt: str
     reference: str
@@ -49,34 +48,27 @@ class Question:
 
 @dataclass(frozen=True)
 class Row:
-    sequences: list[Sequence]
-    question: Question | None = None
+    sequences: list[TokenSequence]
+    """For a pair, those of the chosen answer."""
+    question: EvalPrompt | None = None
     """None for plain text."""
-    rejected: list[Sequence] = field(default_factory=list)
+    rejected: list[TokenSequence] = field(default_factory=list)
 
 
-class Sizes(Model):
-    """What the plan needs to know of the data."""
-
-    summary: DataSummary
-    longest: int
-    longest_answer: int
-
-
-class Contents(Sizes):
+class DataInfo(DataSizes):
     """contents.json"""
 
     format: Literal[1] = 1
     digest: str
-    """Names what these tokens teach."""
+    """The data's part of the fingerprint."""
     read: int
-    """Rows of the sources, which for pretrain are not those of the summary."""
+    """Rows read from the sources. For pretrain, the summary counts packed blocks instead."""
     holdout: list[int]
     largest_token: int
     skipped: dict[str, int]
     """Rows by the cause for which they were skipped."""
     first_skipped: dict[str, str]
-    """The place of the first row with each cause."""
+    """The file and line of the first row with each cause."""
     call_syntax: CallSyntax
     stop_token: str
     stop_token_id: int
@@ -95,13 +87,13 @@ def write_rows(folder: Path, rows: Iterable[Row]) -> None:
             writer.write_batch(pyarrow.record_batch(columns, schema=_SCHEMA))
 
 
-class Tokens:
+class TokenizedData:
     def __init__(self, folder: Path, rows_file: Path | None = None) -> None:
         self.folder = folder
         self.tokenizer_folder = folder / "tokenizer"
-        self.contents = Contents.model_validate_json((folder / CONTENTS_FILE).read_bytes())
+        self.contents = DataInfo.model_validate_json((folder / CONTENTS_FILE).read_bytes())
         self.summary = self.contents.summary
-        self.sizes = Sizes.model_validate(self.contents.model_dump(include=set(Sizes.model_fields)))
+        self.sizes = DataSizes.model_validate(self.contents.model_dump(include=set(DataSizes.model_fields)))
         self.train_rows = numpy.load(folder / ORDER_FILE)
         """The rows of one epoch. With shares, a row may be there several times, or not at all."""
         self._table = pyarrow.ipc.open_file(pyarrow.memory_map(str(rows_file or folder / ROWS_FILE))).read_all()
@@ -116,5 +108,6 @@ class Tokens:
 
     def row(self, index: int) -> Row:
         tokens, trained, rejected_from, question = (column[index].as_py() for column in self._table.columns)
-        sequences = list(map(Sequence, tokens, trained))
-        return Row(sequences[:rejected_from], question and Question(**json.loads(question)), sequences[rejected_from:])
+        sequences = list(map(TokenSequence, tokens, trained))
+        prompt = question and EvalPrompt(**json.loads(question))
+        return Row(sequences[:rejected_from], prompt, sequences[rejected_from:])

@@ -1,4 +1,4 @@
-"""What Slurm gave this job, and how the job is heard from."""
+"""The job's Slurm allocation: its time limit, its rendezvous address, and the comment that carries its report."""
 
 import json
 import os
@@ -10,29 +10,29 @@ from dataclasses import dataclass
 
 from slurmtune_api.comment import REPORT_BYTES, REPORT_VERSION, packed
 from slurmtune_api.exits import Exit
-from slurmtune_trainer.errors import StageError
-from slurmtune_trainer.launcher.channel import Message, shortened
+from slurmtune_trainer.core.errors import StageError
+from slurmtune_trainer.launcher.channel import Message, truncated_json
 
 LISTEN_VARIABLE = "SLURMTUNE_LISTEN"
 BATCH_NODE_VARIABLE = "SLURMTUNE_BATCH_NODE"
 
 
 @dataclass(frozen=True)
-class Clock:
+class JobClock:
     start: float
     end: float
 
     @classmethod
-    def of_this_job(cls) -> "Clock":
+    def of_this_job(cls) -> "JobClock":
         return cls(float(os.getenv("SLURM_JOB_START_TIME", time.time())), float(os.getenv("SLURM_JOB_END_TIME", "inf")))
 
-    def warning(self, grace_seconds: float) -> float:
-        """When to save before the time limit. A short job gives up at most a quarter of its time to that."""
+    def checkpoint_at(self, grace_seconds: float) -> float:
+        """When to checkpoint before the time limit. A short job gives up at most a quarter of its time to that."""
         return self.end - min(grace_seconds, (self.end - self.start) / 4)
 
 
 def head_node_name() -> str:
-    """A name, never an address: the head node's own address may be loopback, or a bridge that no other reaches."""
+    """A host name for MASTER_ADDR. The node's own IP address may be loopback, or a bridge that others cannot reach."""
     name = os.environ["SLURMD_NODENAME"]
     try:
         socket.getaddrinfo(name, None)
@@ -51,7 +51,7 @@ def listen_address() -> str:
 
 
 def hosts_rendezvous(local_rank: int) -> bool:
-    """The first task on the batch node does, as MASTER_ADDR names that node. Slurm may put rank 0 on another."""
+    """The batch node's first task hosts the rendezvous, as MASTER_ADDR names that node. Rank 0 may be on another."""
     node = os.getenv("SLURMD_NODENAME")
     return local_rank == 0 and node == os.getenv(BATCH_NODE_VARIABLE, node)
 
@@ -74,8 +74,8 @@ def post_comment(report: Message) -> bool:
 
 
 def _comment(report: Message) -> str:
-    """The curves are the first to go if it is too long."""
+    """Encodes the report for the job's comment. If it is too long, the loss curves are dropped first."""
     for curve in ("curve", "holdoutCurve"):
         if len(packed(json.dumps(report, separators=(",", ":")))) > REPORT_BYTES and "progress" in report:
             report = report | {"progress": {key: value for key, value in report["progress"].items() if key != curve}}
-    return shortened(report, REPORT_BYTES, packed)
+    return truncated_json(report, REPORT_BYTES, packed)

@@ -15,13 +15,13 @@ from slurmtune_trainer.launcher.channel import Message
 from slurmtune_trainer.launcher.ledger import entry_file, gpu_hours
 from slurmtune_trainer.launcher.supervisor import log
 
-_GOES_ON = (Exit.TIME_LIMIT, Exit.GPU_MEMORY_TIGHT)
+_RESUMABLE = (Exit.TIME_LIMIT, Exit.GPU_MEMORY_TIGHT)
 _BUDGET_SPENT = "The budget is spent. To go on, raise budget.gpuHours and render the script again."
 _KEPT_SLURM_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER")
 
 
 def main() -> int:
-    """Standard input has each job that there can be, by its stage and GPUs. The argument is the script itself."""
+    """Standard input lists every possible job, by stage and GPU count. The argument is the script's own path."""
     chain = json.loads(base64.b64decode(sys.stdin.read()))
     state = json.loads(os.getenv("SLURMTUNE_CHAIN", '{"job": "prepare-0"}'))
     for name, value in chain["environment"].items():
@@ -29,19 +29,19 @@ def main() -> int:
     if missing := [name for name in chain["secrets"] if name not in os.environ]:
         log(f"Export {', '.join(missing)} before sbatch: a script holds no Secret.")
         return Exit.WRONG_INPUT
-    order = chain["jobs"][state["job"]]["order"] | {"fingerprint": state.get("fingerprint")}
-    order["job"] = f"sbatch-{os.environ['SLURM_JOB_ID']}-{os.getenv('SLURM_RESTART_COUNT', '0')}"
-    directory, budget = Path(order["directory"]), chain["budget"] or math.inf
-    if order["gpus"] and chain["budget"]:
+    spec = chain["jobs"][state["job"]]["order"] | {"fingerprint": state.get("fingerprint")}
+    spec["job"] = f"sbatch-{os.environ['SLURM_JOB_ID']}-{os.getenv('SLURM_RESTART_COUNT', '0')}"
+    directory, budget = Path(spec["directory"]), chain["budget"] or math.inf
+    if spec["gpus"] and chain["budget"]:
         # From the ledger, which also has the jobs that Slurm requeued, and those of earlier submissions.
-        order["budgetSeconds"] = (budget - gpu_hours(directory, order["fingerprint"])) * 3600 / order["gpus"]
-        if order["budgetSeconds"] <= 0:
+        spec["budgetSeconds"] = (budget - gpu_hours(directory, spec["fingerprint"])) * 3600 / spec["gpus"]
+        if spec["budgetSeconds"] <= 0:
             log(_BUDGET_SPENT)
             return Exit.BUDGET_SPENT
-    os.environ["SLURMTUNE_ORDER"] = json.dumps(order)
-    code = launch(order)
+    os.environ["SLURMTUNE_ORDER"] = json.dumps(spec)
+    code = launch(spec)
 
-    file = entry_file(directory, order["job"])
+    file = entry_file(directory, spec["job"])
     report: Message = json.loads(file.read_bytes())["report"] if file.exists() else {}
     if code == Exit.DONE and not report.get("next"):  # the ledger's last entry could not be written
         code = Exit.DISK_FULL
@@ -54,15 +54,15 @@ def main() -> int:
     if code == Exit.BUDGET_SPENT or gpu_hours(directory, state["fingerprint"]) >= budget:
         log(_BUDGET_SPENT)
         return Exit.BUDGET_SPENT
-    if following := _following(chain, state, order, code, report):
-        log(f"Next: {following.partition('-')[0]}. {_submit(chain['jobs'][following], state | {'job': following})}")
+    if next_job := _next_job(chain, state, spec, code, report):
+        log(f"Next: {next_job.partition('-')[0]}. {_submit(chain['jobs'][next_job], state | {'job': next_job})}")
     else:
         log(f"Ended: {code.name}. {report.get('message', '')} Submit the script again to go on.")
     return code
 
 
-def _following(chain: Message, state: Message, order: Message, code: Exit, report: Message) -> str | None:
-    if code in _GOES_ON and order["stage"] == "train" and (code != Exit.TIME_LIMIT or report.get("usage")):
+def _next_job(chain: Message, state: Message, spec: Message, code: Exit, report: Message) -> str | None:
+    if code in _RESUMABLE and spec["stage"] == "train" and (code != Exit.TIME_LIMIT or report.get("usage")):
         return str(state["job"])
     if code != Exit.DONE:
         return None
@@ -70,7 +70,7 @@ def _following(chain: Message, state: Message, order: Message, code: Exit, repor
 
 
 def _submit(job: Message, state: Message) -> str:
-    # This job's own shape would otherwise leak into the next, through the script's header and Slurm's variables.
+    # This job's resource requests would otherwise leak into the next, through #SBATCH lines and SLURM_* variables.
     lines = Path(sys.argv[1]).read_text(encoding="utf-8").splitlines(keepends=True)
     script = "".join(line for line in lines if not line.startswith("#SBATCH"))
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("SLURM") or k in _KEPT_SLURM_VARIABLES}

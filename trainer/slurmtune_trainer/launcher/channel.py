@@ -1,4 +1,4 @@
-"""How ranks talk to the launcher: marked lines on standard output, which srun gathers from every node in order."""
+"""Messages from ranks to the launcher: marked JSON lines on stdout, which srun gathers from every node in order."""
 
 import json
 import os
@@ -12,10 +12,10 @@ _LINE_BYTES = 1000
 
 
 def send(message: Message) -> None:
-    """A report goes field by field, to fit the lines. `next` vouches for the rest, so it goes last."""
+    """Sends a report one field a line, to fit the limit. `next` marks the report as complete, so it goes last."""
     fields = sorted(message.get("report", {}).items(), key=lambda field: field[0] == "next")
     for part in [message | {"report": dict([field])} for field in fields] or [message]:
-        os.write(1, f"{_MARK}{shortened(part, _LINE_BYTES - len(_MARK))}\n".encode())
+        os.write(1, f"{_MARK}{truncated_json(part, _LINE_BYTES - len(_MARK))}\n".encode())
 
 
 def receive(line: str) -> tuple[str, Message | None]:
@@ -28,7 +28,7 @@ def receive(line: str) -> tuple[str, Message | None]:
     return (text, message) if isinstance(message, dict) else (line, None)
 
 
-def shortened(value: Message, limit: int, pack: Callable[[str], str] = str) -> str:
+def truncated_json(value: Message, limit: int, pack: Callable[[str], str] = str) -> str:
     """JSON of at most `limit` bytes. The longest text loses its middle, since cause and remedy are at its ends."""
     value = json.loads(json.dumps(value))
     while len(encoded := pack(json.dumps(value, separators=(",", ":")))) > limit:

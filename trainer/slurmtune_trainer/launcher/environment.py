@@ -4,7 +4,7 @@ import os
 import pwd
 from pathlib import Path
 
-from slurmtune_trainer.errors import InputError
+from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.launcher.channel import Message
 
 # Each variable's folder in storage.cache. torch, pip, uv, vLLM and enroot follow XDG's.
@@ -30,19 +30,19 @@ _DEFAULTS = {
 }
 
 
-def task_environment(order: Message) -> dict[str, str]:
+def task_environment(spec: Message) -> dict[str, str]:
     try:
         account = pwd.getpwuid(os.getuid())
         user, home = account.pw_name, account.pw_dir
-    except KeyError:  # a directory user whom this node cannot look up
+    except KeyError:  # an LDAP or NIS user whom this node cannot look up
         user, home = os.getenv("SLURM_JOB_USER", ""), ""
-    # A home that can only be read is kept, for its pip.conf and its credentials.
+    # A read-only home is kept, for its pip.conf and its credentials.
     if not os.access(home := os.getenv("HOME", home), os.R_OK | os.X_OK):
-        Path(home := f"{order['cache']}/home").mkdir(parents=True, exist_ok=True)
+        Path(home := f"{spec['cache']}/home").mkdir(parents=True, exist_ok=True)
     forced = {"HOME": home}
-    if not order["gpus"] or order["hardware"].get("emulated"):
+    if not spec["gpus"] or spec["hardware"].get("emulated"):
         forced["NVIDIA_VISIBLE_DEVICES"] = "void"  # with an image's "all", enroot fails on a node with no driver
-    return _DEFAULTS | {"USER": user} | _caches(order["cache"], home) | dict(os.environ) | forced
+    return _DEFAULTS | {"USER": user} | _caches(spec["cache"], home) | dict(os.environ) | forced
 
 
 def _caches(cache: str, home: str) -> dict[str, str]:
@@ -53,11 +53,9 @@ def _caches(cache: str, home: str) -> dict[str, str]:
     return caches | ({"HF_TOKEN_PATH": login} if os.access(login, os.R_OK) else {})
 
 
-def check_source_files(order: Message) -> None:
+def check_source_files(spec: Message) -> None:
     """job.sh skips a file that it cannot read. Only a job with no GPU may do without, as its node may lack them."""
     for file in filter(None, os.getenv("SLURMTUNE_SOURCE_FILES", "").split(":")):
-        if order["gpus"] and not (os.access(file, os.R_OK) and Path(file).is_file()):
-            raise InputError(
-                "SourceFileNotFound",
-                f"{os.environ['SLURMD_NODENAME']} cannot read the file {file}. Correct the profile's sourceFiles.",
-            )
+        if spec["gpus"] and not (os.access(file, os.R_OK) and Path(file).is_file()):
+            message = f"{os.environ['SLURMD_NODENAME']} cannot read the file {file}. Correct the profile's sourceFiles."
+            raise InputError("SourceFileNotFound", message)

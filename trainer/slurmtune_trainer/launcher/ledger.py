@@ -1,28 +1,28 @@
-"""Each job's own account of itself on disk. It outlives Slurm's memory of the job."""
+"""The ledger: a JSON file per job, with its time, exit code and last report. It outlives Slurm's record of the job."""
 
 import json
 from contextlib import suppress
 from pathlib import Path
 
-from slurmtune_trainer.files import write_text
+from slurmtune_trainer.core.files import write_text
 from slurmtune_trainer.launcher.channel import Message
 
 
-def write_entry(order: Message, started: float, seconds: float, exit_code: int | None, report: Message) -> None:
+def write_entry(spec: Message, started: float, seconds: float, exit_code: int | None, report: Message) -> None:
     entry = {
         "format": 1,
-        "stage": order["stage"],
-        "fingerprint": report.get("fingerprint") or order.get("fingerprint"),
-        "gpus": order["gpus"],
-        "pricePerHour": order["hardware"].get("pricePerHour"),
+        "stage": spec["stage"],
+        "fingerprint": report.get("fingerprint") or spec.get("fingerprint"),
+        "gpus": spec["gpus"],
+        "pricePerHour": spec["hardware"].get("pricePerHour"),
         "started": started,
         "seconds": round(seconds, 1),
         "exitCode": exit_code,
         "report": report,
     }
-    # A full disk must not hide the job's own account of that.
+    # On a full disk, the job must still go on to report that the disk is full.
     with suppress(OSError):
-        write_text(entry_file(Path(order["directory"]), order["job"]), json.dumps(entry))
+        write_text(entry_file(Path(spec["directory"]), spec["job"]), json.dumps(entry))
 
 
 def recovered_report(directory: Path, job: str) -> Message:

@@ -10,7 +10,7 @@ _ROOT_GROUPS = ("sudo", "wheel", "docker")
 
 
 def root_access() -> str:
-    """How, in words that follow the user's name. Empty if there is no way."""
+    """How the user can become root, as a phrase that follows their name. Empty if they cannot."""
     if os.getuid() == 0:
         return "is root"
     groups = []

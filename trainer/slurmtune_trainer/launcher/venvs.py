@@ -1,5 +1,6 @@
-"""The managed runtime: the locked packages, installed once on shared storage. Run as a module, it is prepare's task."""
+"""The managed runtime: a venv of the locked packages, built once on shared storage. As a script, it starts prepare."""
 
+import csv
 import hashlib
 import json
 import os
@@ -9,23 +10,68 @@ import sys
 import time
 import uuid
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
 
 from slurmtune_api.exits import Exit
-from slurmtune_trainer.errors import InputError, StageError, is_disk_full
-from slurmtune_trainer.files import in_turn, remove
+from slurmtune_trainer.core.errors import InputError, StageError, is_disk_full
+from slurmtune_trainer.core.files import PARTIAL, file_lock, remove, write_text
 from slurmtune_trainer.launcher.channel import Message
-from slurmtune_trainer.launcher.rank import conclude, tell
-from slurmtune_trainer.launcher.venv_manifest import is_whole, write_manifest
+from slurmtune_trainer.launcher.rank import notify_launcher, run_and_exit
 
-_ON_THE_INDEX = "13.0"  # the build that has no suffix
+_MANIFEST = "slurmtune-manifest.json"
+_THREADS = 16  # on a network file system, the time goes to round trips
+_PYPI_CUDA = "13.0"  # the CUDA version of PyPI's torch wheel, which has no +cu suffix
 _TORCH_WHEELS = "https://download.pytorch.org/whl/{}/torch/"
 _ABANDONED_AFTER_SECONDS = 6 * 3600
 _TEMPORARY = "tmp"  # only an environment that is being built has this folder
 _NO_VENV = "The nodes' Python needs its venv module. Install python3-venv there."
+
+
+def write_manifest(environment: Path) -> None:
+    """Lists the venv's files and sizes. Bytecode is left out, since Python rewrites it as it runs."""
+    folders = {}
+    for folder, _, names in os.walk(environment):
+        kept = [name for name in names if name != _MANIFEST and not name.startswith((PARTIAL, ".nfs"))]
+        if kept and not folder.endswith("__pycache__"):
+            sizes = {name: Path(folder, name).lstat().st_size for name in kept}
+            folders[os.path.relpath(folder, environment)] = sizes
+    write_text(environment / _MANIFEST, json.dumps({"format": 1, "folders": folders}))
+
+
+def is_intact(environment: Path, *, check_sizes: bool = True) -> bool:
+    """A purge of scratch storage deletes files and leaves folders. Without sizes, this only lists each folder."""
+
+    def has_its_files(folder: str) -> bool:
+        path, sizes = environment / folder, folders[folder]
+        if check_sizes:
+            return all((path / name).lstat().st_size == size for name, size in sizes.items())
+        return set(sizes) <= set(os.listdir(path))  # noqa: PTH208 (names, not paths)
+
+    try:
+        if not (environment / _MANIFEST).exists() and _matches_pip_records(environment):
+            with suppress(OSError):  # an earlier release built it, and perhaps another user
+                write_manifest(environment)
+            return True
+        folders = json.loads((environment / _MANIFEST).read_bytes())["folders"]
+        with ThreadPoolExecutor(_THREADS) as pool:
+            return all(pool.map(has_its_files, folders))
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return False
+
+
+def _matches_pip_records(environment: Path) -> bool:
+    packages = list(environment.glob("lib/*/site-packages/*.dist-info"))
+    files = [environment / "pyvenv.cfg", environment / "bin/python"]
+    for package in packages:
+        rows = csv.reader((package / "RECORD").read_text(encoding="utf-8").splitlines())
+        files += [package.parent / row[0] for row in rows if row and not row[0].endswith(".pyc")]
+    # Jobs never read pip's own files, so a purge deletes them first, folders and all.
+    return any(package.name.startswith("pip-") for package in packages) and all(file.exists() for file in files)
 
 
 def locked() -> list[str]:
@@ -33,20 +79,20 @@ def locked() -> list[str]:
     return [line for line in lines if not line.lstrip().startswith("#")]
 
 
-def link_of(cache: str, managed: Message) -> Path:
+def managed_link(cache: str, managed: Message) -> Path:
     return link_for(cache, [locked(), managed["cuda"]])
 
 
 def link_for(cache: str, contents: list[object]) -> Path:
-    """It appears once the environment is whole. One that was moved would break, so it is built under another name."""
+    """The venv's symlink, made once it is complete. Moving a venv breaks it, so it is built under another name."""
     identity = [*contents, os.path.realpath(sys.executable), sys.version_info[:2], platform.machine()]
     return Path(cache, "environments", hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16])
 
 
 def ensure(link: Path, fill: Callable[[Path], None]) -> None:
-    """An environment that is not whole is built anew beside it. Its folder stays, as a running job may use it."""
-    with in_turn(link):
-        if is_whole(link):
+    """Rebuilds a damaged venv beside the old one, whose folder stays, as a running job may use it."""
+    with file_lock(link):
+        if is_intact(link):
             return
         for unfinished in link.parent.glob(f"{link.name}-*/{_TEMPORARY}"):
             if time.time() - unfinished.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
@@ -55,7 +101,7 @@ def ensure(link: Path, fill: Callable[[Path], None]) -> None:
         try:
             fill(folder)
             write_manifest(folder)
-            if not is_whole(link):  # on storage with no locks, another job may have been quicker
+            if not is_intact(link):  # on storage with no locks, another job may have been quicker
                 (draft := folder / "link").symlink_to(folder.name)
                 draft.replace(link)
         finally:
@@ -71,12 +117,12 @@ def build(folder: Path, managed: Message) -> None:
 
 
 def install(rounds: list[list[str]], folder: Path) -> None:
-    """With pip, since a site's index, proxy and certificates are set for it."""
+    """Uses pip, since a site's index, proxy and certificates are configured for it."""
     if not find_spec("ensurepip"):
         raise InputError("PackageMissing", _NO_VENV)
     print(f"Building the environment {folder}", flush=True)
     _run([sys.executable, "-m", "venv", str(folder)], _NO_VENV)
-    (temporary := folder / _TEMPORARY).mkdir()  # a node's own is often too small for CUDA's libraries
+    (temporary := folder / _TEMPORARY).mkdir()  # a node's /tmp is often too small for CUDA's libraries
     # Python compiles what it imports. That is a small part, and compiling all would take longer than installing.
     pip = [str(folder / "bin/python"), "-m", "pip", "install", "--no-compile", "--no-cache-dir", "--progress-bar=off"]
     advice = "Set the site's index or proxy in pip.conf or in the profile's env, or use another runtime."
@@ -87,7 +133,7 @@ def install(rounds: list[list[str]], folder: Path) -> None:
 
 def _torch_arguments(pin: str, managed: Message) -> list[str]:
     cuda, wheels = managed["cuda"], managed.get("torchWheels")
-    if cuda == _ON_THE_INDEX:
+    if cuda == _PYPI_CUDA:
         return [pin.replace("==", "==="), *([f"--find-links={wheels}"] if wheels else [])]
     build = "cpu" if cuda == "cpu" else f"cu{cuda.replace('.', '')}"
     return [f"{pin}+{build}", f"--find-links={wheels or _TORCH_WHEELS.format(build)}"]
@@ -106,13 +152,13 @@ def _run(command: list[str], advice: str, **variables: str) -> None:
 
 
 def _build_and_prepare() -> None:
-    order = json.loads(os.environ["SLURMTUNE_ORDER"])
-    link = link_of(order["cache"], order["runtime"]["managed"])
-    if not is_whole(link):
-        tell({"report": {"progress": {"activity": "building the environment, which later runs will share"}}})
-        ensure(link, partial(build, managed=order["runtime"]["managed"]))
+    spec = json.loads(os.environ["SLURMTUNE_ORDER"])
+    link = managed_link(spec["cache"], spec["runtime"]["managed"])
+    if not is_intact(link):
+        notify_launcher({"report": {"progress": {"activity": "building the environment, which later runs will share"}}})
+        ensure(link, partial(build, managed=spec["runtime"]["managed"]))
     os.execv(link / "bin/python", [str(link / "bin/python"), "-m", "slurmtune_trainer.task"])
 
 
 if __name__ == "__main__":
-    conclude(_build_and_prepare)
+    run_and_exit(_build_and_prepare)

@@ -2,22 +2,23 @@
 
 from typing import NamedTuple
 
-from slurmtune_api.order import Hardware, Order
+from slurmtune_api.job_spec import Hardware, JobSpec
 from slurmtune_api.recipe import is_hub_id
 from slurmtune_api.results import Plan
 from slurmtune_api.units import GIB, format_size
+from slurmtune_trainer.core.records import PlanInputs
+from slurmtune_trainer.data.sampler import rows_to_train
+from slurmtune_trainer.engine.optimizations import Device, Optimizations, optimizations_for
 from slurmtune_trainer.planning import memory
 from slurmtune_trainer.planning.memory import Layout
-from slurmtune_trainer.planning.savings import Device, Savings, savings_for
-from slurmtune_trainer.planning.study import Study
-from slurmtune_trainer.train.batches import rows_to_train
+from slurmtune_trainer.tasks.base import task_for
 
 # Dense bf16 teraflops, by the first name that gpus.type holds. A kind that is not listed counts as an H100.
 _TERAFLOPS = {"B300": 2250, "B200": 2250, "H200": 989, "H100": 989, "A100": 312, "L40S": 362, "L40": 181, "L4": 121}
 _TERAFLOPS |= {"A10": 125, "4090": 165}
-_UTILISATION = 0.3
-_HOURS_THAT_REPAY_COMPILING = 0.25  # a minute of it, against a tenth of the time or more
-_TOKEN_BYTES = 8  # an id, its mark, and its share of the prompt's text
+_MFU = 0.3  # model FLOPs utilization
+_HOURS_THAT_REPAY_COMPILING = 0.25  # compiling takes a minute, and saves a tenth of the time or more
+_TOKEN_BYTES = 8  # an id, its loss mask, and its share of the prompt's text
 
 
 class Storage(NamedTuple):
@@ -28,86 +29,88 @@ class Storage(NamedTuple):
     results: float
 
 
-def plan_of(study: Study, order: Order, layout: Layout | None = None, savings: Savings | None = None) -> Plan:
-    """If nothing fits, that of the leanest layout."""
-    hardware = order.hardware
-    layout = layout or memory.choose_layout(study, hardware) or memory.layouts(study, hardware)[-1]
-    trains = study.recipe.task != "evaluate"
-    peak = memory.scoring_bytes(study, hardware) / max(memory.scoring_gpus(study, hardware), 1)
-    hours = _gpu_hours(study, hardware, layout)
-    savings = savings or savings_of(study, hardware, layout)
+def plan_of(
+    inputs: PlanInputs, spec: JobSpec, layout: Layout | None = None, optimizations: Optimizations | None = None
+) -> Plan:
+    """If no layout fits, the plan is for the one that needs the least memory."""
+    hardware = spec.hardware
+    layout = layout or memory.choose_layout(inputs, hardware) or memory.layouts(inputs, hardware)[-1]
+    trains = inputs.recipe.trains
+    peak = memory.scoring_bytes(inputs, hardware) / max(memory.scoring_gpus(inputs, hardware), 1)
+    hours = _gpu_hours(inputs, hardware, layout)
+    optimizations = optimizations or optimizations_of(inputs, hardware, layout)
     return Plan(
-        strategy="fsdp" if layout.sharded and trains else "ddp",
-        why=_why(study, hardware, layout) if trains else "Nothing is trained.",
-        trainable_parameters=study.shape.trainable,
-        trained_layers=study.shape.trained_layers[:16],
-        memory_per_gpu_gib=_gib(memory.gpu_bytes(study, layout, hardware) if trains else peak),
-        checkpoint_gib=_gib(memory.state_bytes(study)),
-        storage_gib=_gib(sum(storage_of(study, order))),
-        steps=study.total_steps,
+        strategy="fsdp" if layout.mesh.is_sharded and trains else "ddp",
+        why=_why(inputs, hardware, layout) if trains else "Nothing is trained.",
+        trainable_parameters=inputs.shape.trainable,
+        trained_layers=inputs.shape.trained_layers[:16],
+        memory_per_gpu_gib=_gib(memory.gpu_bytes(inputs, layout, hardware) if trains else peak),
+        checkpoint_gib=_gib(memory.state_bytes(inputs)),
+        storage_gib=_gib(sum(storage_of(inputs, spec))),
+        steps=inputs.total_steps,
         estimated_gpu_hours=hours and max(float(f"{hours:.2g}"), 0.001),
-        savings=savings.used,
-        skipped_savings={str(saving): why for saving, why in savings.skipped.items()},
+        savings=optimizations.used,
+        skipped_savings={str(optimization): why for optimization, why in optimizations.skipped.items()},
     )
 
 
-def savings_of(study: Study, hardware: Hardware, layout: Layout) -> Savings:
-    recipe, misfits = study.recipe, study.shape.misfits
-    trains = recipe.task != "evaluate"
-    device: Device = (
-        "cpu" if hardware.emulated or not hardware.gpus else "bf16 gpu" if hardware.has_bf16 else "fp32 gpu"
-    )
+def optimizations_of(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> Optimizations:
+    recipe, unsupported = inputs.recipe, inputs.shape.unsupported
+    trains = recipe.trains
+    gpu: Device = "bf16 gpu" if hardware.has_bf16 else "fp32 gpu"
+    device: Device = "cpu" if hardware.emulated or not hardware.gpus else gpu
     adapter = recipe.tuning != "full" if trains else bool(recipe.model.adapter)
-    savings = savings_for(misfits, device, adapter=adapter, may_fold=recipe.tuning != "qlora" and not layout.sharded)
+    optimizations = optimizations_for(unsupported, device, adapter=adapter)
     if device == "cpu" or not trains:
-        return savings
-    if _gpu_hours(study, hardware, layout) < _HOURS_THAT_REPAY_COMPILING * hardware.gpus:
-        misfits = {**misfits, "compiledLayers": "the run is too short to repay it"}
-    return Savings([*savings.used, "compiledLayers"], savings.skipped).without(misfits)
+        return optimizations
+    if _gpu_hours(inputs, hardware, layout) < _HOURS_THAT_REPAY_COMPILING * hardware.gpus:
+        unsupported = {**unsupported, "compiledLayers": "the run is too short to repay it"}
+    return Optimizations([*optimizations.used, "compiledLayers"], optimizations.skipped).without(unsupported)
 
 
-def storage_of(study: Study, order: Order) -> Storage:
-    recipe, shape = study.recipe, study.shape
+def storage_of(inputs: PlanInputs, spec: JobSpec) -> Storage:
+    recipe, shape = inputs.recipe, inputs.shape
     model, is_full = shape.size_bytes, recipe.trains_all_weights
     downloaded = is_hub_id(recipe.model.source) and not recipe.model.from_scratch
     derived = recipe.model.from_scratch or (is_full and bool(recipe.model.adapter))
-    tokens = max(study.sizes.summary.tokens, _trained_tokens(study) if recipe.task == "pretrain" else 0)
-    # The next checkpoint is whole before the oldest goes, and a whole model passes through a copy of itself.
-    checkpoints = min(order.checkpoint.keep + 1, max(study.total_steps - 1, 0)) * memory.state_bytes(study)
-    results = 2 * model if is_full else 4 * shape.trainable + (2 * model if order.output.merge else 0)
+    tokens = max(inputs.sizes.summary.tokens, _trained_tokens(inputs) if task_for(recipe).row_kind == "blocks" else 0)
+    # The next checkpoint is complete before the oldest goes, and saving a full model makes a copy of itself.
+    checkpoints = min(spec.checkpoint.keep + 1, max(inputs.total_steps - 1, 0)) * memory.state_bytes(inputs)
+    results = 2 * model if is_full else 4 * shape.trainable + (2 * model if spec.output.merge else 0)
     return Storage(model * (downloaded + derived) + tokens * _TOKEN_BYTES, checkpoints, results)
 
 
-def _why(study: Study, hardware: Hardware, layout: Layout) -> str:
-    recompute = f" {layout.recompute:.0%} of the layers are recomputed to fit." if layout.recompute else ""
+def _why(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> str:
+    share = layout.checkpointed_share
+    checkpointing = f" {share:.0%} of the layers use gradient checkpointing to fit." if share else ""
     if hardware.gpus < 2:
-        return f"With {'one GPU' if hardware.gpus else 'no GPU'} there is nothing to shard over.{recompute}"
+        return f"With {'one GPU' if hardware.gpus else 'no GPU'} there is nothing to shard over.{checkpointing}"
     if hardware.strategy != "auto":
-        return f"resources.strategy says so.{recompute}"
+        return f"resources.strategy says so.{checkpointing}"
     if not hardware.memory_bytes:
         return "The profile gives no gpus.memory, so training decides again once it sees its GPUs."
     room = format_size(hardware.memory_bytes)
-    if not layout.sharded:
-        return f"A whole copy fits in one GPU's {room}.{recompute}"
-    whole = memory.least_bytes(study, hardware.model_copy(update={"strategy": "ddp"}))
-    return f"A whole copy needs {format_size(whole)}, and a GPU has {room}.{recompute}"
+    if not layout.mesh.is_sharded:
+        return f"A whole copy fits in one GPU's {room}.{checkpointing}"
+    whole = memory.least_bytes(inputs, hardware.model_copy(update={"strategy": "ddp"}))
+    return f"A whole copy needs {format_size(whole)}, and a GPU has {room}.{checkpointing}"
 
 
-def _trained_tokens(study: Study) -> float:
-    summary = study.sizes.summary
+def _trained_tokens(inputs: PlanInputs) -> float:
+    summary = inputs.sizes.summary
     if not summary.train_rows:
         return summary.tokens
-    return summary.tokens * rows_to_train(study.recipe.training, summary.train_rows) / summary.train_rows
+    return summary.tokens * rows_to_train(inputs.recipe.training, summary.train_rows) / summary.train_rows
 
 
-def _gpu_hours(study: Study, hardware: Hardware, layout: Layout) -> float:
-    recipe, shape, summary = study.recipe, study.shape, study.sizes.summary
+def _gpu_hours(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> float:
+    recipe, shape, summary = inputs.recipe, inputs.shape, inputs.sizes.summary
     # In forward passes: the backward pass costs one for activations, and one more for trained weights.
-    passes = 2 + (recipe.tuning == "full") + layout.recompute + (recipe.task == "dpo")
+    passes = 2 + (recipe.tuning == "full") + layout.checkpointed_share + task_for(recipe).extra_forward_passes
     mean_length = summary.tokens / (summary.train_rows or summary.holdout_rows)
     forward = 2 * shape.active + 2 * shape.layers * shape.queries * mean_length
-    flops = teraflops_of(hardware.type or "") * 1e12 * _UTILISATION
-    return passes * forward * _trained_tokens(study) / flops / 3600 if hardware.gpus else 0
+    flops = teraflops_of(hardware.type or "") * 1e12 * _MFU
+    return passes * forward * _trained_tokens(inputs) / flops / 3600 if hardware.gpus else 0
 
 
 def teraflops_of(name: str) -> int:

@@ -1,0 +1,60 @@
+import pytest
+
+from simulation.history import History
+from simulation.kinds import KINDS
+from slurmtune_operator.reconciler import Reconciler
+from slurmtune_operator.slurm.protocol import OutageError
+from slurmtune_operator.sweep import budgets
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(("kind", "count"), [("run", 150), ("sweep", 40), ("endpoint", 40)])
+def test_every_history_keeps_the_invariants(kind, count):
+    subjects = [KINDS[kind](seed).play().subject for seed in range(count)]
+    reasons = {subject and (subject.status.reason or subject.status.state) for subject in subjects}
+    assert reasons >= {"Idle" if kind == "endpoint" else "Succeeded", "Suspended", "BudgetSpent", "Unreadable", None}
+
+
+def test_a_sweep_that_hands_out_its_budget_twice_is_caught(monkeypatch):
+    monkeypatch.setattr(budgets, "unspent", lambda _: 0)
+    with pytest.raises(AssertionError, match="overspent"):
+        for seed in range(100):
+            KINDS["sweep"](seed).play()
+
+
+class ReleasesBeforeRecording(Reconciler):
+    def __init__(self, *parts):
+        super().__init__(*parts)
+        self._submit, self._submitter.submit = self._submitter.submit, self._submit_and_release
+
+    async def _submit_and_release(self, run, decision, submit):
+        run, decision = await self._submit(run, decision, submit)
+        if len(decision.status.jobs) > len(run.status.jobs):
+            await self._clusters.client(submit.site.connection).release(decision.status.jobs[-1].id, 60)
+        return run, decision
+
+
+class TakesAnOutageForNoSuchJob(Reconciler):
+    async def _observe(self, run, profile):
+        seen = await super()._observe(run, profile)
+        return None if isinstance(seen, OutageError) else seen
+
+
+class NeverStopsAJob(Reconciler):
+    async def _act(self, job, action):
+        return await super()._act(job, action) if type(action).__name__ == "Release" else 1
+
+
+@pytest.mark.parametrize(
+    ("bug", "violation"),
+    [
+        (ReleasesBeforeRecording, "a job runs that no status names"),
+        (TakesAnOutageForNoSuchJob, "two jobs of one run are alive"),
+        (NeverStopsAJob, "the run never ends"),
+    ],
+)
+def test_a_planted_bug_is_caught(bug, violation):
+    with pytest.raises(AssertionError, match=violation):
+        for seed in range(100):
+            History(seed, bug).play()

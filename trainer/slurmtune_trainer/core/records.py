@@ -1,0 +1,186 @@
+"""The JSON files in a run's folder. docs/architecture.md has the layout."""
+
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Literal, TypeVar
+
+from pydantic import Field, ValidationError
+
+from slurmtune_api.base import Model
+from slurmtune_api.recipe import Recipe
+from slurmtune_api.results import CURVE_POINTS, DataSummary, Metric, Metrics, Optimization, Stage, Usage
+from slurmtune_trainer.core.integrity import is_intact
+
+Stored = TypeVar("Stored", bound=Model)
+RowKind = Literal["conversations", "pairs", "blocks"]
+"""What a task trains on: answers to prompts, a chosen and a rejected answer, or text packed to a fixed length."""
+
+
+class ModelShape(Model):
+    """A model's sizes, as the recipe would train it."""
+
+    parameters: int
+    stored_bytes: int
+    """Bytes per parameter in the model's files."""
+    trainable: int
+    trained_layers: list[str]
+    quantisable: int
+    """Parameters that QLoRA holds in 4 bits. Embeddings and fused experts are not among them."""
+    active: int
+    """Parameters used per token. In a mixture of experts, only the routed experts count."""
+    largest_layer: int
+    layers: int
+    hidden: int
+    queries: int
+    keys: int
+    feed_forward: int
+    """The MLP's intermediate size, as one token uses it."""
+    vocabulary: int
+    positions: int | None = None
+    """The context limit of a model with a table of position embeddings, which crashes on longer inputs."""
+    unshardable: str | None = None
+    """Why FSDP cannot shard the model."""
+    unsupported: dict[Optimization, str] = Field({}, alias="misfits")
+    """The optimizations that its architecture rules out, each with the reason."""
+
+    @property
+    def size_bytes(self) -> int:
+        return self.parameters * self.stored_bytes
+
+
+class DataSizes(Model):
+    """What the plan needs to know of the data."""
+
+    summary: DataSummary
+    longest: int
+    longest_answer: int
+
+
+class PlanInputs(Model):
+    """Everything that planning knows about a run without loading its weights."""
+
+    recipe: Recipe
+    """With model.fromRun resolved to the parent's result."""
+    shape: ModelShape
+    sizes: DataSizes
+    total_steps: int
+
+
+class InitialWeights(Model):
+    """The weights that a run starts from."""
+
+    model: str
+    adapter: str | None = None
+    commit: str | None = None
+    digest: str
+    """A hash of the files' content."""
+    stamp: str
+
+
+class Prepared(PlanInputs):
+    """recipe.json: the inputs that prepare pinned."""
+
+    format: Literal[1] = 1
+    fingerprint: str
+    start: InitialWeights
+    tokens_path: str
+
+
+class EvalSet(Model):
+    """exams/<settings>.json: the rows that prepare pinned for one `evaluation`."""
+
+    format: Literal[1] = 1
+    key: str
+    """The scores' cache key: a hash of the rows and of the evaluation settings."""
+    tokens_path: str
+    sizes: DataSizes
+
+    @property
+    def rows(self) -> int:
+        return self.sizes.summary.holdout_rows
+
+    def tokens_intact(self) -> bool:
+        return is_intact(Path(self.tokens_path), "tokens")
+
+    def plan_inputs(self, inputs: PlanInputs) -> PlanInputs:
+        """The plan inputs, with this eval set's sizes in place of the training data's."""
+        return inputs.model_copy(update={"sizes": self.sizes})
+
+
+class LossHistory(Model):
+    """training.json"""
+
+    format: Literal[1] = 1
+    losses: list[float] = []
+    """The training loss of each step, from step 1."""
+    holdout_losses: dict[int, float] = {}
+    """The validation losses, by the step after which each was measured."""
+
+    def latest(self) -> tuple[float | None, float | None]:
+        """The last training loss and the last validation loss."""
+        training, validation = self.losses[-1:], list(self.holdout_losses.values())[-1:]
+        return round(training[0], 4) if training else None, round(validation[0], 4) if validation else None
+
+    def holdout_curve(self) -> list[list[float]] | None:
+        return [[step, float(f"{loss:.4g}")] for step, loss in self.holdout_losses.items()][-CURVE_POINTS:] or None
+
+    def curve(self) -> list[float] | None:
+        points = min(len(self.losses), CURVE_POINTS)
+        ends = [len(self.losses) * point // points for point in range(points + 1)] if points else []
+        return [float(f"{fmean(self.losses[start:end]):.3g}") for start, end in pairwise(ends)] or None
+
+
+class Answer(Model):
+    prompt: str
+    """Rendered by the chat template, with special tokens, the system prompt and the tools."""
+    asked: str
+    """The last user message."""
+    reference: str
+    answer: str
+    right: bool
+    """It makes exactly the reference's calls, or rightly none. Where no tools are offered, it equals the reference."""
+    capped: bool
+    """Generation reached maxNewTokens without a stop token."""
+
+
+class ModelScores(Model):
+    """scores/<key>/base.json and tuned.json"""
+
+    format: Literal[1] = 1
+    metrics: Metrics
+    samples: dict[Metric, int]
+    answers: list[Answer]
+    own_chat: list[tuple[list[int], list[int]]] = []
+    """The tokens of the bundled prompts and of this model's answers, where chatLoss needs them."""
+
+
+class LastReport(Model):
+    usage: Usage | None = None
+
+
+class Attempt(Model):
+    """jobs/<job name>.json: what a report needs of the ledger."""
+
+    stage: Stage
+    fingerprint: str | None = None
+    started: float
+    """Unix time."""
+    seconds: float
+    gpus: int
+    price_per_hour: float | None = None
+    exit_code: int | None = None
+    """One of slurmtune_api.exits.Exit, or None for a job that still runs or was killed."""
+    report: LastReport = LastReport()
+
+
+def load(kind: type[Stored], path: Path) -> Stored | None:
+    """None for a file that is missing or truncated."""
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValidationError as error:
+        if error.errors()[0]["type"] != "json_invalid":
+            raise
+        return None

@@ -1,0 +1,102 @@
+"""Counts the rows that are kept and skipped on their way to disk, and refuses data of which too little is usable."""
+
+import logging
+from array import array
+from collections import Counter
+
+import numpy
+
+from slurmtune_api.recipe import Data, Recipe
+from slurmtune_api.results import DataSummary
+from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.core.records import RowKind
+from slurmtune_trainer.data.store import DataInfo, Row
+from slurmtune_trainer.data.tokenize.holdout import PromptKeys, Rows, choose_holdout, holdout_size, mix_sources
+
+log = logging.getLogger(__name__)
+_LOGGED_ROWS = 100
+
+
+class RowCounter:
+    def __init__(self, recipe: Recipe, kind: RowKind) -> None:
+        self._recipe, self._kind = recipe, kind
+        self._too_long = f"it is longer than data.maxLength, {recipe.data.max_length} tokens"
+        self.read = self._longest_seen = self.longest = self.longest_answer = self.largest_token = 0
+        self._longest_is_exact = True
+        self._keys: list[PromptKeys] = []
+        self._sources, self._tokens, self._trained = array("i"), array("i"), array("i")
+        self._skipped: Counter[str] = Counter()
+        self._first_skipped: dict[str, str] = {}
+
+    def add_row(self, source: int, location: str, row: Row, keys: PromptKeys) -> bool:
+        sequences = row.sequences + row.rejected
+        longest = max(len(sequence.tokens) for sequence in sequences)
+        if longest > self._recipe.data.max_length:
+            self.skip_too_long(location, longest)
+            return False
+        self.longest = max(self.longest, longest)
+        self.longest_answer = max(self.longest_answer, *(sum(sequence.trained) for sequence in sequences))
+        self.largest_token = max(self.largest_token, *(max(sequence.tokens) for sequence in sequences))
+        learned = sequences if self._kind == "pairs" else row.sequences
+        self._keys.append(keys)
+        self._sources.append(source)
+        self._tokens.append(sum(len(sequence.tokens) for sequence in learned))
+        self._trained.append(sum(sum(sequence.trained) for sequence in learned))
+        return True
+
+    def skip(self, location: str, cause: str) -> None:
+        self._skipped[cause] += 1
+        self._first_skipped.setdefault(cause, location)
+        if self._skipped.total() <= _LOGGED_ROWS:
+            log.info("Skipping %s: %s", location, cause)
+
+    def skip_too_long(self, location: str, tokens: int, *, is_exact: bool = True) -> None:
+        self._longest_seen = max(self._longest_seen, tokens)
+        self._longest_is_exact &= is_exact
+        self.skip(location, self._too_long)
+
+    def causes(self) -> tuple[dict[str, int], dict[str, str]]:
+        """The number of rows skipped for each cause, and the location of the first."""
+        counts = {self._explained(cause): count for cause, count in self._skipped.most_common()}
+        return counts, {self._explained(cause): location for cause, location in self._first_skipped.items()}
+
+    def _explained(self, cause: str) -> str:
+        needs = f"{'' if self._longest_is_exact else 'at least '}{self._longest_seen}"
+        return f"{cause} (the longest row needs {needs})" if cause == self._too_long else cause
+
+    def split(self, scoring_only: bool) -> tuple[Rows, list[int], DataSummary]:
+        """The training rows of one epoch, the held-out rows, and a summary of both."""
+        count, datasets = len(self._keys), self._recipe.datasets
+        size = count if scoring_only else holdout_size(self._recipe.data.holdout_rows, count)
+        holdout = choose_holdout(self._keys, size)
+        train = numpy.delete(numpy.arange(count), holdout)
+        if len(train):
+            sources = numpy.array(self._sources)[train]
+            train = mix_sources(datasets, [train[sources == source] for source in range(len(datasets))])
+        counted = holdout if scoring_only else train
+        summary = DataSummary(
+            rows=count + self._skipped.total(),
+            train_rows=len(train),
+            holdout_rows=len(holdout),
+            skipped_rows=self._skipped.total(),
+            tokens=int(numpy.array(self._tokens)[counted].sum()),
+            supervised_tokens=int(numpy.array(self._trained)[counted].sum()),
+        )
+        return train, holdout, summary
+
+
+def check_enough(contents: DataInfo, data: Data, scoring_only: bool) -> None:
+    summary = contents.summary
+    nothing_usable = summary.skipped_rows == contents.read
+    if nothing_usable or summary.skipped_rows > data.max_skipped * contents.read:
+        cause = max(contents.skipped, key=contents.skipped.__getitem__)
+        raise InputError(
+            "NoTrainableTokens" if nothing_usable else "TooManySkippedRows",
+            f"{cause}. {summary.skipped_rows} of {contents.read} rows cannot be used, {contents.skipped[cause]} for "
+            f"this cause. Fix that{'' if nothing_usable else ', or raise data.maxSkipped to go on without them'}.",
+            location=contents.first_skipped[cause],
+        )
+    if not (summary.train_rows or scoring_only):
+        raise InputError(
+            "NoTrainableTokens", f"data.holdoutRows keeps all {summary.holdout_rows} rows out of training. Lower it."
+        )

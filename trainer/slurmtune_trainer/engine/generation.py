@@ -1,0 +1,138 @@
+"""Greedy generation: by continuous batching where the model supports packing, and else by `model.generate`."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from transformers import GenerationConfig, PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList
+
+from slurmtune_api.units import GIB
+from slurmtune_trainer.engine import micro_batches
+from slurmtune_trainer.engine.continuous_batching import GenerationRequest, Heartbeat, decode_continuously
+from slurmtune_trainer.engine.engine import Engine
+from slurmtune_trainer.modeling.device import autocast, precision
+from slurmtune_trainer.modeling.loading import positions_of, setting, unwrap
+
+_CPU_KV_CACHE_BYTES = 2 * GIB
+_PADDED_BATCH_TOKENS = {"cuda": 65536, "cpu": 8192}
+Result = TypeVar("Result")
+
+
+class Completion(NamedTuple):
+    prompt: list[int]
+    answer: list[int]
+    """It ends with its stop token, unless it was capped by the limit on new tokens."""
+    capped: bool
+
+
+class _HeartbeatCriteria(StoppingCriteria):
+    """Stops nothing: it is how `model.generate` sends a heartbeat at each token."""
+
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat = heartbeat
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> Any:
+        self._heartbeat()
+        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+
+
+def generate(
+    engine: Engine,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: Sequence[str],
+    stop_token: str,
+    max_new_tokens: int,
+    heartbeat: Heartbeat,
+) -> list[Completion]:
+    stops = stop_ids(tokenizer, stop_token, unwrap(engine.model).generation_config.eos_token_id)
+    max_length = positions_of(engine.model.config) or math.inf
+    encoded = [tokenizer.encode(prompt, add_special_tokens=False) for prompt in prompts]
+    requests = [GenerationRequest(ids, int(max(1, min(max_new_tokens, max_length - len(ids))))) for ids in encoded]
+    fill_answers = _generate_continuously if "packing" in engine.optimizations else _generate_padded
+    fill_answers(engine, requests, stops, heartbeat)
+    return [Completion(request.prompt, request.answer, request.answer[-1] not in stops) for request in requests]
+
+
+def token_budget(engine: Engine) -> int:
+    """The most tokens in a micro-batch without gradients. 0 means one sequence at a time."""
+    if engine.model.device.type == "cuda":
+        return micro_batches.GPU_TOKEN_BUDGET
+    return micro_batches.CPU_TOKEN_BUDGET if "packing" in engine.optimizations else 0
+
+
+def _generate_continuously(
+    engine: Engine, requests: list[GenerationRequest], stops: list[int], heartbeat: Heartbeat
+) -> None:
+    """Continuous batching. Out of memory, it starts the unfinished requests again with half the KV cache slots."""
+    unfinished = {id(request): request for request in requests}
+    longest = max((len(request.prompt) + request.max_new_tokens for request in requests), default=1)
+    slots, budget = max(min(_kv_cache_tokens(engine) // longest, len(requests)), 1), token_budget(engine)
+    while unfinished:
+        try:
+            for request in decode_continuously(engine, list(unfinished.values()), stops, slots, budget, heartbeat):
+                del unfinished[id(request)]
+        except torch.OutOfMemoryError:
+            if slots == 1:
+                raise
+            slots, budget = slots // 2, budget // 2
+
+
+def _generate_padded(engine: Engine, requests: list[GenerationRequest], stops: list[int], heartbeat: Heartbeat) -> None:
+    """Transformers' `generate`, on left-padded batches of similar lengths."""
+    model: Any = unwrap(engine.model)
+    # Replaced, not overridden: a model's own sampling and repetition penalty would bias the comparison.
+    model.generation_config = GenerationConfig(do_sample=False, eos_token_id=stops, pad_token_id=stops[0])
+
+    def generate_batch(batch: list[int]) -> Any:
+        prompts = [requests[index].prompt for index in batch]
+        max_new_tokens = min(requests[index].max_new_tokens for index in batch)
+        width, hook = max(map(len, prompts)), StoppingCriteriaList([_HeartbeatCriteria(heartbeat)])
+        ids = torch.tensor([[stops[0]] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
+        with autocast(model.device):
+            output = model.generate(
+                input_ids=ids, attention_mask=mask, max_new_tokens=max_new_tokens, stopping_criteria=hook
+            )
+        return output[:, width:].tolist()
+
+    lengths = [len(one.prompt) + one.max_new_tokens for one in requests]
+    budget = _PADDED_BATCH_TOKENS[model.device.type]
+    batches = micro_batches.padded_micro_batches(micro_batches.longest_first(lengths), lengths, budget)
+    for batch, answers in halving_on_oom(batches, generate_batch):
+        for index, tokens in zip(batch, answers, strict=True):
+            end = next((position + 1 for position, token in enumerate(tokens) if token in stops), len(tokens))
+            requests[index].answer = tokens[:end]
+
+
+def _kv_cache_tokens(engine: Engine) -> int:
+    """How many tokens the KV cache may hold: on a GPU, as many as fit in half of the free memory."""
+    model, cache_bytes = engine.model, _CPU_KV_CACHE_BYTES
+    if model.device.type == "cuda":
+        cache_bytes = (torch.cuda.get_device_properties(model.device).total_memory - torch.cuda.memory_allocated()) // 2
+    size = partial(setting, model.config)
+    heads = size("num_attention_heads") or 1
+    width = (size("num_key_value_heads") or heads) * (size("head_dim") or size("hidden_size") // heads)
+    return int(cache_bytes // (2 * size("num_hidden_layers") * width * precision(model.device).itemsize))
+
+
+def stop_ids(tokenizer: PreTrainedTokenizerBase, stop_token: str, eos_ids: int | list[int] | None) -> list[int]:
+    configured = eos_ids if isinstance(eos_ids, list) else [eos_ids]
+    ids = [tokenizer.convert_tokens_to_ids(stop_token), tokenizer.eos_token_id, *configured]
+    return list(dict.fromkeys(token for token in ids if isinstance(token, int)))
+
+
+def halving_on_oom(
+    batches: Sequence[list[int]], work: Callable[[list[int]], Result]
+) -> Iterator[tuple[list[int], Result]]:
+    """Yields each batch of indexes with the result of `work`. A batch that runs out of memory is split in two."""
+    waiting = list(batches)
+    while waiting:
+        batch = waiting.pop()
+        try:
+            yield batch, work(batch)
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise
+            waiting += [batch[: len(batch) // 2], batch[len(batch) // 2 :]]

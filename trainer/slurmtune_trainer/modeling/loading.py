@@ -1,0 +1,132 @@
+"""Loads the base model through Transformers, and reads its config."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch.distributed.fsdp import FSDPModule
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from slurmtune_api.exits import Exit
+from slurmtune_api.recipe import Recipe
+from slurmtune_trainer.core.errors import InputError, StageError
+from slurmtune_trainer.modeling.device import precision
+
+LanguageModel = PreTrainedModel | PeftModel
+TINY_PARAMETERS = 10**7  # below this, waking a thread takes longer than the work that it gets
+
+
+def read_config(folder: str | Path, recipe: Recipe) -> PreTrainedConfig:
+    config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=recipe.model.trust_remote_code)
+    return config
+
+
+def setting(config: PreTrainedConfig, *names: str) -> Any:
+    """The first of these config fields that the language model has. Where its layers differ, the largest."""
+    text = config.get_text_config()
+    layers = list(text.per_layer_config) if text.is_heterogeneous else [text]
+    for name in names:
+        if found := [value for layer in layers if (value := getattr(layer, name, None))]:
+            values = [item for value in found for item in (value if isinstance(value, list) else [value])]
+            return values[0] if isinstance(values[0], dict) else max(values)
+    return None
+
+
+def positions_of(config: PreTrainedConfig) -> int | None:
+    """The maximum length, only for a model with learned position embeddings, which crashes beyond it."""
+    positions: int | None = None if setting(config, "rope_parameters") else setting(config, "max_position_embeddings")
+    return positions
+
+
+def _auto_class(config: PreTrainedConfig) -> Any:
+    """A model with a vision tower is loaded whole. Its text-only class would lose the tower at the next save."""
+    return AutoModelForImageTextToText if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else AutoModelForCausalLM
+
+
+def from_config(config: PreTrainedConfig, recipe: Recipe, dtype: torch.dtype | None = None) -> PreTrainedModel:
+    trust = recipe.model.trust_remote_code
+    model: PreTrainedModel = _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=trust)
+    return model
+
+
+def load_weights(folder: str | Path, recipe: Recipe, **options: Any) -> PreTrainedModel:
+    try:
+        loaded: Any = _auto_class(read_config(folder, recipe)).from_pretrained(
+            folder,
+            trust_remote_code=recipe.model.trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            use_kernels=False,  # or Transformers would fetch code from the Hub, with the GPUs held
+            **options,
+        )
+    except torch.OutOfMemoryError as error:
+        advice = "Set gpus.memory in the profile, and the plan will say what does."
+        raise StageError(Exit.GPU_OUT_OF_MEMORY, f"The model's weights alone do not fit. {advice}") from error
+    # Transformers would fill them with random numbers.
+    if missing := sorted([*loaded[1]["missing_keys"], *(name for name, *_ in loaded[1]["mismatched_keys"])]):
+        message = f"{folder} lacks {len(missing)} weights of its config, such as {missing[0]}. Save the model again."
+        raise InputError("InvalidModel", message)
+    model: PreTrainedModel = loaded[0]
+    return model
+
+
+def load_base(folder: str | Path, recipe: Recipe, device: torch.device, **options: Any) -> PreTrainedModel:
+    """Loads the model onto the device, in its precision, and in 4 bits for QLoRA. `options` override that."""
+    defaults: dict[str, Any] = {"dtype": precision(device), "device_map": device}
+    if recipe.tuning == "qlora":
+        defaults["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=precision(device),
+        )
+    model = load_weights(folder, recipe, **defaults | options)
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            # On such CPUs, bitsandbytes repacks weights at the first inference into a form that cannot be trained on.
+            vars(layer)["support_avx512bf16_for_cpu"] = False
+    if model.num_parameters() < TINY_PARAMETERS:
+        torch.set_num_threads(1)
+    return model
+
+
+def reshard(model: LanguageModel) -> None:
+    for part in model.modules():
+        if isinstance(part, FSDPModule):
+            part.reshard()
+
+
+def towers(model: PreTrainedModel) -> list[str]:
+    """The names of the parts that text never reaches, such as a vision tower and its projector."""
+    if model.config.get_text_config() is model.config:
+        return []
+    language = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    found: list[str] = []
+    for name, part in model.named_modules():
+        weights = set(part.parameters())
+        if weights and not weights & language and not name.startswith(tuple(f"{tower}." for tower in found)):
+            found.append(name)
+    return found
+
+
+def unwrap(model: LanguageModel) -> PreTrainedModel:
+    """Without PEFT's wrapper. The adapter's layers are still inside."""
+    found: Any = model.get_base_model() if isinstance(model, PeftModel) else model
+    assert isinstance(found, PreTrainedModel)
+    return found
+
+
+def layers_of(model: LanguageModel) -> list[torch.nn.Module]:
+    decoder = unwrap(model).get_decoder()
+    count = decoder.config.get_text_config().num_hidden_layers
+    stacks = (part for part in decoder.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == count)
+    return list(next(stacks, []))

@@ -1,0 +1,99 @@
+"""Making a base model trainable: by a new LoRA adapter, by an earlier one, or as a whole."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+from slurmtune_api.recipe import Lora
+from slurmtune_trainer.modeling.loading import LanguageModel, towers
+
+log = logging.getLogger(__name__)
+_DUPLICATE_COSINE, _NEGLIGIBLE_NORM = 0.999, 0.01
+
+
+def lora_config(base: PreTrainedModel, lora: Lora, untrained_token: int | None = None) -> LoraConfig:
+    settings: dict[str, Any] = {
+        "task_type": "CAUSAL_LM",
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "target_modules": lora.targets or "all-linear",
+    }
+    if excluded := towers(base):
+        settings["exclude_modules"] = rf"({'|'.join(map(re.escape, excluded))})(\..*)?"
+    if untrained_token is not None and "modules_to_save" not in lora.overrides:
+        embeddings = {name: layer for name, layer in base.named_modules() if layer in _embeddings(base)}
+        if not any(name.endswith(target) for name in embeddings for target in lora.targets):
+            tokens = [untrained_token]
+            tied = base.config.get_text_config().tie_word_embeddings
+            settings["trainable_token_indices"] = tokens if tied else dict.fromkeys(embeddings, tokens)
+    return LoraConfig(**settings | lora.overrides)
+
+
+def add_adapter(base: PreTrainedModel, config: LoraConfig, seed: int) -> PeftModel:
+    torch.manual_seed(seed)
+    _unshard_embeddings(base, config)
+    model = get_peft_model(base, config)
+    assert isinstance(model, PeftModel)
+    return model
+
+
+def load_adapter(base: PreTrainedModel, folder: str | Path, *, trainable: bool = False) -> PeftModel:
+    _unshard_embeddings(base, LoraConfig.from_pretrained(str(folder)))
+    return PeftModel.from_pretrained(base, folder, is_trainable=trainable, torch_device="cpu")
+
+
+def freeze_towers(model: PreTrainedModel) -> PreTrainedModel:
+    for name in towers(model):
+        model.get_submodule(name).requires_grad_(False)
+    return model
+
+
+def without_dropout(model: LanguageModel) -> LanguageModel:
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Dropout):
+            layer.p = 0
+    return model
+
+
+@torch.no_grad()
+def if_untrained(base: PreTrainedModel, token: int) -> int | None:
+    """The token, if the LM head cannot tell it from another, as with the end-of-turn token of many base models.
+
+    No adapter below the head could make the model generate it, so its embeddings have to be trained.
+    """
+    weight = base.get_output_embeddings().weight
+    head = weight.full_tensor() if isinstance(weight, DTensor) else weight
+    norms = torch.linalg.vector_norm(head, dim=1).float()
+    # In parts, since a whole head in fp32 takes gigabytes, and bf16 is too coarse for this.
+    cosines = torch.cat([torch.cosine_similarity(part.float(), head[token, None].float()) for part in head.split(8192)])
+    if (cosines > _DUPLICATE_COSINE).sum() < 2 and norms[token] > _NEGLIGIBLE_NORM * norms.median():
+        return None
+    log.info("The model has never learned its end token, %d, so that token's embeddings are trained too", token)
+    return token
+
+
+def _embeddings(base: PreTrainedModel) -> list[torch.nn.Module]:
+    return [base.get_input_embeddings(), base.get_output_embeddings()]
+
+
+def _unshard_embeddings(base: PreTrainedModel, config: Any) -> None:
+    """PEFT reads trainable tokens' embeddings without calling the module, so FSDP would not know to unshard it."""
+    owners = (layer if isinstance(layer, FSDPModule) else base for layer in _embeddings(base))
+    sharded = [owner for owner in owners if isinstance(owner, FSDPModule)]
+
+    def gather(*_: object) -> None:
+        for owner in sharded:
+            owner.unshard()
+
+    if sharded and config.trainable_token_indices:
+        base.requires_grad_(False)  # PEFT would freeze only the gathered copies
+        gather()
+        base.get_decoder().register_forward_pre_hook(gather)

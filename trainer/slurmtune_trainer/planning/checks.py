@@ -1,0 +1,93 @@
+"""Refuses a plan that the GPUs or the disks cannot hold, and says what would fit."""
+
+from pathlib import Path
+from shutil import disk_usage
+
+from slurmtune_api.job_spec import Hardware, JobSpec
+from slurmtune_api.units import format_size
+from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.core.records import ModelShape, PlanInputs
+from slurmtune_trainer.data.store import DataInfo
+from slurmtune_trainer.planning import memory
+from slurmtune_trainer.planning.plan import Storage, storage_of
+
+_MAX_GPUS = 1024
+
+
+def check_training_fits(inputs: PlanInputs, hardware: Hardware) -> None:
+    if not inputs.recipe.trains:
+        return
+    if hardware.strategy == "fsdp" and hardware.gpus > 1 and inputs.shape.unshardable:
+        raise InputError("CannotShard", f"FSDP cannot shard {inputs.shape.unshardable}. Use the strategy auto.")
+    if not memory.choose_layout(inputs, hardware):
+        needed, room = format_size(memory.least_bytes(inputs, hardware)), format_size(hardware.memory_bytes or 0)
+        raise InputError(
+            "ModelTooLarge",
+            f"{inputs.recipe.model.source} with method {inputs.recipe.tuning} needs {needed} on each GPU, and the run "
+            f"has {hardware.gpus} of {room}. {_remedies(inputs, hardware)}",
+        )
+
+
+def check_scoring_fits(inputs: PlanInputs, hardware: Hardware) -> None:
+    if inputs.sizes.summary.holdout_rows and memory.scoring_gpus(inputs, hardware) > hardware.per_node:
+        needed = format_size(memory.scoring_bytes(inputs, hardware))
+        raise InputError(
+            "ModelTooLarge",
+            f"Scoring {inputs.recipe.model.source} needs {needed} in one node, which "
+            f"has {hardware.per_node} GPUs of {format_size(hardware.memory_bytes or 0)}. Use qlora, or score no rows.",
+        )
+
+
+def check_quota(inputs: PlanInputs, spec: JobSpec) -> None:
+    needed = storage_of(inputs, spec)
+    if spec.quota_bytes and sum(needed) > spec.quota_bytes:
+        raise _no_room(sum(needed), f"storage.quota is {format_size(spec.quota_bytes)}", needed)
+
+
+def check_free_space(needed: Storage, spec: JobSpec) -> None:
+    """`needed` leaves out what is on disk already."""
+    disks: dict[int, tuple[Path, float]] = {}
+    for folder, size in zip((spec.cache, spec.scratch, spec.directory), needed, strict=True):
+        existing = next(path for path in (Path(folder), *Path(folder).parents) if path.exists())
+        first, so_far = disks.get(existing.stat().st_dev, (existing, 0))
+        disks[existing.stat().st_dev] = (first, so_far + size)
+    for disk, size in disks.values():
+        if size > (free := disk_usage(disk).free):
+            raise _no_room(size, f"the disk of {disk} has {format_size(free)} free", needed)
+
+
+def _no_room(size: float, limit: str, needed: Storage) -> InputError:
+    return InputError(
+        "NotEnoughStorage",
+        f"The run needs {format_size(size)} at its peak, and {limit}. Checkpoints take {format_size(needed.scratch)}. "
+        "Lower checkpoint.keep, make room, or train an adapter.",
+    )
+
+
+def _remedies(inputs: PlanInputs, hardware: Hardware) -> str:
+    remedies = []
+    if inputs.recipe.tuning == "lora":
+        quantised = inputs.model_copy(update={"recipe": inputs.recipe.model_copy(update={"method": "qlora"})})
+        alone = hardware.model_copy(update={"strategy": "ddp"})
+        verdict = "would fit" if memory.choose_layout(quantised, alone) else "would not fit either"
+        remedies.append(f"method: qlora {verdict}, at {format_size(memory.least_bytes(quantised, alone))}.")
+    counts = range(hardware.gpus, _MAX_GPUS + 1)
+    options = (hardware.model_copy(update={"gpus": gpus, "strategy": "auto"}) for gpus in counts)
+    if enough := next((option.gpus for option in options if memory.choose_layout(inputs, option)), None):
+        remedies.append(f"{enough} GPUs would fit, with FSDP.")
+    else:
+        cause = f"FSDP cannot shard {inputs.shape.unshardable}" if inputs.shape.unshardable else "one row is too large"
+        remedies.append(f"More GPUs would not help: {cause}. Lower data.maxLength, or use larger GPUs.")
+    return " ".join(remedies)
+
+
+def check_capacity(shape: ModelShape, data: DataInfo) -> None:
+    if data.largest_token >= shape.vocabulary:
+        raise InputError(
+            "InvalidModel",
+            f"The tokenizer gives token {data.largest_token}, and the model has only {shape.vocabulary} "
+            "embeddings. Use the tokenizer that belongs to the model.",
+        )
+    if shape.positions and data.longest > shape.positions:
+        message = f"A row has {data.longest} tokens, and the model has only {shape.positions} positions."
+        raise InputError("InvalidData", f"{message} Set data.maxLength to {shape.positions}.")

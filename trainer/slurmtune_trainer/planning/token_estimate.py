@@ -1,0 +1,51 @@
+"""Estimates token counts from the length of the text, to plan for a model that has a config but no tokenizer."""
+
+import json
+import math
+
+from slurmtune_api.recipe import Recipe
+from slurmtune_api.results import DataSummary
+from slurmtune_trainer.core.records import DataSizes
+from slurmtune_trainer.data.examples import Document, Example, Json, Pair
+from slurmtune_trainer.data.sources.dataset import examples_of
+from slurmtune_trainer.data.tokenize.holdout import holdout_size
+from slurmtune_trainer.tasks.base import task_for
+
+_BYTES_PER_TOKEN = 4
+
+
+def guessed_sizes(recipe: Recipe, max_blocks: float) -> DataSizes:
+    length, kind = recipe.data.max_length, task_for(recipe).row_kind
+    rows = tokens = answers = longest = longest_answer = 0
+    for dataset in recipe.datasets:
+        for _, example in examples_of(dataset, prefer_pairs=kind == "pairs"):
+            total, answer = _guess_tokens(example)
+            rows, tokens, answers = rows + 1, tokens + total, answers + answer
+            longest, longest_answer = max(longest, total), max(longest_answer, answer)
+            if tokens >= max_blocks * length:
+                break
+    if kind == "blocks":
+        rows, answers, longest, longest_answer = math.ceil(tokens / length), tokens, length, length
+    holdout = min(holdout_size(recipe.data.holdout_rows, rows), rows - 1) if recipe.trains else rows
+    counted = (rows - holdout or rows) / rows
+    summary = DataSummary(
+        rows=rows,
+        train_rows=rows - holdout,
+        holdout_rows=holdout,
+        skipped_rows=0,
+        tokens=math.ceil(tokens * counted),
+        supervised_tokens=math.ceil(answers * counted),
+    )
+    return DataSizes(summary=summary, longest=min(longest, length), longest_answer=min(longest_answer, length))
+
+
+def _guess_tokens(example: Example) -> tuple[int, int]:
+    """Tokens in all, and in answers."""
+    if isinstance(example, Document):
+        return _tokens(example.text), _tokens(example.text)
+    messages = example.prompt + example.chosen + example.rejected if isinstance(example, Pair) else example.messages
+    return _tokens(messages + example.tools), _tokens([turn for turn in messages if turn["role"] == "assistant"])
+
+
+def _tokens(content: str | list[Json]) -> int:
+    return math.ceil(len(json.dumps(content, ensure_ascii=False).encode()) / _BYTES_PER_TOKEN)

@@ -1,0 +1,139 @@
+"""The data and labels that the report and the model card share."""
+
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Literal
+
+from jinja2 import Environment, FunctionLoader, StrictUndefined
+
+from slurmtune_api.evaluation import GateRule
+from slurmtune_api.recipe import Recipe
+from slurmtune_api.results import LOSSES, LOWER_IS_BETTER, DataSummary, Metric, Metrics, Scores
+from slurmtune_trainer.core.records import Answer, Attempt, LossHistory
+from slurmtune_trainer.core.redact import public_name
+from slurmtune_trainer.metrics.registry import METRICS
+from slurmtune_trainer.tasks.base import task_for
+
+METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "all weights"}
+
+
+@dataclass(frozen=True)
+class ReportData:
+    name: str
+    fingerprint: str
+    recipe: Recipe
+    base_model: str
+    """A Hub id or a path. With model.fromRun, the recipe may name none."""
+    data: DataSummary
+    trained: LossHistory | None
+    """None for the task evaluate."""
+    scores: Scores | None
+    """None if no rows were held out."""
+    answers: list[tuple[Answer, Answer]]
+    """The base and the tuned model's answers to each prompt."""
+    gate: list[GateRule]
+    attempts: list[Attempt]
+    """Oldest first."""
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float
+    interval: tuple[float, float] | None
+    is_share: bool
+
+    @property
+    def text(self) -> str:
+        return self._format(self.value)
+
+    @property
+    def range(self) -> str:
+        return " to ".join(map(self._format, self.interval or ()))
+
+    def _format(self, value: float) -> str:
+        return f"{value:.1%}" if self.is_share else f"{value:.3f}"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: Metric
+    label: str
+    meaning: str
+    samples: int | None
+    base: Score
+    tuned: Score
+
+    @property
+    def lower_is_better(self) -> bool:
+        return self.metric in LOWER_IS_BETTER
+
+    @property
+    def change(self) -> str:
+        difference = self.tuned.value - self.base.value
+        return f"{100 * difference:+z.1f} points" if self.base.is_share else f"{difference:+z.3f}"
+
+    @property
+    def trend(self) -> Literal["better", "worse", "unclear", "unchanged"]:
+        if self.base.text == self.tuned.text:
+            return "unchanged"
+        base, tuned = self.base.interval, self.tuned.interval
+        if base and tuned and base[0] <= tuned[1] and tuned[0] <= base[1]:
+            return "unclear"
+        return "better" if (self.tuned.value < self.base.value) == self.lower_is_better else "worse"
+
+
+def comparisons(scores: Scores | None) -> list[Comparison]:
+    return [
+        Comparison(metric, definition.label, definition.description, scores.samples.get(metric), base, tuned)
+        for metric, definition in METRICS.items()
+        if scores and (base := _score(scores.base, metric)) and (tuned := _score(scores.tuned, metric))
+    ]
+
+
+def _score(metrics: Metrics, metric: Metric) -> Score | None:
+    value, ends = metrics.value(metric), metrics.intervals.get(metric)
+    if value is None:
+        return None
+    return Score(value, (ends[0], ends[1]) if ends else None, is_share=metric not in LOSSES)
+
+
+def settings(run: ReportData) -> dict[str, str]:
+    """The values that training used, with their defaults filled in."""
+    recipe, training, lora = run.recipe, run.recipe.training, run.recipe.lora
+    found = {"Task": task_for(recipe).title}
+    if recipe.trains:
+        found["Method"] = METHODS[recipe.tuning]
+        # A continued adapter keeps its own LoRA config, which the recipe does not hold.
+        if recipe.tuning != "full" and not (recipe.model.adapter or recipe.model.from_run):
+            found["Adapter"] = f"rank {lora.rank}, alpha {lora.alpha:g}, dropout {lora.dropout:g}"
+            found["Layers"] = ", ".join(lora.targets) or "all linear"
+        found |= task_for(recipe).settings()
+        if run.trained:
+            found["Steps"] = f"{len(run.trained.losses):,}"
+        if not training.max_steps:
+            found["Epochs"] = f"{training.epochs or 1:g}"
+        found["Batch size"] = f"{training.batch_size:,}"
+        found["Learning rate"] = f"{recipe.learning_rate:g}, {training.schedule}, {100 * training.warmup:g}% warm-up"
+        found["Optimiser"] = f"{training.optimizer}, weight decay {training.weight_decay:g}"
+        found["Seed"] = str(training.seed)
+    return found | {"Length limit": f"{recipe.data.max_length:,} tokens"}
+
+
+def public_recipe(recipe: Recipe) -> Recipe:
+    datasets = [dataset.model_copy(update={"source": public_name(dataset.source)}) for dataset in recipe.datasets]
+    return recipe.model_copy(update={"datasets": datasets})
+
+
+def templates(*, autoescape: bool) -> Environment:
+    # Not by path: jobs import this package from a zip.
+    folder = files("slurmtune_trainer.reporting") / "templates"
+    environment = Environment(
+        loader=FunctionLoader(lambda name: (folder / name).read_text(encoding="utf-8")),
+        autoescape=autoescape,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"thousands": "{:,}".format, "public_name": public_name}
+    return environment

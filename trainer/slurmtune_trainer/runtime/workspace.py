@@ -1,0 +1,175 @@
+"""A run's folders. What is in them is the truth about the work done; docs/architecture.md has the layout."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Literal
+
+from slurmtune_api.base import Model, digest
+from slurmtune_api.exits import Exit
+from slurmtune_api.job_spec import JobSpec
+from slurmtune_api.report import Report
+from slurmtune_api.results import Progress, Scores
+from slurmtune_trainer.core.errors import StageError
+from slurmtune_trainer.core.files import PARTIAL, Ownership, atomic_write, discard, remove, temporary_path
+from slurmtune_trainer.core.integrity import is_intact
+from slurmtune_trainer.core.records import EvalSet, LossHistory, ModelScores, Prepared, load
+from slurmtune_trainer.hub.fingerprint import inputs_intact
+from slurmtune_trainer.planning.memory import scoring_gpus
+from slurmtune_trainer.planning.plan import plan_of
+
+Side = Literal["base", "tuned"]
+
+
+class Workspace:
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
+        self.fingerprint = spec.fingerprint
+        self.cache = Path(spec.cache)
+        self.ownership = Ownership(Path(spec.directory), spec.job)
+
+    @property
+    def results(self) -> Path:
+        assert self.fingerprint
+        return Path(self._spec.directory, self.fingerprint)
+
+    @property
+    def scratch(self) -> Path:
+        """The folder for checkpoints, and all else that is needed only until training ends."""
+        return Path(self._spec.scratch, self.results.name, "checkpoints")
+
+    @property
+    def adapter(self) -> Path:
+        return self.results / "adapter"
+
+    @property
+    def model(self) -> Path:
+        return self.results / "model"
+
+    @property
+    def recipe_file(self) -> Path:
+        return self.results / "recipe.json"
+
+    @property
+    def training_file(self) -> Path:
+        return self.results / "training.json"
+
+    @property
+    def report_file(self) -> Path:
+        return self.results / "report.html"
+
+    @property
+    def eval_set_file(self) -> Path:
+        settings = self._spec.evaluation.choices()
+        settings.pop("gate", None)  # judges the scores, and changes none
+        return self.results / "exams" / f"{digest(settings)}.json"
+
+    @property
+    def pushed_file(self) -> Path:
+        """Names what this run last pushed to its repository, under whichever fingerprint."""
+        assert self._spec.output.hub
+        return Path(self._spec.directory, "pushed", digest(self._spec.output.hub.repo))
+
+    def scores_file(self, eval_set: EvalSet, side: Side) -> Path:
+        return self.results / "scores" / eval_set.key / f"{side}.json"
+
+    def atomic_write(self, target: Path) -> AbstractContextManager[Path]:
+        """Writes `target` atomically, through a draft. First removes the drafts of killed jobs, as large as a model."""
+        for draft in set(target.parent.glob(f"{PARTIAL}*-{target.name}")) - {self.temporary_path(target)}:
+            self.ownership.check()
+            remove(draft)
+        return atomic_write(target, self.ownership.check, self._spec.job, with_manifest=True)
+
+    def temporary_path(self, target: Path) -> Path:
+        """The temporary path of rank 0's `atomic_write`, for the other ranks to write into."""
+        return temporary_path(target, self._spec.job)
+
+    def write(self, target: Path, text: str) -> None:
+        with self.atomic_write(target) as draft:
+            draft.write_text(text, encoding="utf-8")
+
+    def store(self, target: Path, record: Model) -> None:
+        self.write(target, record.model_dump_json(indent=2, exclude_none=True))
+
+    def load_prepared(self) -> Prepared:
+        """The inputs for a GPU stage, which must be just as prepare left them."""
+        prepared = load(Prepared, self.recipe_file)
+        if not (prepared and inputs_intact(prepared)):
+            raise StageError(Exit.FILES_MISSING, "The model or the tokenised data has changed or gone since prepare.")
+        return prepared
+
+    def intact_weights(self) -> list[Literal["adapter", "model"]]:
+        return [kind for kind in ("adapter", "model") if is_intact(self.results / kind, kind)]
+
+    def is_trained(self, prepared: Prepared) -> bool:
+        recipe = prepared.recipe
+        return not recipe.trains or ("model" if recipe.tuning == "full" else "adapter") in self.intact_weights()
+
+    def discard_derived(self) -> None:
+        """Remove what came from earlier weights. On GPUs, training again does not give the very same ones."""
+        self.ownership.check()
+        for mark in Path(self._spec.directory).glob("pushed/*"):
+            if Path(mark.read_text(encoding="utf-8")).parent == self.results:
+                remove(mark)
+        for path in (self.results / "scores", self.model, self.report_file):
+            discard(path)
+
+    def tuned_adapter(self, prepared: Prepared) -> Path | None:
+        """The adapter that the run is about: its own, or for the task evaluate the one given."""
+        if not prepared.recipe.trains:
+            return Path(prepared.start.adapter) if prepared.start.adapter else None
+        return None if prepared.recipe.tuning == "full" else self.adapter
+
+    def scored(self) -> tuple[ModelScores, ModelScores] | None:
+        if not (eval_set := load(EvalSet, self.eval_set_file)):
+            return None
+        base = load(ModelScores, self.scores_file(eval_set, "base"))
+        tuned = load(ModelScores, self.scores_file(eval_set, "tuned"))
+        return (base, tuned) if base and tuned else None
+
+    def scores(self) -> Scores | None:
+        if not (both := self.scored()):
+            return None
+        base, tuned = both
+        samples = {str(metric): count for metric, count in tuned.samples.items()}
+        return Scores(
+            base=base.metrics, tuned=tuned.metrics, rows=samples["loss"], prompts=len(tuned.answers), samples=samples
+        )
+
+    def must_merge(self, prepared: Prepared) -> bool:
+        return self._spec.output.merge and bool(self.tuned_adapter(prepared)) and not is_intact(self.model, "model")
+
+    def to_push(self, prepared: Prepared) -> Path | None:
+        """The folder that belongs on the Hub and is not there."""
+        spec = self._spec
+        if not spec.output.hub or spec.evaluation.breaches(self.scores()):
+            return None
+        folder = self.model if spec.output.merge or prepared.recipe.tuning == "full" else self.adapter
+        is_there = self.pushed_file.exists() and self.pushed_file.read_text(encoding="utf-8") == str(folder)
+        return None if is_there else folder
+
+    def survey(self, prepared: Prepared) -> Report:
+        """What is done, and which stage comes next."""
+        progress = Progress(total_steps=prepared.total_steps)
+        report = Report(
+            next="train",
+            fingerprint=prepared.fingerprint,
+            data=prepared.sizes.summary,
+            plan=plan_of(prepared, self._spec) if self._spec.stage == "prepare" else None,  # training has its own
+            progress=progress,
+        )
+        if not self.is_trained(prepared):
+            return report
+        progress.step = prepared.total_steps
+        if trained := load(LossHistory, self.training_file):
+            progress.loss, progress.holdout_loss = trained.latest()
+            progress.curve, progress.holdout_curve = trained.curve(), trained.holdout_curve()
+        eval_set, report.scores = load(EvalSet, self.eval_set_file), self.scores()
+        must_score = not eval_set or bool(eval_set.rows and not report.scores)
+        report.next = "evaluate" if must_score or self.must_merge(prepared) or self.to_push(prepared) else "done"
+        # Merging and pushing need no GPU.
+        scored = eval_set.plan_inputs(prepared) if eval_set else prepared
+        report.scoring_gpus = scoring_gpus(scored, self._spec.hardware) if must_score else 0
+        report.files = [*self.intact_weights()]
+        if self.report_file.exists():
+            report.files.append("report.html")
+        return report

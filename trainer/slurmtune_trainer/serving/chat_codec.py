@@ -1,0 +1,143 @@
+"""Validates a request and encodes it as prompt tokens, and parses tool calls from the output, as evaluation does."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from jinja2 import TemplateError
+from pydantic import BaseModel, Field, ValidationError
+from transformers import AutoTokenizer
+
+from slurmtune_api.base import describe_error
+from slurmtune_trainer.core.errors import first_line
+from slurmtune_trainer.data.examples import Conversation, Json, MalformedRowError, TooLongError, UnusableRowError
+from slurmtune_trainer.data.formats.messages import read_messages, turn
+from slurmtune_trainer.data.formats.tools import read_tools
+from slurmtune_trainer.data.tokenize.chat_template import ChatTemplate
+from slurmtune_trainer.data.tokenize.encoder import Encoder
+from slurmtune_trainer.data.tokenize.lengths import check_length
+from slurmtune_trainer.metrics.call_parsers import choose_parser
+from slurmtune_trainer.metrics.tool_calls import CallParser
+from slurmtune_trainer.serving.catalog import ServedModel
+from slurmtune_trainer.serving.gateway import RequestError
+
+_MAY_OPEN_A_CALL = re.compile(r"<(?!/?think>)|[\[{]")
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool = False
+
+
+class ApiRequest(BaseModel):
+    """The fields of OpenAI's API that the transformers engine supports. Those of `_DEFAULT_ONLY` are refused if set."""
+
+    model: str
+    prompt: str | None = None
+    messages: list[dict[str, Any]] = []
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    temperature: float = Field(1, ge=0, le=2)
+    top_p: float = Field(1, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    stop: str | Annotated[list[str], Field(max_length=16)] = []
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+
+
+_DEFAULT_ONLY = {
+    "n": 1,
+    "logprobs": False,
+    "echo": False,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "logit_bias": {},
+    "functions": [],
+    "response_format": {"type": "text"},
+}
+
+
+def read_request(body: Any) -> ApiRequest:
+    if not isinstance(body, dict):
+        raise RequestError("The body must be a JSON object.")
+    given = {field: value for field, value in body.items() if value is not None}
+    if isinstance(prompts := given.get("prompt"), list) and len(prompts) == 1:
+        given["prompt"] = prompts[0]
+    if field := next((field for field, only in _DEFAULT_ONLY.items() if given.get(field, only) != only), None):
+        raise RequestError(f"The transformers engine does not support {field}. Leave it out, or use vllm.")
+    try:
+        return ApiRequest.model_validate(given)
+    except ValidationError as error:
+        raise RequestError(describe_error(error.errors()[0])) from error
+
+
+class ChatCodec:
+    def __init__(self, served: ServedModel, trust_remote_code: bool) -> None:
+        self.served = served
+        self.tokenizer = AutoTokenizer.from_pretrained(served.tokenizer, trust_remote_code=trust_remote_code)
+        self._parse_calls = self._choose_parser()
+
+    def prompt(self, request: ApiRequest, tools: list[Json], max_tokens: int | None) -> list[int]:
+        """Raises TooLongError for a prompt far over `max_tokens`."""
+        if max_tokens and len(request.messages) > max_tokens:  # rendering that many would itself take long
+            raise TooLongError(len(request.messages))
+        text = self._chat(request, tools) if request.prompt is None else request.prompt
+        check_length(self.tokenizer, text, max_tokens)
+        return list(self.tokenizer.encode(text, add_special_tokens=request.prompt is not None))
+
+    def _chat(self, request: ApiRequest, tools: list[Json]) -> str:
+        template = ChatTemplate(self.tokenizer, self.served.template_variables | _variables(request))
+        try:
+            text = template.render(read_messages(request.messages, "messages"), tools, prompt=True)
+            text.encode()  # JSON within a string, such as a call's arguments, can hide a lone surrogate
+        except (MalformedRowError, TemplateError, TypeError, ValueError, RecursionError) as error:
+            raise RequestError(f"The messages cannot be used: {first_line(error)}.") from error
+        return text
+
+    def answer(self, text: str, tools: list[Json]) -> tuple[str, list[Json]]:
+        """The content and the calls. A call that does not parse as it stands stays in the content."""
+        calls = self._parse_calls(text, tools).calls if tools and self._parse_calls else []
+        if not (calls and all(map(_is_call, calls))):
+            return text, []
+        return text.partition("<tool_call>")[0] if "<tool_call>" in text else before_any_call(text), calls
+
+    def _choose_parser(self) -> CallParser | None:
+        tools = read_tools({"name": "add", "parameters": {"count": {"type": "int"}, "unit": {"type": "str"}}})
+        call = {"name": "add", "arguments": {"count": 2, "unit": "kg"}}
+        answer = turn("assistant", "") | {"tool_calls": [{"type": "function", "id": "call00001", "function": call}]}
+        encoder = Encoder(ChatTemplate(self.tokenizer, self.served.template_variables))
+        try:
+            question = encoder.encode(Conversation([turn("user", "Add it."), answer], tools)).question
+        except UnusableRowError:
+            question = None
+        probes = [question] if question else []
+        return choose_parser(self.served.call_syntax, self.tokenizer, encoder.stop_token, probes)
+
+
+def tools_of(request: ApiRequest) -> list[Json]:
+    try:
+        return read_tools(request.tools) if request.tool_choice == "auto" else []
+    except MalformedRowError as error:
+        raise RequestError(f"The tools cannot be used: {error}.") from error
+
+
+def before_any_call(text: str) -> str:
+    return _MAY_OPEN_A_CALL.split(text, maxsplit=1)[0]
+
+
+def _variables(request: ApiRequest) -> Json:
+    """Template variables, such as enable_thinking. A client's own template would be code that runs here."""
+    if "chat_template" in request.chat_template_kwargs:
+        raise RequestError("chat_template_kwargs cannot replace the template.")
+    return request.chat_template_kwargs
+
+
+def _is_call(call: Any) -> bool:
+    is_intact = isinstance(call, dict) and call.keys() == {"name", "arguments"}
+    return is_intact and isinstance(call["name"], str) and isinstance(call["arguments"], dict)

@@ -1,0 +1,107 @@
+"""An endpoint's first stage, with no GPU: find the weights, and refuse what could not be served together."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from slurmtune_api.base import digest
+from slurmtune_api.job_spec import JobSpec
+from slurmtune_api.recipe import BaseModelSpec, Recipe
+from slurmtune_api.report import Report
+from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.core.files import atomic_write
+from slurmtune_trainer.data.tokenize.chat_template import training_template
+from slurmtune_trainer.data.tokenize.encoder import Encoder
+from slurmtune_trainer.hub import fingerprint, model_files
+from slurmtune_trainer.modeling.export import write_end_tokens
+from slurmtune_trainer.planning.memory import weights_bytes
+from slurmtune_trainer.serving import vllm
+from slurmtune_trainer.serving.catalog import Catalog, ServedModel, catalog_file
+from slurmtune_trainer.serving.gateway import idle_file
+from slurmtune_trainer.stages import resolve
+from slurmtune_trainer.stages.job import Job
+from slurmtune_trainer.stages.lineage import continued
+from slurmtune_trainer.stages.serve import api_key, stamp_file, stamp_of
+
+_WEIGHTS_SHARE_OF_MEMORY = 0.85
+
+
+class _Source(NamedTuple):
+    name: str
+    recipe: Recipe
+    files: model_files.ModelFiles
+
+
+def prepare(job: Job) -> None:
+    spec, cache = job.spec, job.workspace.cache
+    assert spec.serving
+    api_key()
+    job.reporter.set_activity("fetching the weights")
+    sources = _sources(spec, cache)
+    first = sources[0]
+    _check_one_base(sources, cache)
+    # As they were scored: in 4 bits only if every adapter was trained on that form.
+    in_4_bits = spec.serving.engine == "transformers" and all(one.recipe.tuning == "qlora" for one in sources)
+    recipe = first.recipe.model_copy(update={"method": "qlora" if in_4_bits else "lora"})
+    shape = resolve.shape_of(recipe, first.files, cache)
+    _check_fits(weights_bytes(shape, recipe, width=2), spec)
+
+    served = [_served(source, Path(spec.directory), cache) for source in sources]
+    base = None if spec.serving.runs and any(not one.adapter for one in served) else str(first.recipe.model.source)
+    if base and all(one.adapter for one in served):
+        served.append(served[0].model_copy(update={"name": base, "adapter": None}))
+    catalog = Catalog(model=str(first.files.model), recipe=recipe, size_bytes=shape.size_bytes, served=served)
+    if spec.serving.engine == "vllm":
+        options = vllm.options(catalog, spec)
+        catalog.vllm = [*vllm.program(spec, job.reporter.set_activity), *options]
+    job.workspace.store(catalog_file(spec), catalog)
+    job.workspace.write(stamp_file(spec), stamp_of(catalog))
+    idle_file(spec).unlink(missing_ok=True)
+    job.reporter.report(Report(next="serve", base=base))
+
+
+def _sources(spec: JobSpec, cache: Path) -> list[_Source]:
+    assert spec.serving
+    model = spec.recipe.model
+    recipes = {
+        name: continued(spec.recipe.model_copy(update={"model": BaseModelSpec(from_run=name)}), folder, cache)
+        for name, folder in spec.serving.runs.items()
+    } or {spec.serving.name if model.adapter else str(model.source): spec.recipe}
+    sources = [_Source(name, recipe, model_files.find(recipe.model)) for name, recipe in recipes.items()]
+    for source in sources:
+        resolve.weights_digest(source.recipe, source.files, cache)
+    return sources
+
+
+def _check_one_base(sources: list[_Source], cache: Path) -> None:
+    weights = [fingerprint.content_digest(model_files.weight_files(source.files.model), cache) for source in sources]
+    if other := next((source for source, own in zip(sources, weights, strict=True) if own != weights[0]), None):
+        first = sources[0]
+        raise InputError(
+            "DifferentBaseModels",
+            f"{first.name} needs the weights {first.recipe.model.source} and {other.name} needs those of "
+            f"{other.recipe.model.source}, which differ. Give each base model, and each full tuning, an endpoint.",
+        )
+
+
+def _check_fits(size_bytes: float, spec: JobSpec) -> None:
+    memory = spec.hardware.memory_bytes
+    if memory and size_bytes > _WEIGHTS_SHARE_OF_MEMORY * memory * spec.hardware.gpus:
+        message = f"The weights leave no room for requests on {spec.hardware.gpus} GPUs. Raise resources.gpus."
+        raise InputError("ModelTooLarge", message)
+
+
+def _served(source: _Source, directory: Path, cache: Path) -> ServedModel:
+    template = training_template(source.files, source.recipe, has_tools=True)
+    tokenizer, stop_token = template.tokenizer, Encoder(template).stop_token
+    identity = [fingerprint.settings_digest(source.files, cache), tokenizer.chat_template, stop_token]
+    with atomic_write(folder := directory / "tokenizers" / digest(identity), with_manifest=True) as draft:
+        tokenizer.save_pretrained(draft)
+        write_end_tokens(draft, source.files.model, tokenizer.get_vocab()[stop_token])
+    return ServedModel(
+        name=source.name,
+        adapter=str(source.files.adapter) if source.files.adapter else None,
+        tokenizer=str(folder),
+        template_variables=template.variables,
+        call_syntax=template.call_syntax,
+        stop_token=stop_token,
+    )

@@ -1,0 +1,131 @@
+"""Resolves a recipe to files: first all that needs no weights, then the weights that training starts from."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from functools import cache as memoized
+from importlib import resources
+from importlib.metadata import version
+from importlib.resources.abc import Traversable
+from pathlib import Path
+
+from slurmtune_api.base import digest
+from slurmtune_api.evaluation import Evaluation
+from slurmtune_api.recipe import Dpo, Recipe, Training, is_hub_id
+from slurmtune_trainer.core.files import atomic_write, write_text
+from slurmtune_trainer.core.integrity import is_intact
+from slurmtune_trainer.core.records import DataSizes, EvalSet, InitialWeights, ModelShape, PlanInputs, load
+from slurmtune_trainer.data.sampler import total_steps
+from slurmtune_trainer.data.store import TokenizedData
+from slurmtune_trainer.data.tokenize.cache import tokenized
+from slurmtune_trainer.hub import fingerprint
+from slurmtune_trainer.hub.model_files import ModelFiles, check_weights, config_files, fetch_weights, weight_files
+from slurmtune_trainer.planning.checks import check_capacity
+from slurmtune_trainer.tasks.base import task_for
+
+SetActivity = Callable[[str], None]
+
+
+def plan_inputs_of(
+    recipe: Recipe, files: ModelFiles, cache: Path, set_activity: SetActivity, max_blocks: int | None = None
+) -> tuple[PlanInputs, TokenizedData]:
+    cache.mkdir(parents=True, exist_ok=True)
+    set_activity("checking the model")
+    shape = shape_of(recipe, files, cache)
+    tokens = tokenized(recipe, task_for(recipe).row_kind, files, cache, set_activity, max_blocks=max_blocks)
+    check_capacity(shape, tokens.contents)
+    return plan_inputs_from(recipe, shape, tokens.sizes), tokens
+
+
+def plan_inputs_from(recipe: Recipe, shape: ModelShape, sizes: DataSizes) -> PlanInputs:
+    steps = total_steps(recipe.training, sizes.summary.train_rows) if recipe.trains else 0
+    return PlanInputs(recipe=recipe, shape=shape, sizes=sizes, total_steps=steps)
+
+
+def shape_of(recipe: Recipe, files: ModelFiles, cache: Path) -> ModelShape:
+    """Cached, because importing torch would be most of the time of a prepare that finds all else in the cache."""
+    # The dry run sees only the recipe that is in the key. The other fields are reset, so a sweep's runs share it.
+    training = Training(optimizer=recipe.training.optimizer)
+    recipe = recipe.model_copy(update={"datasets": [], "dpo": Dpo(), "training": training})
+    adapter = files.adapter and fingerprint.stamp(files.adapter)
+    file = _check_file(files, cache, recipe.choices(Recipe), adapter).with_suffix(".json")
+    if not (shape := load(ModelShape, file)):
+        from slurmtune_trainer.planning.dry_run import dry_run
+
+        if files.adapter:
+            check_weights(files.adapter)
+        write_text(file, (shape := dry_run(files, recipe)).model_dump_json())
+    return shape
+
+
+def _check_file(files: ModelFiles, cache: Path, *arguments: object) -> Path:
+    """Where a check of this model is cached. The code that checks is one of its inputs."""
+    settings = fingerprint.content_digest(config_files(files.model, files.runs_code), cache)
+    return cache / "checked" / digest([settings, files.runs_code, arguments, _code_digest()])
+
+
+@memoized
+def _code_digest() -> str:
+    def sources(folder: Traversable) -> Iterator[bytes]:
+        for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+            if entry.is_dir():
+                yield from sources(entry)
+            elif entry.name.endswith(".py"):
+                yield entry.read_bytes()
+
+    own = hashlib.sha256(b"".join(sources(resources.files("slurmtune_trainer")))).hexdigest()
+    return digest([own, *map(version, ("torch", "transformers", "peft"))])
+
+
+def has_weights(recipe: Recipe, files: ModelFiles) -> bool:
+    """Whether the initial weights can be fingerprinted without a download."""
+    return recipe.model.from_scratch or not is_hub_id(recipe.model.source) or bool(weight_files(files.model))
+
+
+def weights_digest(recipe: Recipe, files: ModelFiles, cache: Path) -> str:
+    if recipe.model.from_scratch:
+        return digest(["random", recipe.training.seed, fingerprint.settings_digest(files, cache)])
+    fetch_weights(recipe.model, files)
+    check_weights(files.model)
+    shape_of(recipe, files, cache)  # an adapter from the Hub has only now brought its weights
+    found = fingerprint.weights_digest(files, cache)
+    if not (passed := _check_file(files, cache, found)).exists():
+        from slurmtune_trainer.modeling.loading import load_weights
+
+        load_weights(files.model, recipe, device_map="meta")  # compares the names and shapes, and reads no more
+        write_text(passed, "")
+    return found
+
+
+def start_of(recipe: Recipe, files: ModelFiles, content: str, cache: Path) -> InitialWeights:
+    """Random weights, and an adapter that full tuning continues from, become a plain model here, with no GPU held."""
+    model, adapter = files.model, files.adapter
+    if recipe.model.from_scratch or (adapter and recipe.trains_all_weights):
+        model, adapter = cache / "models" / digest([content, fingerprint.settings_digest(files, cache)]), None
+        if not is_intact(model, "weights"):
+            from slurmtune_trainer.modeling.export import write_merged, write_random
+
+            with atomic_write(model, with_manifest=True) as draft:
+                if files.adapter:
+                    write_merged(files.model, files.adapter, recipe, draft, in_16_bits=False)
+                else:
+                    write_random(files.model, recipe, draft)
+    return InitialWeights(
+        model=str(model),
+        adapter=str(adapter) if adapter else None,
+        commit=files.model.name if is_hub_id(recipe.model.source) else None,
+        digest=content,
+        stamp=fingerprint.stamp(*filter(None, [model, adapter])),
+    )
+
+
+def pin_eval_set(
+    evaluation: Evaluation, inputs: PlanInputs, tokens: TokenizedData, cache: Path, set_activity: SetActivity
+) -> EvalSet:
+    if evaluation.datasets:
+        # Through the tokenizer of training, which holds the template as it was trained.
+        files = ModelFiles(tokens.tokenizer_folder, tokens.tokenizer_folder)
+        recipe = inputs.recipe.model_copy(update={"datasets": evaluation.datasets})
+        tokens = tokenized(recipe, task_for(recipe).row_kind, files, cache, set_activity, scoring_only=True)
+        check_capacity(inputs.shape, tokens.contents)
+    key = digest([tokens.contents.digest, evaluation.prompts, evaluation.max_new_tokens])
+    return EvalSet(key=key, tokens_path=str(tokens.folder), sizes=tokens.sizes)

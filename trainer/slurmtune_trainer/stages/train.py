@@ -1,0 +1,94 @@
+"""The second stage: load the model, find where to resume, run the loop, and publish the result."""
+
+import logging
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from slurmtune_api.exits import Exit
+from slurmtune_api.report import Report
+from slurmtune_trainer.core.errors import StageError
+from slurmtune_trainer.core.files import remove
+from slurmtune_trainer.core.records import Prepared
+from slurmtune_trainer.data.sampler import rows_in_use
+from slurmtune_trainer.data.store import TokenizedData
+from slurmtune_trainer.engine.engine import Engine
+from slurmtune_trainer.engine.parity_check import check_parity
+from slurmtune_trainer.modeling.device import choose_device
+from slurmtune_trainer.planning.memory import Layout, state_bytes
+from slurmtune_trainer.planning.plan import optimizations_of, plan_of
+from slurmtune_trainer.stages.finish import conclude
+from slurmtune_trainer.stages.job import Job
+from slurmtune_trainer.tasks.base import task_for
+from slurmtune_trainer.training.checkpoints import Checkpoints
+from slurmtune_trainer.training.distributed import ProcessGroup
+from slurmtune_trainer.training.gpu_monitor import GpuMonitor
+from slurmtune_trainer.training.layout import for_cpus, hardware_of, layout_of, leaner_after_oom, trainable_model
+from slurmtune_trainer.training.loop import TrainingLoop, validation_rows
+from slurmtune_trainer.training.micro_batch_runner import MicroBatchRunner
+from slurmtune_trainer.training.precompute import Precomputer
+from slurmtune_trainer.training.result import publish_result
+from slurmtune_trainer.training.staging import staged_tokens
+from slurmtune_trainer.training.step_timer import StepTimer
+from slurmtune_trainer.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def train(job: Job) -> None:
+    prepared, device = job.workspace.load_prepared(), choose_device(job.spec, job.rank_info)
+    assert job.rank_info.world_size == job.spec.ranks, f"{job.rank_info.world_size} of {job.spec.ranks} ranks started"
+    group = ProcessGroup(job.rank_info, device, job.reporter, job.spec.hang_timeout_seconds)
+    job.spec.hardware = hardware_of(job.spec, group)  # what it finds also sizes the evaluate stage
+    # A job that was preempted in its last seconds may have finished all the same.
+    if not group.any_rank(group.is_main and job.workspace.is_trained(prepared)):
+        _train(job, prepared, group)
+    if group.is_main:
+        if not job.workspace.is_trained(prepared):
+            raise StageError(Exit.FILES_MISSING, "Files of the result went as soon as they were written.")
+        remove(job.workspace.scratch)
+        conclude(job, prepared)
+
+
+def _train(job: Job, prepared: Prepared, group: ProcessGroup) -> None:
+    spec, workspace, reporter, training = job.spec, job.workspace, job.reporter, prepared.recipe.training
+    data, stop = staged_tokens(Path(prepared.tokens_path), spec, group, reporter), job.stop
+    layout = layout_of(prepared, spec.hardware, workspace.scratch, group)
+    engine = _engine(job, prepared, data, layout, group)
+    # Under FSDP, a rank that is stuck may only be waiting for another.
+    heartbeat = partial(reporter.heartbeat, waiting=layout.mesh.is_sharded)
+    runner = MicroBatchRunner(engine, layout if spec.cuda else for_cpus(layout, prepared), group, heartbeat)
+    checkpoints = Checkpoints(workspace, group, spec.checkpoint.keep, state_bytes(prepared))
+    trained_rows = data.train_rows[rows_in_use(training, len(data.train_rows))].tolist()
+    rows, task = sorted({*trained_rows, *validation_rows(data)}), task_for(prepared.recipe)
+
+    on_oom = leaner_after_oom(prepared, spec.hardware, workspace.scratch, runner)
+    with stop.deferred(), on_oom, closing(checkpoints), closing(engine):
+        task.setup(data, Precomputer(rows, training.batch_size, runner, workspace, reporter, stop))
+        trainer = Trainer(runner, task, prepared.total_steps)
+        with reporter.slow_io(state_bytes(prepared)):
+            if step := checkpoints.latest_valid_step():
+                state = trainer.state_dict()
+                trainer.finish_loading(state, checkpoints.load_into(state, step))
+        with job.trackers(prepared, first_step=step + 1) as trackers, closing(GpuMonitor(group)) as monitor:
+            timer = StepTimer(spec.checkpoint.every, job.deadline, state_bytes(prepared) / group.world_size, step)
+            TrainingLoop(reporter, stop, prepared, data, trainer, group, checkpoints, timer, monitor, trackers).run()
+        if group.is_main:
+            workspace.discard_derived()
+            workspace.store(workspace.training_file, trainer.history)
+        with reporter.slow_io(prepared.shape.size_bytes):
+            publish_result(engine.model, prepared, data, workspace, group, reporter.heartbeat)
+
+
+def _engine(job: Job, prepared: Prepared, data: TokenizedData, layout: Layout, group: ProcessGroup) -> Engine:
+    log.info("Training with %s", layout)
+    reporter, optimizations = job.reporter, optimizations_of(prepared, job.spec.hardware, layout)
+    reporter.report(Report(plan=plan_of(prepared, job.spec, layout)))
+    reporter.set_activity("loading the model")
+    with reporter.slow_io(prepared.shape.size_bytes):
+        engine = Engine(trainable_model(prepared, layout, group.device, data.contents.stop_token_id).train())
+    reporter.set_activity("compiling kernels" if "compiledLayers" in optimizations.used else "checking the fast path")
+    if failed := check_parity(engine, optimizations.used, sharded=layout.mesh.is_sharded, any_rank=group.any_rank):
+        reporter.report(Report(plan=plan_of(prepared, job.spec, layout, optimizations.without(failed))))
+    log.info("Optimizations: %s", ", ".join(engine.optimizations) or "none")
+    return engine

@@ -1,0 +1,145 @@
+"""Asynchronous, atomic, checksummed checkpoints. All ranks write one, and any number of ranks can resume from it."""
+
+import logging
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pydantic import ValidationError
+from torch.distributed import checkpoint
+
+from slurmtune_api.base import Model
+from slurmtune_api.exits import Exit
+from slurmtune_api.units import format_size
+from slurmtune_trainer.core.errors import StageError, is_disk_full
+from slurmtune_trainer.core.files import PARTIAL, remove
+from slurmtune_trainer.core.records import LossHistory, load
+from slurmtune_trainer.runtime.workspace import Workspace
+from slurmtune_trainer.training.distributed import ProcessGroup
+from slurmtune_trainer.training.snapshot import Snapshot, sha256
+
+log = logging.getLogger(__name__)
+_MANIFEST = "manifest.json"
+
+
+class Manifest(Model):
+    format: Literal[1] = 1
+    history: LossHistory
+    sha256: dict[str, str]
+
+
+class _PendingSave(NamedTuple):
+    history: LossHistory
+    written: Future[tuple[dict[str, str], float]]
+    """The checksums of this rank's files, and the seconds that the save took."""
+
+
+class Checkpoints:
+    """Every rank calls every method. Collectives run only in these, never in the writer thread."""
+
+    def __init__(self, workspace: Workspace, group: ProcessGroup, keep: int, size_bytes: float) -> None:
+        self._workspace, self._group, self._keep, self._size_bytes = workspace, group, keep, size_bytes
+        self._folder = workspace.scratch
+        self._writer = ThreadPoolExecutor(1)
+        self._save: _PendingSave | None = None
+
+    @property
+    def has_pending_save(self) -> bool:
+        return self._save is not None
+
+    @property
+    def is_writing(self) -> bool:
+        return self._save is not None and not self._save.written.done()
+
+    def begin(self, state: dict[str, Any], history: LossHistory) -> None:
+        """Snapshots the state, and starts to write it in the background."""
+        began, draft = time.monotonic(), self._draft(history)
+        with self._discarding_on_error(draft):
+            snapshot = Snapshot(state, draft, self._group.rank, self._size_bytes / self._group.world_size)
+        written = self._writer.submit(lambda: (snapshot.write(), time.monotonic() - began))
+        self._save = _PendingSave(history.model_copy(deep=True), written)
+
+    def finish(self) -> tuple[int, float]:
+        """Wait for the files, and commit them as a checkpoint. Returns its step, and the seconds that it took."""
+        assert self._save
+        (history, written), self._save, group = self._save, None, self._group
+        step = len(history.losses)
+        with self._discarding_on_error(self._draft(history)):
+            if error := next(filter(None, group.all_gather(written.exception())), None):
+                raise error
+            own, seconds = written.result()
+            digests = {name: digest for part in group.all_gather(own) for name, digest in part.items()}
+            if group.is_main:
+                manifest = Manifest(history=history, sha256=digests)
+                with self._workspace.atomic_write(self._path(step)) as draft:
+                    (draft / _MANIFEST).write_bytes(manifest.model_dump_json().encode())
+        if group.is_main:
+            for old in self._steps()[: -self._keep]:
+                self._writer.submit(remove, self._path(old))
+        log.info("Saved step %d in %.1f s", step, seconds)
+        return step, seconds
+
+    def close(self) -> None:
+        """Wait until nothing is being written or removed."""
+        self._writer.shutdown()
+
+    @contextmanager
+    def _discarding_on_error(self, draft: Path) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            remove(draft)
+            if not is_disk_full(error):
+                raise
+            raise StageError(
+                Exit.DISK_FULL,
+                f"A checkpoint needs {format_size(self._size_bytes)} in {self._folder}, which is full. Earlier "
+                "checkpoints are intact. Free some space.",
+            ) from error
+
+    def _draft(self, history: LossHistory) -> Path:
+        return self._workspace.temporary_path(self._path(len(history.losses)))
+
+    def latest_valid_step(self) -> int:
+        """The step to resume from, or 0. What is partial or damaged is removed, to make room for its successor."""
+        group = self._group
+        if group.is_main:
+            self._workspace.ownership.check()
+            for partial in self._folder.glob(f"{PARTIAL}*"):
+                log.warning("Removing %s, which was never finished", partial)
+                remove(partial)
+        for step in reversed(group.all_gather(self._steps())[0]):
+            if not group.any_rank(not self._checksums_match(step)):
+                log.info("Resuming from step %d", step)
+                return step
+            if group.is_main:
+                log.warning("Removing the checkpoint of step %d, which is damaged", step)
+                remove(self._path(step))
+        log.info("No complete checkpoint: starting from step 0")
+        return 0
+
+    def load_into(self, state: dict[str, Any], step: int) -> LossHistory:
+        self._group.barrier()  # so the watchdog can tell a rank that hung earlier from those that wait for it
+        checkpoint.load(state, checkpoint_id=self._path(step))  # type: ignore[attr-defined]
+        return Manifest.model_validate_json((self._path(step) / _MANIFEST).read_bytes()).history
+
+    def _checksums_match(self, step: int) -> bool:
+        """Of this rank's share of the files."""
+        folder = self._path(step)
+        try:
+            if not (manifest := load(Manifest, folder / _MANIFEST)):
+                return False
+            own = sorted(manifest.sha256)[self._group.rank :: self._group.world_size]
+            return all(sha256(folder / name) == manifest.sha256[name] for name in own)
+        except (FileNotFoundError, ValidationError):
+            return False
+
+    def _steps(self) -> list[int]:
+        names = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
+        return sorted(int(name) for name in names if name.isdigit())
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"step-{step:08d}"

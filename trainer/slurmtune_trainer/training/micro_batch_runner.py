@@ -1,0 +1,105 @@
+"""Splits this rank's part of a batch into micro-batches that fit its memory, and runs the forward pass of each."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+from accelerate.utils.memory import clear_device_cache
+from peft import PeftModel
+
+from slurmtune_trainer.data.store import TokenSequence
+from slurmtune_trainer.engine.attention import HoistedPrefix
+from slurmtune_trainer.engine.engine import Engine, forward_request
+from slurmtune_trainer.engine.micro_batches import split_over_ranks
+from slurmtune_trainer.engine.packing import IntArray, Schedule
+from slurmtune_trainer.modeling.device import has_bf16
+from slurmtune_trainer.modeling.loading import reshard
+from slurmtune_trainer.planning.memory import CHECKPOINTED_SHARES, Layout
+from slurmtune_trainer.tasks.base import LossFunction, Sample
+from slurmtune_trainer.training.distributed import ProcessGroup
+
+log = logging.getLogger(__name__)
+_DUMMY_BATCH = [TokenSequence([0, 0, 0], [False, True, True])]
+
+
+class MicroBatchRunner:
+    def __init__(self, engine: Engine, layout: Layout, group: ProcessGroup, heartbeat: Callable[[], None]) -> None:
+        self.engine, self.model, self.group, self._heartbeat = engine, engine.model, group, heartbeat
+        self.tokens_computed = 0
+        """By this rank, over the whole job."""
+        self._largest_splittable_tokens = 0  # of the last `split`: see Schedule
+        self.set_layout(layout)
+
+    def set_layout(self, layout: Layout) -> None:
+        self.layout = layout
+        self.engine.configure(self.engine.optimizations, layout.checkpointed_share)
+
+    def split(self, samples: list[Sample]) -> tuple[IntArray, list[list[int]]]:
+        """The tokens of the hoisted prefix (see packing.py), and this rank's micro-batches as indexes of `samples`."""
+        is_sharded = self.layout.mesh.is_sharded
+        requests = [list(map(forward_request, sample.sequences)) for sample in samples]
+        costs = self.engine.token_costs(requests)
+        by_rank = split_over_ranks(costs, self.group.world_size)
+        # No hoisting under FSDP, which gathers a layer for backward only through its output, and the prefix's backward
+        # skips that. Nor for full tuning in bf16, as the prefix's graph would keep a second bf16 copy of the model.
+        may_hoist = not (is_sharded or (has_bf16(self.model.device) and not isinstance(self.model, PeftModel)))
+
+        def schedule(indexes: list[int]) -> Schedule:
+            sample_requests = [requests[index] for index in indexes]
+            return self.engine.schedule(sample_requests, self.layout.token_budget, may_hoist_prefix=may_hoist)
+
+        mine = by_rank[self.group.rank]
+        prefix_tokens, batches, self._largest_splittable_tokens = schedule(mine)
+        self.tokens_computed += sum(costs[index] for index in mine)
+        # Under FSDP each pass needs every rank's shards, so a rank with fewer micro-batches adds empty ones.
+        empty = max(len(schedule(indexes).batches) for indexes in by_rank) - len(batches) if is_sharded else 0
+        return prefix_tokens, [[mine[index] for index in batch] for batch in batches + [[]] * empty]
+
+    def forward(self, samples: list[Sample], prefix: HoistedPrefix, loss_function: LossFunction) -> torch.Tensor:
+        """One loss for each sample of a micro-batch."""
+        self._heartbeat()
+        if not samples:  # an empty micro-batch still has to join in FSDP's collectives
+            return self.engine.forward(_DUMMY_BATCH).logprobs[:0]
+        sequences = [sequence for sample in samples for sequence in sample.sequences]
+        return loss_function(self.engine.forward(sequences, prefix), samples)
+
+    @torch.no_grad()
+    def evaluate(self, samples: list[Sample], loss_function: LossFunction) -> torch.Tensor:
+        """One loss for each sample of a whole batch, on every rank, with no gradients and no dropout."""
+        losses = torch.zeros(len(samples), device=self.model.device)
+
+        def compute_losses() -> None:
+            prefix_tokens, micro_batches = self.split(samples)
+            prefix = self.engine.prefill_prefix(prefix_tokens)
+            for indexes in micro_batches:
+                losses[indexes] = self.forward([samples[index] for index in indexes], prefix, loss_function)
+
+        was_training = self.model.training
+        self.model.eval()
+        self.retry_on_oom(compute_losses)
+        self.model.train(was_training)
+        reshard(self.model)  # with no backward pass, FSDP would leave the LM head gathered, and it would go stale
+        self.group.all_reduce(losses)
+        return losses
+
+    def retry_on_oom(self, work: Callable[[], None]) -> None:
+        """Retries with a layout that needs less memory. Not under FSDP, where the other ranks take part in `work`."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                if self.layout.mesh.is_sharded or not (leaner := self.leaner_layout()):
+                    raise
+            log.warning("Out of GPU memory: going on with %s", leaner)
+            self.set_layout(leaner)
+            clear_device_cache(garbage_collection=True)
+
+    def leaner_layout(self) -> Layout | None:
+        """After running out of memory: halve the micro-batch, or at one sample use more gradient checkpointing."""
+        layout = self.layout
+        if self._largest_splittable_tokens:
+            return layout._replace(token_budget=min(self._largest_splittable_tokens, layout.token_budget) // 2)
+        # Under FSDP each retry costs a new job, so it goes straight to all layers.
+        shares = CHECKPOINTED_SHARES[-1:] if layout.mesh.is_sharded else CHECKPOINTED_SHARES
+        more = [share for share in shares if share > layout.checkpointed_share]
+        return layout._replace(checkpointed_share=more[0]) if more else None
