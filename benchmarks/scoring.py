@@ -35,7 +35,7 @@ def plain(model, tokenizer, prompts, stop, limit, batch):
 
 
 def ours(model, tokenizer, prompts, stop, limit, without=None):
-    """With the check of the savings at start-up."""
+    """With the parity check at start-up."""
     engine = evaluation_engine(model)
     engine.configure([optimization for optimization in engine.optimizations if optimization != without])
     with torch.inference_mode():
