@@ -24,9 +24,9 @@ def plain(model, tokenizer, prompts, stop, limit, batch):
     """Left-padded batches, as a script would do it. Sorted by length, which most scripts do not."""
     end, answers = tokenizer.convert_tokens_to_ids(stop), {}
     settings = GenerationConfig(do_sample=False, max_new_tokens=limit, eos_token_id=end, pad_token_id=end)
-    job_spec = sorted(prompts, key=len)
-    for first in range(0, len(job_spec), batch):
-        own = job_spec[first : first + batch]
+    by_length = sorted(prompts, key=len)
+    for first in range(0, len(by_length), batch):
+        own = by_length[first : first + batch]
         inputs = tokenizer(own, add_special_tokens=False, padding=True, padding_side="left", return_tensors="pt")
         written = model.generate(**inputs.to(DEVICE), generation_config=settings)[:, inputs.input_ids.shape[1] :]
         for prompt, tokens in zip(own, written.tolist(), strict=True):

@@ -6,7 +6,7 @@ import socket
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
-from string import ChatTemplate
+from string import Template
 
 from localcluster.daemons import wait_until
 from localcluster.machine import JOB_USER, OTHER_USER, REST_USER, ClusterError, host_address, run, slurm_home
@@ -70,7 +70,7 @@ class Slurm:
             "folder": self.folder,
             "min_job_age": min_job_age,
         }
-        template = ChatTemplate(Path(__file__).with_name("slurm.conf").read_text())
+        template = Template(Path(__file__).with_name("slurm.conf").read_text())
         self.conf.write_text(self._common_settings() + template.substitute(values))
 
     def _common_settings(self):

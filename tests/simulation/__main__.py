@@ -23,9 +23,7 @@ if __name__ == "__main__":
     logging.disable()
     count = int(sys.argv[1])
     with Pool() as pool:
-        counter = sum(pool.imap_unordered(play, range(count), chunksize=20), Counter())
-    violations = counter.pop("violations", 0)
-    print(
-        f"{count} histories, {violations} violations:", ", ".join(f"{n} {what}" for what, n in sorted(counter.items()))
-    )
+        tally = sum(pool.imap_unordered(play, range(count), chunksize=20), Counter())
+    violations = tally.pop("violations", 0)
+    print(f"{count} histories, {violations} violations:", ", ".join(f"{n} {what}" for what, n in sorted(tally.items())))
     sys.exit(violations > 0)

@@ -13,24 +13,24 @@ async def serve_until(queue, handle, done):
 
 
 def test_a_key_is_never_worked_on_twice_at_once_and_no_wake_up_is_lost():
-    queue, done, runner, active = WorkQueue(), asyncio.Event(), Counter(), set()
+    queue, done, passes, active = WorkQueue(), asyncio.Event(), Counter(), set()
     overlaps = []
 
     async def handle(key):
         overlaps.extend(active & {key})
         active.add(key)
-        runner[key] += 1
-        for _ in range(3 * (runner[key] == 1)):
+        passes[key] += 1
+        for _ in range(3 * (passes[key] == 1)):
             queue.add(key)
             await asyncio.sleep(0)
         active.remove(key)
-        if runner.total() == 4:
+        if passes.total() == 4:
             done.set()
 
     for name in "abab":
         queue.add(Key("default", name))
     asyncio.run(serve_until(queue, handle, done))
-    assert (runner, overlaps) == ({Key("default", name): 2 for name in "ab"}, [])
+    assert (passes, overlaps) == ({Key("default", name): 2 for name in "ab"}, [])
 
 
 def test_a_key_comes_back_after_an_error_a_wake_up_or_a_lost_lease():
@@ -60,17 +60,17 @@ def test_a_key_comes_back_after_an_error_a_wake_up_or_a_lost_lease():
 
 
 def test_neither_a_flood_nor_a_slurm_that_hangs_holds_up_another_tenant():
-    queue, done, job_spec = WorkQueue(lambda key: "dead" if key.namespace == "stuck" else "live"), asyncio.Event(), []
+    queue, done, order = WorkQueue(lambda key: "dead" if key.namespace == "stuck" else "live"), asyncio.Event(), []
 
     async def handle(key):
         if key.namespace == "stuck":
             await asyncio.sleep(600)
-        job_spec.append(key.namespace)
-        if len(job_spec) == 101:
+        order.append(key.namespace)
+        if len(order) == 101:
             done.set()
 
     for namespace, count in (("stuck", 50), ("flood", 100), ("small", 1)):
         for number in range(count):
             queue.add(Key(namespace, str(number)))
     asyncio.run(serve_until(queue, handle, done))
-    assert job_spec.index("small") == 1
+    assert order.index("small") == 1

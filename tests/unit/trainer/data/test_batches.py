@@ -16,10 +16,8 @@ lengths = st.lists(st.integers(1, 500), min_size=1, max_size=40)
 @given(st.integers(1, 60), st.integers(1, 70), st.integers(1, 3), st.integers(0, 9))
 def test_each_epoch_trains_each_row_once(rows, batch_size, epochs, seed):
     training = Training(epochs=epochs, batch_size=batch_size, seed=seed)
-    job_spec = [row for step in range(total_steps(training, rows)) for row in rows_of_step(training, rows, step)]
-    assert [sorted(job_spec[start : start + rows]) for start in range(0, len(job_spec), rows)] == [
-        [*range(rows)]
-    ] * epochs
+    order = [row for step in range(total_steps(training, rows)) for row in rows_of_step(training, rows, step)]
+    assert [sorted(order[start : start + rows]) for start in range(0, len(order), rows)] == [[*range(rows)]] * epochs
 
 
 def test_the_order_of_rows_never_changes():
