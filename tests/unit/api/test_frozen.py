@@ -25,7 +25,7 @@ from support.schemas import narrowings, schema_of
 from support.stages import Stages
 from support.tiny import assert_same_weights
 
-DIGESTS = {"0.1.0": "9b8ff4ca2feba3df"}
+DIGESTS = {"0.1.0": "9b8ff4ca2feba3df", "0.1.0-manifests": "d855a13760c85399"}
 NOW = datetime.now(UTC)
 
 
