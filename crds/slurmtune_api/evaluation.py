@@ -5,6 +5,8 @@ from typing import Annotated
 from pydantic import Field
 
 from slurmtune_api.base import Model, Rule, matching
+from slurmtune_api.benchmarks import Benchmark
+from slurmtune_api.graders import Grader
 from slurmtune_api.recipe import Dataset
 from slurmtune_api.results import LOSSES, LOWER_IS_BETTER, Metric, Scores
 
@@ -59,6 +61,10 @@ class Evaluation(Model):
     """How many rows get a generated answer from the base and from the tuned model."""
     max_new_tokens: int | None = Field(None, ge=1, le=2**20)
     """The longest generated answer. Default: the longest reference, and a quarter more."""
+    graders: list[Grader] = Field([], max_length=8)
+    """Ways to mark the generated answers. The first gives the headline. An edit here needs no GPU."""
+    benchmarks: list[Benchmark] = Field([], max_length=4)
+    """Tasks of lm-evaluation-harness, for the base and the tuned model."""
     gate: list[GateRule] = Field([], max_length=16)
     """Rules that the scores must meet. A run that breaks one fails, keeps its files, and pushes nothing."""
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import Field
 
 from slurmtune_api.base import Model, Rule, matching
-from slurmtune_api.units import DataSource, KubernetesName, Source, count_or_text
+from slurmtune_api.units import DataSource, KubernetesName, MetricName, Source, count_or_text
 
 Revision = Annotated[str, Field(min_length=1, max_length=255)]
 Task = Literal["sft", "dpo", "pretrain", "evaluate"]
@@ -78,9 +78,20 @@ class BaseModelSpec(Model):
     """Run the Python code that comes with the model."""
 
 
+class RowTemplate(Model):
+    system: Annotated[str, Field(max_length=16384)] | None = None
+    """The system prompt."""
+    prompt: Annotated[str, Field(min_length=1, max_length=16384)] | None = None
+    """The user's message. Default: the row's own prompt."""
+    completion: Annotated[str, Field(min_length=1, max_length=16384)] | None = None
+    """The answer to learn. Default: the row's own answer."""
+
+
 class Dataset(Model):
     rules = (_REVISION_NEEDS_THE_HUB,)
 
+    name: MetricName | None = None
+    """In evaluation.datasets: score these rows apart, as scores.datasets.NAME. Sources may share a name."""
     source: DataSource
     """A Hugging Face Hub id, an https or s3 URL, or the absolute path of a file, folder or glob on the cluster.
     Files are JSON, JSON Lines, CSV, Parquet or text."""
@@ -101,6 +112,10 @@ class Dataset(Model):
     """The format of the rows. Default: detected from their columns."""
     columns: dict[str, Annotated[str, Field(min_length=1, max_length=255)]] = Field({}, max_length=32)
     """For each column that the format needs, its name in this source, such as {prompt: Q, completion: A}."""
+    template: RowTemplate | None = None
+    """Makes a conversation of each row of a table. {subject} stands for that column. Other braces stay as they are."""
+    ignore: list[Annotated[str, Field(min_length=1, max_length=255)]] = Field([], max_length=64)
+    """Fields of a row, a message or a content part that are knowingly left out, so that nothing is said of them."""
     share: float | None = Field(None, gt=0, le=1)
     """This source's share of the training rows, reached by repeating or leaving out some. Default: by its size."""
 
@@ -131,6 +146,9 @@ class Data(Model):
     Default: 2%, from 20 to 1,000 rows, and at most a fifth."""
     tool_format: ToolFormat = "native"
     """How calls are written. native: the model's own syntax, or Hermes tags if it has none. json: a bare list."""
+    reasoning: Literal["template", "inline", "drop"] = "template"
+    """How an answer's thinking is trained. template: as the model writes it, with a warning if it has no way to.
+    inline: in <think> tags before the answer. drop: not at all."""
 
 
 class Lora(Model):

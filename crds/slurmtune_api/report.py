@@ -36,6 +36,7 @@ class Report(Model):
     checkpoint_step: Count | None = None
     data: DataSummary | None = None
     plan: Plan | None = None
+    warnings: list[str] | None = None
     files: list[ResultFile] = []
     scoring_gpus: Annotated[int, Field(ge=0, le=1024)] | None = None
     """How many GPUs the evaluate stage needs."""

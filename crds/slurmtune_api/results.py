@@ -43,6 +43,8 @@ class DataSummary(Model):
     """Tokens in the training rows."""
     supervised_tokens: Count
     """How many of those belong to answers, and so are trained."""
+    formats: list[str] = []
+    """The format of each source's rows, in the order of datasets."""
 
 
 class Plan(Model):

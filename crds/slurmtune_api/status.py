@@ -238,6 +238,8 @@ class RunStatus(Outcome, WorkloadStatus):
     """What prepare found in the data."""
     plan: Plan | None = None
     """What training needs, worked out before any GPU is asked for."""
+    warnings: list[str] | None = None
+    """What prepare found that may not be meant, such as fields that are left out. The report has them in full."""
     checks: dict[str, Check] | None = None
     """What a run of slurmtune doctor found."""
     history: list[Outcome] = []

@@ -78,3 +78,10 @@ def format_duration(total_seconds: float) -> str:
 
 def format_size(count: float) -> str:
     return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / 2**20:.1f} MiB"
+
+
+MetricName = Annotated[
+    str,
+    Field(max_length=40),
+    matching(r"[A-Za-z][\w-]*", "must start with a letter, and have only letters, digits, - and _"),
+]

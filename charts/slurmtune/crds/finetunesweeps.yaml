@@ -180,6 +180,13 @@ spec:
                       - message: revision applies to a Hub id, not to a path or URL
                         rule: "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))"
                       properties:
+                        name:
+                          description: 'In evaluation.datasets: score these rows apart, as scores.datasets.NAME. Sources may share a name.'
+                          maxLength: 40
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must start with a letter, and have only letters, digits, - and _
+                            rule: self.matches(r'^([A-Za-z][\w-]*)$')
                         source:
                           description: A Hugging Face Hub id, an https or s3 URL, or the absolute path of a file, folder or glob on the cluster. Files are JSON, JSON Lines, CSV, Parquet or text.
                           maxLength: 2048
@@ -223,6 +230,32 @@ spec:
                           description: 'For each column that the format needs, its name in this source, such as {prompt: Q, completion: A}.'
                           maxProperties: 32
                           type: object
+                        template:
+                          description: Makes a conversation of each row of a table. {subject} stands for that column. Other braces stay as they are.
+                          type: object
+                          properties:
+                            system:
+                              description: The system prompt.
+                              maxLength: 16384
+                              type: string
+                            prompt:
+                              description: "The user's message. Default: the row's own prompt."
+                              maxLength: 16384
+                              minLength: 1
+                              type: string
+                            completion:
+                              description: "The answer to learn. Default: the row's own answer."
+                              maxLength: 16384
+                              minLength: 1
+                              type: string
+                        ignore:
+                          description: Fields of a row, a message or a content part that are knowingly left out, so that nothing is said of them.
+                          items:
+                            maxLength: 255
+                            minLength: 1
+                            type: string
+                          maxItems: 64
+                          type: array
                         share:
                           description: "This source's share of the training rows, reached by repeating or leaving out some. Default: by its size."
                           exclusiveMinimum: true
@@ -261,6 +294,13 @@ spec:
                         enum:
                         - native
                         - json
+                        type: string
+                      reasoning:
+                        description: "How an answer's thinking is trained. template: as the model writes it, with a warning if it has no way to. inline: in <think> tags before the answer. drop: not at all. Default: template."
+                        enum:
+                        - template
+                        - inline
+                        - drop
                         type: string
                   lora:
                     description: LoRA's settings for a new adapter.
@@ -585,6 +625,13 @@ spec:
                           - message: revision applies to a Hub id, not to a path or URL
                             rule: "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))"
                           properties:
+                            name:
+                              description: 'In evaluation.datasets: score these rows apart, as scores.datasets.NAME. Sources may share a name.'
+                              maxLength: 40
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must start with a letter, and have only letters, digits, - and _
+                                rule: self.matches(r'^([A-Za-z][\w-]*)$')
                             source:
                               description: A Hugging Face Hub id, an https or s3 URL, or the absolute path of a file, folder or glob on the cluster. Files are JSON, JSON Lines, CSV, Parquet or text.
                               maxLength: 2048
@@ -628,6 +675,32 @@ spec:
                               description: 'For each column that the format needs, its name in this source, such as {prompt: Q, completion: A}.'
                               maxProperties: 32
                               type: object
+                            template:
+                              description: Makes a conversation of each row of a table. {subject} stands for that column. Other braces stay as they are.
+                              type: object
+                              properties:
+                                system:
+                                  description: The system prompt.
+                                  maxLength: 16384
+                                  type: string
+                                prompt:
+                                  description: "The user's message. Default: the row's own prompt."
+                                  maxLength: 16384
+                                  minLength: 1
+                                  type: string
+                                completion:
+                                  description: "The answer to learn. Default: the row's own answer."
+                                  maxLength: 16384
+                                  minLength: 1
+                                  type: string
+                            ignore:
+                              description: Fields of a row, a message or a content part that are knowingly left out, so that nothing is said of them.
+                              items:
+                                maxLength: 255
+                                minLength: 1
+                                type: string
+                              maxItems: 64
+                              type: array
                             share:
                               description: "This source's share of the training rows, reached by repeating or leaving out some. Default: by its size."
                               exclusiveMinimum: true
@@ -646,6 +719,56 @@ spec:
                         maximum: 1048576
                         minimum: 1
                         type: integer
+                      graders:
+                        description: Ways to mark the generated answers. The first gives the headline. An edit here needs no GPU.
+                        items:
+                          required:
+                          - name
+                          - type
+                          type: object
+                          properties:
+                            name:
+                              description: The name of its metric, for the gate and for a sweep's objective.
+                              maxLength: 40
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must start with a letter, and have only letters, digits, - and _
+                                rule: self.matches(r'^([A-Za-z][\w-]*)$')
+                            type:
+                              description: How an answer is marked.
+                              enum:
+                              - exact
+                              - contains
+                              - regex
+                              - number
+                              - json
+                              - calls
+                              - judge
+                              - python
+                              type: string
+                        maxItems: 8
+                        type: array
+                      benchmarks:
+                        description: Tasks of lm-evaluation-harness, for the base and the tuned model.
+                        items:
+                          required:
+                          - task
+                          type: object
+                          properties:
+                            task:
+                              description: A task or a group of lm-evaluation-harness, such as mmlu. It is also the name of its metric.
+                              maxLength: 40
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must start with a letter, and have only letters, digits, - and _
+                                rule: self.matches(r'^([A-Za-z][\w-]*)$')
+                            limit:
+                              description: 'How many questions to ask. Default: all.'
+                              maximum: 1000000
+                              minimum: 1
+                              type: integer
+                        maxItems: 4
+                        type: array
                       gate:
                         description: Rules that the scores must meet. A run that breaks one fails, keeps its files, and pushes nothing.
                         items:

@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 
 from pydantic import Field, ValidationError
 
-from slurmtune_api.base import Model
+from slurmtune_api.base import Json, Model
 from slurmtune_api.recipe import Recipe
 from slurmtune_api.results import CURVE_POINTS, DataSummary, Metric, Metrics, Optimization, Stage, Usage
 from slurmtune_trainer.core.integrity import is_intact
@@ -43,6 +43,9 @@ class ModelShape(Model):
     """Why FSDP cannot shard the model."""
     unsupported: dict[Optimization, str] = Field({}, alias="misfits")
     """The optimizations that its architecture rules out, each with the reason."""
+    warnings: list[str] = []
+    fingerprint_parts: Json = {}
+    """Empty wherever 0.1.0 would train the same weights, so that those runs keep their fingerprint."""
 
     @property
     def size_bytes(self) -> int:
@@ -55,6 +58,8 @@ class DataSizes(Model):
     summary: DataSummary
     longest: int
     longest_answer: int
+    warnings: list[str] = []
+    """Short sentences. They name fields and quote no row, since every user of the cluster can read them."""
 
 
 class PlanInputs(Model):

@@ -44,6 +44,8 @@ class EvalPrompt:
     calls: list[Json]
     tools: list[Json]
     asked: str = ""
+    answer: str | None = None
+    """The reference as the row gives it, without thinking or the template's marks. None in tokens from 0.1.0."""
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ def _resolve(job: Job, pinned: Prepared | None) -> Prepared:
 
     job.reporter.set_activity("fetching the weights")
     weights = resolve.weights_digest(recipe, files, cache)
-    of_task = task_for(recipe).fingerprint_parts()
+    of_task = task_for(recipe).fingerprint_parts() | inputs.shape.fingerprint_parts
     workspace.fingerprint = fingerprint(recipe, tokens.contents.digest, weights, inputs.total_steps, of_task)
     if pinned and workspace.fingerprint != pinned.fingerprint:
         raise InputError(
