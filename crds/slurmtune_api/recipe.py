@@ -11,7 +11,7 @@ from slurmtune_api.base import Model, Rule, matching
 from slurmtune_api.units import DataSource, KubernetesName, MetricName, Source, count_or_text
 
 Revision = Annotated[str, Field(min_length=1, max_length=255)]
-Task = Literal["sft", "dpo", "pretrain", "evaluate"]
+Task = Literal["sft", "dpo", "pretrain", "evaluate", "predict"]
 Method = Literal["lora", "qlora", "full"]
 DataFormat = Literal["messages", "xlam", "sharegpt", "alpaca", "completion", "preference", "text"]
 ToolFormat = Literal["native", "json"]
@@ -30,6 +30,8 @@ class TaskDefaults(NamedTuple):
     adapter_learning_rate: float = 2e-4
     full_learning_rate: float = 2e-5
     trains: bool = True
+    predicts: bool = False
+    """Its result is an answer to each row, in place of weights and scores."""
 
 
 TASK_DEFAULTS: dict[Task, TaskDefaults] = {
@@ -37,6 +39,7 @@ TASK_DEFAULTS: dict[Task, TaskDefaults] = {
     "dpo": TaskDefaults(adapter_learning_rate=1e-5, full_learning_rate=1e-6),
     "pretrain": TaskDefaults(method="full"),
     "evaluate": TaskDefaults(trains=False),
+    "predict": TaskDefaults(trains=False, predicts=True),
 }
 
 
@@ -208,11 +211,17 @@ class Recipe(Model):
             "!has(self.method) || self.method == 'full' || !has(self.model.fromScratch) || !self.model.fromScratch",
             lambda self: self.method in (None, "full") or not self.model.from_scratch,
         ),
+        Rule(
+            "task predict has a trained model answer each row once: leave out share and model.fromScratch",
+            "!(has(self.task) && self.task == 'predict') || "
+            "!(self.datasets.exists(d, has(d.share)) || (has(self.model.fromScratch) && self.model.fromScratch))",
+            lambda self: not self.predicts or not (self.model.from_scratch or any(d.share for d in self.datasets)),
+        ),
     )
 
     task: Task = "sft"
     """sft: learn the answers. dpo: prefer the chosen answer of each pair. pretrain: learn all text, in packed blocks.
-    evaluate: train nothing, and score on all rows."""
+    evaluate: train nothing, and score on all rows. predict: train nothing, and write an answer to each row."""
     method: Method | None = None
     """lora: a low-rank adapter on frozen weights. qlora: the same on 4-bit weights. full: all weights.
     Default: lora, or full for pretrain and from scratch."""
@@ -237,6 +246,10 @@ class Recipe(Model):
     @property
     def trains(self) -> bool:
         return TASK_DEFAULTS[self.task].trains
+
+    @property
+    def predicts(self) -> bool:
+        return TASK_DEFAULTS[self.task].predicts
 
     @property
     def trains_all_weights(self) -> bool:

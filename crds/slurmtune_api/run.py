@@ -11,6 +11,8 @@ from slurmtune_api.status import RunStatus
 
 CHECKUP_ANNOTATION = f"{GROUP}/checkup"
 ABANDON_ANNOTATION = f"{GROUP}/abandon"
+_SCORING = ("datasets", "graders", "benchmarks", "gate")
+_SCORES = " || ".join(f"(has(self.evaluation.{name}) && self.evaluation.{name}.size() > 0)" for name in _SCORING)
 
 
 class RunSpec(Placement, Recipe):
@@ -28,6 +30,18 @@ class RunSpec(Placement, Recipe):
             "!(has(self.task) && self.task == 'evaluate') || !((has(self.output) && has(self.output.hub)) || "
             "(has(self.evaluation) && has(self.evaluation.datasets) && self.evaluation.datasets.size() > 0))",
             lambda self: self.task != "evaluate" or not (self.output.hub or self.evaluation.datasets),
+        ),
+        Rule(
+            "task predict scores nothing: leave out evaluation's datasets, graders, benchmarks and gate, or use "
+            "task evaluate",
+            f"!(has(self.task) && self.task == 'predict') || !(has(self.evaluation) && ({_SCORES}))",
+            lambda self: not self.predicts or not any(getattr(self.evaluation, name) for name in _SCORING),
+        ),
+        Rule(
+            "task predict makes no weights and no curves: leave out output and tracking",
+            "!(has(self.task) && self.task == 'predict') || !((has(self.tracking) && self.tracking.size() > 0) || "
+            "(has(self.output) && (has(self.output.hub) || (has(self.output.merge) && self.output.merge))))",
+            lambda self: not self.predicts or not (self.tracking or self.output.hub or self.output.merge),
         ),
     )
 
