@@ -1,0 +1,175 @@
+"""Marks answers with a grader, and tries a grader before any GPU time is spent."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+from slurmtune_api.base import digest
+from slurmtune_api.graders import Grader
+from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.metrics.graders.judge import check_reachable, judge_all
+from slurmtune_trainer.metrics.graders.marker import Marker, column_text
+from slurmtune_trainer.metrics.graders.marks import GraderError, Mark, Sample, TimeLimitError
+from slurmtune_trainer.metrics.graders.python_grader import program_of
+
+_VERSION = 1  # raise it with any change to how answers are marked, so that stored marks are not reused
+_MOST_HANGS_IN_A_ROW = 10
+_JUDGE_TRIALS, _TRIALS, _EMPTY_TRIALS = 4, 1000, 2
+_NEEDS = {"number": "a number", "json": "a JSON object or list", "calls": "a list of calls"}
+
+Heartbeat = Callable[[], None]
+Result = float | GraderError | None
+
+
+def grade(
+    grader: Grader, samples: Sequence[Sample], cache: Path, heartbeat: Heartbeat, secret_variables: Collection[str]
+) -> list[Mark]:
+    """A mark for each sample. A grader that fails gives errors, and never raises. `cache` is the cache's root."""
+    marker = Marker(grader, heartbeat, secret_variables)
+    results: Sequence[Result]
+    try:
+        marker.load()
+    except GraderError as error:
+        results = [error] * len(samples)
+    else:
+        results = _results(grader, marker, samples, cache, heartbeat)
+    errors = {str(result): result for result in reversed(results) if isinstance(result, GraderError)}
+    for failure in errors.values():
+        failure.log_detail(grader.name)
+    return [Mark(error=str(one)) if isinstance(one, GraderError) else Mark(value=one) for one in results]
+
+
+def _results(
+    grader: Grader, marker: Marker, samples: Sequence[Sample], cache: Path, heartbeat: Heartbeat, is_trial: bool = False
+) -> list[Result]:
+    results: list[Result] = []
+    for_the_judge: dict[int, Sample] = {}
+    hangs = 0
+    for index, sample in enumerate(samples):
+        heartbeat()
+        result: Result = None
+        try:
+            if hangs == _MOST_HANGS_IN_A_ROW:
+                result = GraderError(f"it was given up, after {hangs} answers in a row that took too long")
+            elif referenced := marker.with_reference(sample):
+                if not (seen := marker.with_answer(referenced)):
+                    result = 0.0
+                elif grader.type == "judge":
+                    for_the_judge[index] = seen
+                else:
+                    result, hangs = float(marker.mark(seen)), 0
+        except GraderError as error:
+            result, hangs = error, hangs + 1 if isinstance(error, TimeLimitError) else 0
+        except RecursionError:
+            result = GraderError("the answer or its row is nested too deeply")
+        results.append(result)
+        if is_trial and isinstance(result, GraderError):
+            return results
+    for index, mark in zip(for_the_judge, judge_all(grader, [*for_the_judge.values()], cache, heartbeat), strict=True):
+        results[index] = mark
+    return results
+
+
+def applies(grader: Grader, sample: Sample) -> bool:
+    """Whether the row has what the grader needs, such as a number. It asks no judge, and runs no user's code."""
+    try:
+        return Marker(grader, lambda: None, ()).with_reference(sample) is not None
+    except GraderError:
+        return True  # it gets an error, which is counted
+
+
+def identity(grader: Grader) -> str:
+    """A digest of all that decides a grader's marks, which its name does not."""
+    try:
+        program = program_of(grader.source) if grader.source else None
+    except GraderError as error:
+        raise _invalid(grader, str(error)) from error
+    return digest([_VERSION, grader.choices() | {"name": None}, program])
+
+
+def check(
+    grader: Grader,
+    reference_samples: Sequence[Sample],
+    cache: Path,
+    heartbeat: Heartbeat,
+    secret_variables: Collection[str],
+) -> list[str]:
+    """Marks the references, and an empty answer. Returns warnings, or raises InputError. Answers are not read."""
+    marker = Marker(grader, heartbeat, secret_variables)
+    try:
+        marker.load()
+        _check_patterns(grader, marker)
+        usable = [sample for sample in reference_samples if marker.with_reference(sample)]
+        if not usable:
+            raise _invalid(grader, _why_no_row(grader, reference_samples))
+        references = [_answered_rightly(grader, sample) for sample in _spread(usable, grader)]
+        empty = [replace(sample, output_text="", output_tools=[]) for sample in references[:_EMPTY_TRIALS]]
+        results = _results(grader, marker, references + empty, cache, heartbeat, is_trial=True)
+        for index, result in enumerate(results):
+            if isinstance(result, GraderError):
+                trial = "a reference" if index < len(references) else "an empty answer"
+                raise GraderError(f"on {trial}, {result}", result.detail)
+        if grader.type == "judge":
+            check_reachable(grader)
+    except GraderError as error:
+        if error.detail:
+            error.log_detail(grader.name)
+        advice = "Check its url, model and prompt" if grader.type == "judge" else "Correct it"
+        raise _invalid(grader, f"{error}. {advice}{'; the log says more' if error.detail else ''}") from error
+    marks = [result for result in results if isinstance(result, float)]
+    skipped = len(reference_samples) - len(usable)
+    warnings = [f"Grader {grader.name} does not apply to {skipped} of {len(reference_samples)} rows."] * bool(skipped)
+    # A row with no answer of its own has no right answer to try.
+    known = [mark for mark, one in zip(marks, references, strict=False) if one.output_text or one.output_tools]
+    return warnings + _doubts(grader.name, known, marks[len(references) :])
+
+
+def _check_patterns(grader: Grader, marker: Marker) -> None:
+    """A pattern that backtracks without end does so on a long run of something, which no reference need have."""
+    for field, match in marker.patterns.items():
+        words = re.findall(r"\w+|[^\w\\]", getattr(grader, field))
+        literal = re.sub(r"\\(\W)|\\\w|[][(){}^$*+?|]", r"\1", getattr(grader, field))
+        starts = {literal[:end] for end in range(min(len(literal), 24))}
+        for unit in dict.fromkeys(["a", "A", "1", " ", "a ", "1,", *words[:40]]):
+            for start in starts:
+                try:
+                    match(f"{start}{unit * 40}\N{SECTION SIGN}\n\N{SECTION SIGN}")
+                except TimeLimitError as error:
+                    raise GraderError(f"its {field} can take for ever, as nested repeats like (a+)+ do") from error
+
+
+def _why_no_row(grader: Grader, samples: Sequence[Sample]) -> str:
+    if not samples:
+        return "no row gets a generated answer. Score on rows with prompts, and set evaluation.prompts above 0"
+    if grader.reference and all(column_text(sample.item, grader.reference) is None for sample in samples):
+        return f"no row has the column {grader.reference!r}. Correct its reference"
+    needed = _NEEDS.get(grader.type, "text")
+    if grader.extract:
+        return f"its extract finds {needed} in no reference. Correct it, or name a column in reference"
+    return f"no reference has {needed}. Choose another type, or name a column in reference"
+
+
+def _spread(samples: list[Sample], grader: Grader) -> list[Sample]:
+    count = min(len(samples), _JUDGE_TRIALS if grader.type == "judge" else _TRIALS)
+    return [samples[trial * (len(samples) - 1) // max(count - 1, 1)] for trial in range(count)]
+
+
+def _answered_rightly(grader: Grader, sample: Sample) -> Sample:
+    """With the row's own answer, which is what training teaches. In a row with none, with the grader's column."""
+    has_own = sample.reference or sample.reference_calls or not grader.reference
+    text = sample.reference if has_own else column_text(sample.item, str(grader.reference))
+    return replace(sample, output_text=text or "", output_tools=sample.reference_calls)
+
+
+def _doubts(name: str, of_references: list[float], of_empty: list[float]) -> list[str]:
+    if of_references and (mean := fmean(of_references)) < 0.5:
+        return [f"Grader {name} gives the references themselves only {mean:.0%}."]
+    if min(of_empty) >= max(of_references, default=1):
+        return [f"Grader {name} marks an empty answer as highly as the references."]
+    return []
+
+
+def _invalid(grader: Grader, problem: str) -> InputError:
+    return InputError("InvalidGrader", f"Grader {grader.name}: {problem}.")
