@@ -16,7 +16,7 @@ LOCK := $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.11 -
 CLUSTER := PYTHONPATH=tests $(BIN)/python -m localcluster
 
 .PHONY: demo up down check test lint format crds lock simulate image bench bench-prepare bench-controller bench-sweep
-.PHONY: test-gpu bench-gpu test-slurm-releases test-upgrade freeze
+.PHONY: test-gpu test-models bench-gpu test-slurm-releases test-upgrade freeze
 
 demo: .venv/.operator  ## Train a small model on a local Kubernetes and Slurm, or without them if they cannot start
 	@if $(CLUSTER) check; then $(CLUSTER) demo; \
@@ -37,6 +37,9 @@ test: lint  ## Lint, types, unit tests, and end-to-end tests on the local cluste
 
 test-slurm-releases: .venv/.all  ## The end-to-end tests on each Slurm release
 	for release in 24.11 26.05; do SLURM_RELEASE=$$release $(PYTEST) tests/e2e || exit; done
+
+test-models: .venv/.all  ## Every model family, from prepare to its model card's snippet
+	$(BIN)/pytest tests/models
 
 test-upgrade: .venv/.all  ## Start runs under the operator of the commit FROM, and finish them under this one
 	UPGRADE_FROM=$(or $(FROM),$(error Name a commit: make test-upgrade FROM=v0.1.0)) $(BIN)/pytest tests/e2e/test_upgrade.py

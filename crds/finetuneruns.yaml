@@ -38,7 +38,7 @@ spec:
       jsonPath: .status.display.gpuHours
     - name: Accuracy
       type: string
-      jsonPath: .status.display.accuracy
+      jsonPath: .status.headline
     - name: Valid-Calls
       type: string
       jsonPath: .status.display.validCalls
@@ -83,18 +83,25 @@ spec:
             x-kubernetes-validations:
             - message: 'model.fromScratch needs method full: an adapter cannot train random weights'
               rule: "!has(self.method) || self.method == 'full' || !has(self.model.fromScratch) || !self.model.fromScratch"
+            - message: 'task predict has a trained model answer each row once: leave out share and model.fromScratch'
+              rule: "!(has(self.task) && self.task == 'predict') || !(self.datasets.exists(d, has(d.share)) || (has(self.model.fromScratch) && self.model.fromScratch))"
             - message: resources.strategy fsdp works with neither qlora nor adamw8bit
               rule: "!(has(self.resources) && has(self.resources.strategy) && self.resources.strategy == 'fsdp') || !((has(self.method) && self.method == 'qlora') || (has(self.training) && has(self.training.optimizer) && self.training.optimizer == 'adamw8bit'))"
-            - message: 'task evaluate scores on datasets and pushes nothing: leave out evaluation.datasets and output.hub'
-              rule: "!(has(self.task) && self.task == 'evaluate') || !((has(self.output) && has(self.output.hub)) || (has(self.evaluation) && has(self.evaluation.datasets) && self.evaluation.datasets.size() > 0))"
+            - message: 'task evaluate scores on datasets and pushes nothing: leave out output.hub, and give each of evaluation.datasets a name'
+              rule: "!(has(self.task) && self.task == 'evaluate') || !((has(self.output) && has(self.output.hub)) || (has(self.evaluation) && has(self.evaluation.datasets) && self.evaluation.datasets.exists(d, !has(d.name))))"
+            - message: "task predict scores nothing: leave out evaluation's datasets, graders, benchmarks and gate, or use task evaluate"
+              rule: "!(has(self.task) && self.task == 'predict') || !(has(self.evaluation) && ((has(self.evaluation.datasets) && self.evaluation.datasets.size() > 0) || (has(self.evaluation.graders) && self.evaluation.graders.size() > 0) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.size() > 0) || (has(self.evaluation.gate) && self.evaluation.gate.size() > 0)))"
+            - message: 'task predict makes no weights and no curves: leave out output and tracking'
+              rule: "!(has(self.task) && self.task == 'predict') || !((has(self.tracking) && self.tracking.size() > 0) || (has(self.output) && (has(self.output.hub) || (has(self.output.merge) && self.output.merge))))"
             properties:
               task:
-                description: 'sft: learn the answers. dpo: prefer the chosen answer of each pair. pretrain: learn all text, in packed blocks. evaluate: train nothing, and score on all rows. Default: sft.'
+                description: 'sft: learn the answers. dpo: prefer the chosen answer of each pair. pretrain: learn all text, in packed blocks. evaluate: train nothing, and score on all rows. predict: train nothing, and write an answer to each row. Default: sft.'
                 enum:
                 - sft
                 - dpo
                 - pretrain
                 - evaluate
+                - predict
                 type: string
               method:
                 description: 'lora: a low-rank adapter on frozen weights. qlora: the same on 4-bit weights. full: all weights. Default: lora, or full for pretrain and from scratch.'
@@ -175,7 +182,7 @@ spec:
                     rule: "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))"
                   properties:
                     name:
-                      description: 'In evaluation.datasets: score these rows apart, as scores.datasets.NAME. Sources may share a name.'
+                      description: 'In evaluation.datasets: also score these rows apart, as scores.datasets.NAME.'
                       maxLength: 40
                       type: string
                       x-kubernetes-validations:
@@ -262,6 +269,8 @@ spec:
                 x-kubernetes-validations:
                 - message: shares must add up to at most 1, and leave room for the sources that have none
                   rule: 'self.map(d, has(d.share) ? double(d.share) : 0.0).sum() < (self.all(d, has(d.share)) ? 1.001 : 0.999)'
+                - message: name belongs in evaluation.datasets. A Hub data set's configuration is config
+                  rule: self.all(d, !has(d.name))
               data:
                 description: How rows become tokens, and which are held out.
                 type: object
@@ -608,9 +617,20 @@ spec:
               evaluation:
                 description: How the base and the tuned model are scored. An edit here scores again without training again.
                 type: object
+                x-kubernetes-validations:
+                - message: at most 4 datasets can have a name, and no two the same
+                  rule: '!has(self.datasets) || (self.datasets.filter(d, has(d.name)).size() <= 4 && self.datasets.all(a, !has(a.name) || self.datasets.exists_one(b, has(b.name) && b.name == a.name)))'
+                - message: each grader and benchmark needs a name of its own, which no built-in metric has
+                  rule: (!has(self.graders) || self.graders.all(a, !(a.name in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields']) && self.graders.exists_one(b, b.name == a.name))) && (!has(self.benchmarks) || self.benchmarks.all(a, !(a.task in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields']) && self.benchmarks.exists_one(b, b.task == a.task) && !(has(self.graders) && self.graders.exists(g, g.name == a.task))))
+                - message: a gate's metric must be a grader's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
+                  rule: "!has(self.gate) || self.gate.all(r, r.metric in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.graders) && self.graders.exists(g, g.name == r.metric)) || (has(self.benchmarks) && self.benchmarks.exists(b, b.task == r.metric)))"
+                - message: a gate's dataset must be the name of one of evaluation.datasets
+                  rule: '!has(self.gate) || self.gate.all(r, !has(r.dataset) || (has(self.datasets) && self.datasets.exists(d, has(d.name) && d.name == r.dataset)))'
+                - message: objective must be a grader's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
+                  rule: "!has(self.objective) || self.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.graders) && self.graders.exists(g, g.name == self.objective)) || (has(self.benchmarks) && self.benchmarks.exists(b, b.task == self.objective))"
                 properties:
                   datasets:
-                    description: 'What to score on. Default: the held-out rows.'
+                    description: 'What to score on. Those with a name, up to 4, are also scored apart. Default: the held-out rows.'
                     items:
                       required:
                       - source
@@ -620,7 +640,7 @@ spec:
                         rule: "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))"
                       properties:
                         name:
-                          description: 'In evaluation.datasets: score these rows apart, as scores.datasets.NAME. Sources may share a name.'
+                          description: 'In evaluation.datasets: also score these rows apart, as scores.datasets.NAME.'
                           maxLength: 40
                           type: string
                           x-kubernetes-validations:
@@ -704,7 +724,7 @@ spec:
                     maxItems: 32
                     type: array
                   prompts:
-                    description: 'How many rows get a generated answer from the base and from the tuned model. Default: 200.'
+                    description: 'How many rows get a generated answer from the base and from the tuned model, and as many of each named set. Default: 200.'
                     maximum: 1000000
                     minimum: 0
                     type: integer
@@ -720,6 +740,35 @@ spec:
                       - name
                       - type
                       type: object
+                      x-kubernetes-validations:
+                      - message: ignoreCase is only for type exact or contains or regex
+                        rule: "!has(self.ignoreCase) || self.type in ['exact', 'contains', 'regex']"
+                      - message: pattern is only for type regex
+                        rule: "!has(self.pattern) || self.type in ['regex']"
+                      - message: tolerance is only for type number
+                        rule: "!has(self.tolerance) || self.type in ['number']"
+                      - message: schema is only for type json
+                        rule: "!has(self.schema) || self.type in ['json']"
+                      - message: url is only for type judge
+                        rule: "!has(self.url) || self.type in ['judge']"
+                      - message: model is only for type judge
+                        rule: "!has(self.model) || self.type in ['judge']"
+                      - message: prompt is only for type judge
+                        rule: "!has(self.prompt) || self.type in ['judge']"
+                      - message: keyVariable is only for type judge
+                        rule: "!has(self.keyVariable) || self.type in ['judge']"
+                      - message: source is only for type python
+                        rule: "!has(self.source) || self.type in ['python']"
+                      - message: timeout is only for type python or judge
+                        rule: "!has(self.timeout) || self.type in ['python', 'judge']"
+                      - message: type regex needs pattern
+                        rule: self.type != 'regex' || has(self.pattern)
+                      - message: type judge needs url
+                        rule: self.type != 'judge' || has(self.url)
+                      - message: type judge needs model
+                        rule: self.type != 'judge' || has(self.model)
+                      - message: type python needs source
+                        rule: self.type != 'python' || has(self.source)
                       properties:
                         name:
                           description: The name of its metric, for the gate and for a sweep's objective.
@@ -729,7 +778,7 @@ spec:
                           - message: must start with a letter, and have only letters, digits, - and _
                             rule: self.matches(r'^([A-Za-z][\w-]*)$')
                         type:
-                          description: How an answer is marked.
+                          description: "exact, contains: the answer equals, or holds, the reference. regex: it matches pattern. number: its last number is the reference's. json: the share of the reference's fields that it has right, or whether it fits schema. calls: its tool calls equal the reference. judge: another model marks it. python: your own function marks it."
                           enum:
                           - exact
                           - contains
@@ -740,6 +789,71 @@ spec:
                           - judge
                           - python
                           type: string
+                        extract:
+                          description: A Python regular expression. Its last match, or that match's first group, stands for the answer and for the reference. An answer with no match gets 0.
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        reference:
+                          description: A column to use in place of the row's answer.
+                          maxLength: 255
+                          minLength: 1
+                          type: string
+                        ignoreCase:
+                          description: 'For exact, contains and regex: upper and lower case are the same. Default: false.'
+                          type: boolean
+                        pattern:
+                          description: 'For regex: a Python regular expression, which may match anywhere in the answer.'
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        tolerance:
+                          description: 'For number: by how much the two numbers may differ. Default: 0.'
+                          minimum: 0
+                          type: number
+                        schema:
+                          description: 'For json: a JSON Schema that the answer must fit. A $ref must point inside it.'
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        url:
+                          description: 'For judge: an OpenAI-compatible server, such as https://api.openai.com/v1.'
+                          maxLength: 512
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be an http or https URL with no password or query, such as https://api.openai.com/v1
+                            rule: self.matches(r'^(https?://[^\x00-\x20/@?#]+(/[^\x00-\x20?#]*)?)$')
+                        model:
+                          description: 'For judge: what that server calls the model.'
+                          maxLength: 255
+                          minLength: 1
+                          type: string
+                        prompt:
+                          description: 'For judge: what makes an answer good. Default: that it is correct, and agrees with the reference.'
+                          maxLength: 8192
+                          minLength: 1
+                          type: string
+                        keyVariable:
+                          description: "For judge: the variable of env that holds the server's key. Default: OPENAI_API_KEY."
+                          maxLength: 128
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be the name of a variable
+                            rule: self.matches(r'^([A-Za-z_]\w*)$')
+                        source:
+                          description: 'For python: code that defines grade(sample, item), or the absolute path of a file that does.'
+                          maxLength: 32768
+                          minLength: 1
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be Python code, or an absolute path on the cluster
+                            rule: "!self.endsWith('.py') || self.startsWith('/') || self.contains('\\n')"
+                        timeout:
+                          description: 'For python and judge: the time limit for one answer. Default: 30s for python, 2m for judge.'
+                          maxLength: 24
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a duration such as 90s, 15m or 1h30m
+                            rule: self.matches(r'^([1-9][0-9]{0,4}[dhms]([0-9]{1,4}[hms]){0,3})$')
                     maxItems: 8
                     type: array
                   benchmarks:
@@ -750,17 +864,37 @@ spec:
                       type: object
                       properties:
                         task:
-                          description: A task or a group of lm-evaluation-harness, such as mmlu. It is also the name of its metric.
+                          description: A task, group or tag of lm-evaluation-harness, such as mmlu. It is also the name of its metric.
                           maxLength: 40
                           type: string
                           x-kubernetes-validations:
                           - message: must start with a letter, and have only letters, digits, - and _
                             rule: self.matches(r'^([A-Za-z][\w-]*)$')
                         limit:
-                          description: 'How many questions to ask. Default: all.'
+                          description: 'How many questions to ask, from the first on. In a group, of each task. Default: all.'
                           maximum: 1000000
                           minimum: 1
                           type: integer
+                        source:
+                          description: 'For a task of your own: its YAML file, or a folder of them. Relative paths in a task start from that folder.'
+                          maxLength: 512
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be an absolute path with no colon, backslash or control character
+                            rule: self.matches(r'^(/[^\x00-\x1f\\:]*)$')
+                        numFewshot:
+                          description: 'How many solved examples come before each question. Default: as the task says, or none.'
+                          maximum: 1000
+                          minimum: 0
+                          type: integer
+                        metric:
+                          description: "Which of the task's metrics to take, such as acc_norm, or with a filter exact_match,flexible-extract. Default: its first that is a share from 0 to 1."
+                          maxLength: 128
+                          minLength: 1
+                          type: string
+                        applyChatTemplate:
+                          description: 'Ask through the chat template, with the examples as earlier turns. By default, questions are plain text. Default: false.'
+                          type: boolean
                     maxItems: 4
                     type: array
                   gate:
@@ -770,24 +904,24 @@ spec:
                       - metric
                       type: object
                       x-kubernetes-validations:
-                      - message: set min, max or worseByAtMost
-                        rule: has(self.min) || has(self.max) || has(self.worseByAtMost)
+                      - message: 'set min, max or worseByAtMost, or better: true'
+                        rule: has(self.min) || has(self.max) || has(self.worseByAtMost) || (has(self.better) && self.better)
                       - message: min cannot exceed max
                         rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
                       - message: 'min of a share must be from 0 to 1: write 0.8 for 80%'
                         rule: self.metric in ['loss', 'chatLoss'] || !has(self.min) || double(self.min) <= 1.0
                       properties:
                         metric:
-                          description: The metric to judge.
-                          enum:
-                          - loss
-                          - accuracy
-                          - validCalls
-                          - exactCalls
-                          - falseCalls
-                          - chatLoss
-                          - preferenceAccuracy
+                          description: "The metric to judge: a field of status.scores.tuned such as exactMatch, a grader's name or a benchmark's task."
+                          maxLength: 64
                           type: string
+                        dataset:
+                          description: 'The named data set to judge it on. Default: all the scored rows.'
+                          maxLength: 40
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must start with a letter, and have only letters, digits, - and _
+                            rule: self.matches(r'^([A-Za-z][\w-]*)$')
                         min:
                           description: The tuned model must reach this. Shares are from 0 to 1.
                           minimum: 0
@@ -799,8 +933,15 @@ spec:
                         worseByAtMost:
                           description: How much worse than the base model it may be, in the metric's own unit. Below 0, it must be that much better.
                           type: number
+                        better:
+                          description: 'The paired verdict must be better: a gain that chance is unlikely to give. Default: false.'
+                          type: boolean
                     maxItems: 16
                     type: array
+                  objective:
+                    description: A metric that status must have, besides those of the gate. A sweep sets it where the gate is full.
+                    maxLength: 64
+                    type: string
               output:
                 description: What else is made of the result. An edit here trains nothing again.
                 type: object
@@ -838,6 +979,7 @@ spec:
                 - Preparing
                 - Queued
                 - Training
+                - Predicting
                 - Evaluating
                 - Suspended
                 - Succeeded
@@ -1203,7 +1345,7 @@ spec:
                     description: The GPU-HOURS column.
                     type: string
                   accuracy:
-                    description: The ACCURACY column.
+                    description: Token accuracy. The ACCURACY column has the headline.
                     type: string
                   validCalls:
                     description: The VALID-CALLS column.
@@ -1284,7 +1426,7 @@ spec:
                     description: The name under which an endpoint serves their base model.
                     type: string
                   scoringGpus:
-                    description: 'How many GPUs evaluate needs: none if it has only to merge or push. Default: 1.'
+                    description: 'How many GPUs evaluate needs: none if it has only to grade, merge or push. Default: 1.'
                     type: integer
                   failedGate:
                     description: The gate's verdict before the last edit, for history.
@@ -1350,6 +1492,9 @@ spec:
               fingerprint:
                 description: A hash of the recipe together with the content of its data, weights and tokenizer.
                 type: string
+              headline:
+                description: The share of right answers before and after, with its metric named, such as exact 43% -> 87%.
+                type: string
               accuracy:
                 description: The tuned model's token accuracy on held-out rows, from 0 to 1.
                 type: number
@@ -1362,8 +1507,14 @@ spec:
               reportPath:
                 description: report.html on the cluster.
                 type: string
+              answersPath:
+                description: "JSON Lines on the cluster: each scored row, with both models' answers and their marks."
+                type: string
+              predictionsPath:
+                description: 'Of the task predict, JSON Lines on the cluster: each row, with its prediction.'
+                type: string
               scores:
-                description: The base and the tuned model on the same rows.
+                description: The base and the tuned model on the same rows. scores.json beside the report has any that do not fit here.
                 required:
                 - base
                 - tuned
@@ -1402,13 +1553,55 @@ spec:
                         minimum: 0
                         type: number
                       chatLoss:
-                        description: "Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."
+                        description: Loss on the base model's own answers to bundled everyday prompts. A rise shows forgetting.
                         type: number
                       preferenceAccuracy:
                         description: 'Of pairs: the chosen answer is the likelier, per token.'
                         maximum: 1
                         minimum: 0
                         type: number
+                      exactMatch:
+                        description: 'Of answers that are no calls: equal to the reference, but for spaces at the ends.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      macroF1:
+                        description: "Where the references are labels: the mean of each label's F1, so that a rare one counts as much as the rest."
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      validJson:
+                        description: 'Where the references are JSON: the answer parses as it stands.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      jsonFields:
+                        description: 'Where the references are JSON: the share of their fields that the answer has right.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      graders:
+                        additionalProperties:
+                          maximum: 1
+                          minimum: 0
+                          type: number
+                        description: Each grader's mean mark.
+                        type: object
+                      failedMarks:
+                        additionalProperties:
+                          exclusiveMaximum: true
+                          maximum: 9007199254740992
+                          minimum: 0
+                          type: integer
+                        description: For each grader, the answers that it failed on. They are left out of its mean.
+                        type: object
+                      benchmarks:
+                        additionalProperties:
+                          maximum: 1
+                          minimum: 0
+                          type: number
+                        description: Each benchmark's score.
+                        type: object
                       cappedAnswers:
                         description: 'Generated answers that reached the length limit without ending. Default: 0.'
                         exclusiveMaximum: true
@@ -1455,13 +1648,55 @@ spec:
                         minimum: 0
                         type: number
                       chatLoss:
-                        description: "Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."
+                        description: Loss on the base model's own answers to bundled everyday prompts. A rise shows forgetting.
                         type: number
                       preferenceAccuracy:
                         description: 'Of pairs: the chosen answer is the likelier, per token.'
                         maximum: 1
                         minimum: 0
                         type: number
+                      exactMatch:
+                        description: 'Of answers that are no calls: equal to the reference, but for spaces at the ends.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      macroF1:
+                        description: "Where the references are labels: the mean of each label's F1, so that a rare one counts as much as the rest."
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      validJson:
+                        description: 'Where the references are JSON: the answer parses as it stands.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      jsonFields:
+                        description: 'Where the references are JSON: the share of their fields that the answer has right.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      graders:
+                        additionalProperties:
+                          maximum: 1
+                          minimum: 0
+                          type: number
+                        description: Each grader's mean mark.
+                        type: object
+                      failedMarks:
+                        additionalProperties:
+                          exclusiveMaximum: true
+                          maximum: 9007199254740992
+                          minimum: 0
+                          type: integer
+                        description: For each grader, the answers that it failed on. They are left out of its mean.
+                        type: object
+                      benchmarks:
+                        additionalProperties:
+                          maximum: 1
+                          minimum: 0
+                          type: number
+                        description: Each benchmark's score.
+                        type: object
                       cappedAnswers:
                         description: 'Generated answers that reached the length limit without ending. Default: 0.'
                         exclusiveMaximum: true
@@ -1477,6 +1712,37 @@ spec:
                           type: array
                         description: For each metric, the two ends of its 95% confidence interval.
                         type: object
+                  changes:
+                    additionalProperties:
+                      required:
+                      - difference
+                      - verdict
+                      type: object
+                      properties:
+                        difference:
+                          description: Tuned minus base, on the same prompts.
+                          type: number
+                        interval:
+                          description: The two ends of its 95% confidence interval.
+                          items:
+                            type: number
+                          maxItems: 2
+                          minItems: 2
+                          type: array
+                        verdict:
+                          description: better or worse only if chance is an unlikely cause.
+                          enum:
+                          - better
+                          - worse
+                          - unclear
+                          type: string
+                    description: For each metric, what tuning changed, from pairs of answers.
+                    type: object
+                  majority:
+                    description: 'Where the references are labels: the exactMatch of always giving the commonest.'
+                    maximum: 1
+                    minimum: 0
+                    type: number
                   rows:
                     description: Rows behind loss and accuracy.
                     exclusiveMaximum: true
@@ -1496,6 +1762,264 @@ spec:
                       minimum: 0
                       type: integer
                     description: For each metric, the rows, prompts or pairs behind it.
+                    type: object
+                  headlineMetric:
+                    description: The metric that says most about these rows.
+                    type: string
+                  datasets:
+                    additionalProperties:
+                      required:
+                      - base
+                      - tuned
+                      - rows
+                      - prompts
+                      type: object
+                      properties:
+                        base:
+                          description: The model before training.
+                          required:
+                          - loss
+                          - accuracy
+                          type: object
+                          properties:
+                            loss:
+                              description: Loss per answer token, with teacher forcing.
+                              type: number
+                            accuracy:
+                              description: The share of answer tokens predicted right, with teacher forcing.
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            validCalls:
+                              description: 'Of prompts that need a call: the answer parses as it stands, names offered tools and fits their schemas.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            exactCalls:
+                              description: 'Of the same prompts: the calls equal the reference, in any order.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            falseCalls:
+                              description: 'Of prompts that offer tools and need no call: the model made one.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            chatLoss:
+                              description: Loss on the base model's own answers to bundled everyday prompts. A rise shows forgetting.
+                              type: number
+                            preferenceAccuracy:
+                              description: 'Of pairs: the chosen answer is the likelier, per token.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            exactMatch:
+                              description: 'Of answers that are no calls: equal to the reference, but for spaces at the ends.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            macroF1:
+                              description: "Where the references are labels: the mean of each label's F1, so that a rare one counts as much as the rest."
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            validJson:
+                              description: 'Where the references are JSON: the answer parses as it stands.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            jsonFields:
+                              description: 'Where the references are JSON: the share of their fields that the answer has right.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            graders:
+                              additionalProperties:
+                                maximum: 1
+                                minimum: 0
+                                type: number
+                              description: Each grader's mean mark.
+                              type: object
+                            failedMarks:
+                              additionalProperties:
+                                exclusiveMaximum: true
+                                maximum: 9007199254740992
+                                minimum: 0
+                                type: integer
+                              description: For each grader, the answers that it failed on. They are left out of its mean.
+                              type: object
+                            benchmarks:
+                              additionalProperties:
+                                maximum: 1
+                                minimum: 0
+                                type: number
+                              description: Each benchmark's score.
+                              type: object
+                            cappedAnswers:
+                              description: 'Generated answers that reached the length limit without ending. Default: 0.'
+                              exclusiveMaximum: true
+                              maximum: 9007199254740992
+                              minimum: 0
+                              type: integer
+                            intervals:
+                              additionalProperties:
+                                items:
+                                  type: number
+                                maxItems: 2
+                                minItems: 2
+                                type: array
+                              description: For each metric, the two ends of its 95% confidence interval.
+                              type: object
+                        tuned:
+                          description: The result, loaded from disk.
+                          required:
+                          - loss
+                          - accuracy
+                          type: object
+                          properties:
+                            loss:
+                              description: Loss per answer token, with teacher forcing.
+                              type: number
+                            accuracy:
+                              description: The share of answer tokens predicted right, with teacher forcing.
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            validCalls:
+                              description: 'Of prompts that need a call: the answer parses as it stands, names offered tools and fits their schemas.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            exactCalls:
+                              description: 'Of the same prompts: the calls equal the reference, in any order.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            falseCalls:
+                              description: 'Of prompts that offer tools and need no call: the model made one.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            chatLoss:
+                              description: Loss on the base model's own answers to bundled everyday prompts. A rise shows forgetting.
+                              type: number
+                            preferenceAccuracy:
+                              description: 'Of pairs: the chosen answer is the likelier, per token.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            exactMatch:
+                              description: 'Of answers that are no calls: equal to the reference, but for spaces at the ends.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            macroF1:
+                              description: "Where the references are labels: the mean of each label's F1, so that a rare one counts as much as the rest."
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            validJson:
+                              description: 'Where the references are JSON: the answer parses as it stands.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            jsonFields:
+                              description: 'Where the references are JSON: the share of their fields that the answer has right.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            graders:
+                              additionalProperties:
+                                maximum: 1
+                                minimum: 0
+                                type: number
+                              description: Each grader's mean mark.
+                              type: object
+                            failedMarks:
+                              additionalProperties:
+                                exclusiveMaximum: true
+                                maximum: 9007199254740992
+                                minimum: 0
+                                type: integer
+                              description: For each grader, the answers that it failed on. They are left out of its mean.
+                              type: object
+                            benchmarks:
+                              additionalProperties:
+                                maximum: 1
+                                minimum: 0
+                                type: number
+                              description: Each benchmark's score.
+                              type: object
+                            cappedAnswers:
+                              description: 'Generated answers that reached the length limit without ending. Default: 0.'
+                              exclusiveMaximum: true
+                              maximum: 9007199254740992
+                              minimum: 0
+                              type: integer
+                            intervals:
+                              additionalProperties:
+                                items:
+                                  type: number
+                                maxItems: 2
+                                minItems: 2
+                                type: array
+                              description: For each metric, the two ends of its 95% confidence interval.
+                              type: object
+                        changes:
+                          additionalProperties:
+                            required:
+                            - difference
+                            - verdict
+                            type: object
+                            properties:
+                              difference:
+                                description: Tuned minus base, on the same prompts.
+                                type: number
+                              interval:
+                                description: The two ends of its 95% confidence interval.
+                                items:
+                                  type: number
+                                maxItems: 2
+                                minItems: 2
+                                type: array
+                              verdict:
+                                description: better or worse only if chance is an unlikely cause.
+                                enum:
+                                - better
+                                - worse
+                                - unclear
+                                type: string
+                          description: For each metric, what tuning changed, from pairs of answers.
+                          type: object
+                        majority:
+                          description: 'Where the references are labels: the exactMatch of always giving the commonest.'
+                          maximum: 1
+                          minimum: 0
+                          type: number
+                        rows:
+                          description: Rows behind loss and accuracy.
+                          exclusiveMaximum: true
+                          maximum: 9007199254740992
+                          minimum: 0
+                          type: integer
+                        prompts:
+                          description: Rows that got a generated answer.
+                          exclusiveMaximum: true
+                          maximum: 9007199254740992
+                          minimum: 0
+                          type: integer
+                        samples:
+                          additionalProperties:
+                            exclusiveMaximum: true
+                            maximum: 9007199254740992
+                            minimum: 0
+                            type: integer
+                          description: For each metric, the rows, prompts or pairs behind it.
+                          type: object
+                        headlineMetric:
+                          description: The metric that says most about these rows.
+                          type: string
+                    description: The same for each named data set alone.
                     type: object
               data:
                 description: What prepare found in the data.
@@ -1653,6 +2177,7 @@ spec:
                       - Preparing
                       - Queued
                       - Training
+                      - Predicting
                       - Evaluating
                       - Suspended
                       - Succeeded
@@ -1673,6 +2198,9 @@ spec:
                     fingerprint:
                       description: A hash of the recipe together with the content of its data, weights and tokenizer.
                       type: string
+                    headline:
+                      description: The share of right answers before and after, with its metric named, such as exact 43% -> 87%.
+                      type: string
                     accuracy:
                       description: The tuned model's token accuracy on held-out rows, from 0 to 1.
                       type: number
@@ -1685,8 +2213,14 @@ spec:
                     reportPath:
                       description: report.html on the cluster.
                       type: string
+                    answersPath:
+                      description: "JSON Lines on the cluster: each scored row, with both models' answers and their marks."
+                      type: string
+                    predictionsPath:
+                      description: 'Of the task predict, JSON Lines on the cluster: each row, with its prediction.'
+                      type: string
                     scores:
-                      description: The base and the tuned model on the same rows.
+                      description: The base and the tuned model on the same rows. scores.json beside the report has any that do not fit here.
                       required:
                       - base
                       - tuned
@@ -1725,13 +2259,55 @@ spec:
                               minimum: 0
                               type: number
                             chatLoss:
-                              description: "Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."
+                              description: Loss on the base model's own answers to bundled everyday prompts. A rise shows forgetting.
                               type: number
                             preferenceAccuracy:
                               description: 'Of pairs: the chosen answer is the likelier, per token.'
                               maximum: 1
                               minimum: 0
                               type: number
+                            exactMatch:
+                              description: 'Of answers that are no calls: equal to the reference, but for spaces at the ends.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            macroF1:
+                              description: "Where the references are labels: the mean of each label's F1, so that a rare one counts as much as the rest."
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            validJson:
+                              description: 'Where the references are JSON: the answer parses as it stands.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            jsonFields:
+                              description: 'Where the references are JSON: the share of their fields that the answer has right.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            graders:
+                              additionalProperties:
+                                maximum: 1
+                                minimum: 0
+                                type: number
+                              description: Each grader's mean mark.
+                              type: object
+                            failedMarks:
+                              additionalProperties:
+                                exclusiveMaximum: true
+                                maximum: 9007199254740992
+                                minimum: 0
+                                type: integer
+                              description: For each grader, the answers that it failed on. They are left out of its mean.
+                              type: object
+                            benchmarks:
+                              additionalProperties:
+                                maximum: 1
+                                minimum: 0
+                                type: number
+                              description: Each benchmark's score.
+                              type: object
                             cappedAnswers:
                               description: 'Generated answers that reached the length limit without ending. Default: 0.'
                               exclusiveMaximum: true
@@ -1778,13 +2354,55 @@ spec:
                               minimum: 0
                               type: number
                             chatLoss:
-                              description: "Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."
+                              description: Loss on the base model's own answers to bundled everyday prompts. A rise shows forgetting.
                               type: number
                             preferenceAccuracy:
                               description: 'Of pairs: the chosen answer is the likelier, per token.'
                               maximum: 1
                               minimum: 0
                               type: number
+                            exactMatch:
+                              description: 'Of answers that are no calls: equal to the reference, but for spaces at the ends.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            macroF1:
+                              description: "Where the references are labels: the mean of each label's F1, so that a rare one counts as much as the rest."
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            validJson:
+                              description: 'Where the references are JSON: the answer parses as it stands.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            jsonFields:
+                              description: 'Where the references are JSON: the share of their fields that the answer has right.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            graders:
+                              additionalProperties:
+                                maximum: 1
+                                minimum: 0
+                                type: number
+                              description: Each grader's mean mark.
+                              type: object
+                            failedMarks:
+                              additionalProperties:
+                                exclusiveMaximum: true
+                                maximum: 9007199254740992
+                                minimum: 0
+                                type: integer
+                              description: For each grader, the answers that it failed on. They are left out of its mean.
+                              type: object
+                            benchmarks:
+                              additionalProperties:
+                                maximum: 1
+                                minimum: 0
+                                type: number
+                              description: Each benchmark's score.
+                              type: object
                             cappedAnswers:
                               description: 'Generated answers that reached the length limit without ending. Default: 0.'
                               exclusiveMaximum: true
@@ -1800,6 +2418,37 @@ spec:
                                 type: array
                               description: For each metric, the two ends of its 95% confidence interval.
                               type: object
+                        changes:
+                          additionalProperties:
+                            required:
+                            - difference
+                            - verdict
+                            type: object
+                            properties:
+                              difference:
+                                description: Tuned minus base, on the same prompts.
+                                type: number
+                              interval:
+                                description: The two ends of its 95% confidence interval.
+                                items:
+                                  type: number
+                                maxItems: 2
+                                minItems: 2
+                                type: array
+                              verdict:
+                                description: better or worse only if chance is an unlikely cause.
+                                enum:
+                                - better
+                                - worse
+                                - unclear
+                                type: string
+                          description: For each metric, what tuning changed, from pairs of answers.
+                          type: object
+                        majority:
+                          description: 'Where the references are labels: the exactMatch of always giving the commonest.'
+                          maximum: 1
+                          minimum: 0
+                          type: number
                         rows:
                           description: Rows behind loss and accuracy.
                           exclusiveMaximum: true
@@ -1819,6 +2468,264 @@ spec:
                             minimum: 0
                             type: integer
                           description: For each metric, the rows, prompts or pairs behind it.
+                          type: object
+                        headlineMetric:
+                          description: The metric that says most about these rows.
+                          type: string
+                        datasets:
+                          additionalProperties:
+                            required:
+                            - base
+                            - tuned
+                            - rows
+                            - prompts
+                            type: object
+                            properties:
+                              base:
+                                description: The model before training.
+                                required:
+                                - loss
+                                - accuracy
+                                type: object
+                                properties:
+                                  loss:
+                                    description: Loss per answer token, with teacher forcing.
+                                    type: number
+                                  accuracy:
+                                    description: The share of answer tokens predicted right, with teacher forcing.
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  validCalls:
+                                    description: 'Of prompts that need a call: the answer parses as it stands, names offered tools and fits their schemas.'
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  exactCalls:
+                                    description: 'Of the same prompts: the calls equal the reference, in any order.'
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  falseCalls:
+                                    description: 'Of prompts that offer tools and need no call: the model made one.'
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  chatLoss:
+                                    description: Loss on the base model's own answers to bundled everyday prompts. A rise shows forgetting.
+                                    type: number
+                                  preferenceAccuracy:
+                                    description: 'Of pairs: the chosen answer is the likelier, per token.'
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  exactMatch:
+                                    description: 'Of answers that are no calls: equal to the reference, but for spaces at the ends.'
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  macroF1:
+                                    description: "Where the references are labels: the mean of each label's F1, so that a rare one counts as much as the rest."
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  validJson:
+                                    description: 'Where the references are JSON: the answer parses as it stands.'
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  jsonFields:
+                                    description: 'Where the references are JSON: the share of their fields that the answer has right.'
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  graders:
+                                    additionalProperties:
+                                      maximum: 1
+                                      minimum: 0
+                                      type: number
+                                    description: Each grader's mean mark.
+                                    type: object
+                                  failedMarks:
+                                    additionalProperties:
+                                      exclusiveMaximum: true
+                                      maximum: 9007199254740992
+                                      minimum: 0
+                                      type: integer
+                                    description: For each grader, the answers that it failed on. They are left out of its mean.
+                                    type: object
+                                  benchmarks:
+                                    additionalProperties:
+                                      maximum: 1
+                                      minimum: 0
+                                      type: number
+                                    description: Each benchmark's score.
+                                    type: object
+                                  cappedAnswers:
+                                    description: 'Generated answers that reached the length limit without ending. Default: 0.'
+                                    exclusiveMaximum: true
+                                    maximum: 9007199254740992
+                                    minimum: 0
+                                    type: integer
+                                  intervals:
+                                    additionalProperties:
+                                      items:
+                                        type: number
+                                      maxItems: 2
+                                      minItems: 2
+                                      type: array
+                                    description: For each metric, the two ends of its 95% confidence interval.
+                                    type: object
+                              tuned:
+                                description: The result, loaded from disk.
+                                required:
+                                - loss
+                                - accuracy
+                                type: object
+                                properties:
+                                  loss:
+                                    description: Loss per answer token, with teacher forcing.
+                                    type: number
+                                  accuracy:
+                                    description: The share of answer tokens predicted right, with teacher forcing.
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  validCalls:
+                                    description: 'Of prompts that need a call: the answer parses as it stands, names offered tools and fits their schemas.'
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  exactCalls:
+                                    description: 'Of the same prompts: the calls equal the reference, in any order.'
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  falseCalls:
+                                    description: 'Of prompts that offer tools and need no call: the model made one.'
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  chatLoss:
+                                    description: Loss on the base model's own answers to bundled everyday prompts. A rise shows forgetting.
+                                    type: number
+                                  preferenceAccuracy:
+                                    description: 'Of pairs: the chosen answer is the likelier, per token.'
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  exactMatch:
+                                    description: 'Of answers that are no calls: equal to the reference, but for spaces at the ends.'
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  macroF1:
+                                    description: "Where the references are labels: the mean of each label's F1, so that a rare one counts as much as the rest."
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  validJson:
+                                    description: 'Where the references are JSON: the answer parses as it stands.'
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  jsonFields:
+                                    description: 'Where the references are JSON: the share of their fields that the answer has right.'
+                                    maximum: 1
+                                    minimum: 0
+                                    type: number
+                                  graders:
+                                    additionalProperties:
+                                      maximum: 1
+                                      minimum: 0
+                                      type: number
+                                    description: Each grader's mean mark.
+                                    type: object
+                                  failedMarks:
+                                    additionalProperties:
+                                      exclusiveMaximum: true
+                                      maximum: 9007199254740992
+                                      minimum: 0
+                                      type: integer
+                                    description: For each grader, the answers that it failed on. They are left out of its mean.
+                                    type: object
+                                  benchmarks:
+                                    additionalProperties:
+                                      maximum: 1
+                                      minimum: 0
+                                      type: number
+                                    description: Each benchmark's score.
+                                    type: object
+                                  cappedAnswers:
+                                    description: 'Generated answers that reached the length limit without ending. Default: 0.'
+                                    exclusiveMaximum: true
+                                    maximum: 9007199254740992
+                                    minimum: 0
+                                    type: integer
+                                  intervals:
+                                    additionalProperties:
+                                      items:
+                                        type: number
+                                      maxItems: 2
+                                      minItems: 2
+                                      type: array
+                                    description: For each metric, the two ends of its 95% confidence interval.
+                                    type: object
+                              changes:
+                                additionalProperties:
+                                  required:
+                                  - difference
+                                  - verdict
+                                  type: object
+                                  properties:
+                                    difference:
+                                      description: Tuned minus base, on the same prompts.
+                                      type: number
+                                    interval:
+                                      description: The two ends of its 95% confidence interval.
+                                      items:
+                                        type: number
+                                      maxItems: 2
+                                      minItems: 2
+                                      type: array
+                                    verdict:
+                                      description: better or worse only if chance is an unlikely cause.
+                                      enum:
+                                      - better
+                                      - worse
+                                      - unclear
+                                      type: string
+                                description: For each metric, what tuning changed, from pairs of answers.
+                                type: object
+                              majority:
+                                description: 'Where the references are labels: the exactMatch of always giving the commonest.'
+                                maximum: 1
+                                minimum: 0
+                                type: number
+                              rows:
+                                description: Rows behind loss and accuracy.
+                                exclusiveMaximum: true
+                                maximum: 9007199254740992
+                                minimum: 0
+                                type: integer
+                              prompts:
+                                description: Rows that got a generated answer.
+                                exclusiveMaximum: true
+                                maximum: 9007199254740992
+                                minimum: 0
+                                type: integer
+                              samples:
+                                additionalProperties:
+                                  exclusiveMaximum: true
+                                  maximum: 9007199254740992
+                                  minimum: 0
+                                  type: integer
+                                description: For each metric, the rows, prompts or pairs behind it.
+                                type: object
+                              headlineMetric:
+                                description: The metric that says most about these rows.
+                                type: string
+                          description: The same for each named data set alone.
                           type: object
                 type: array
             default:

@@ -79,6 +79,8 @@ spec:
               rule: "!has(self.search) || self.search != 'random' || has(self.maxRuns)"
             - message: the shares in qos must add up to 1
               rule: '!has(self.qos) || self.qos.size() == 0 || [self.qos.map(name, double(self.qos[name])).sum()].all(total, total > 0.98 && total < 1.02)'
+            - message: objective must be a grader's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
+              rule: "!has(self.objective) || (has(self.template.evaluation) ? self.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.template.evaluation.graders) && self.template.evaluation.graders.exists(g, g.name == self.objective)) || (has(self.template.evaluation.benchmarks) && self.template.evaluation.benchmarks.exists(b, b.task == self.objective)) : self.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'])"
             properties:
               template:
                 description: The spec that every run starts from.
@@ -89,18 +91,25 @@ spec:
                 x-kubernetes-validations:
                 - message: 'model.fromScratch needs method full: an adapter cannot train random weights'
                   rule: "!has(self.method) || self.method == 'full' || !has(self.model.fromScratch) || !self.model.fromScratch"
+                - message: 'task predict has a trained model answer each row once: leave out share and model.fromScratch'
+                  rule: "!(has(self.task) && self.task == 'predict') || !(self.datasets.exists(d, has(d.share)) || (has(self.model.fromScratch) && self.model.fromScratch))"
                 - message: resources.strategy fsdp works with neither qlora nor adamw8bit
                   rule: "!(has(self.resources) && has(self.resources.strategy) && self.resources.strategy == 'fsdp') || !((has(self.method) && self.method == 'qlora') || (has(self.training) && has(self.training.optimizer) && self.training.optimizer == 'adamw8bit'))"
-                - message: 'task evaluate scores on datasets and pushes nothing: leave out evaluation.datasets and output.hub'
-                  rule: "!(has(self.task) && self.task == 'evaluate') || !((has(self.output) && has(self.output.hub)) || (has(self.evaluation) && has(self.evaluation.datasets) && self.evaluation.datasets.size() > 0))"
+                - message: 'task evaluate scores on datasets and pushes nothing: leave out output.hub, and give each of evaluation.datasets a name'
+                  rule: "!(has(self.task) && self.task == 'evaluate') || !((has(self.output) && has(self.output.hub)) || (has(self.evaluation) && has(self.evaluation.datasets) && self.evaluation.datasets.exists(d, !has(d.name))))"
+                - message: "task predict scores nothing: leave out evaluation's datasets, graders, benchmarks and gate, or use task evaluate"
+                  rule: "!(has(self.task) && self.task == 'predict') || !(has(self.evaluation) && ((has(self.evaluation.datasets) && self.evaluation.datasets.size() > 0) || (has(self.evaluation.graders) && self.evaluation.graders.size() > 0) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.size() > 0) || (has(self.evaluation.gate) && self.evaluation.gate.size() > 0)))"
+                - message: 'task predict makes no weights and no curves: leave out output and tracking'
+                  rule: "!(has(self.task) && self.task == 'predict') || !((has(self.tracking) && self.tracking.size() > 0) || (has(self.output) && (has(self.output.hub) || (has(self.output.merge) && self.output.merge))))"
                 properties:
                   task:
-                    description: 'sft: learn the answers. dpo: prefer the chosen answer of each pair. pretrain: learn all text, in packed blocks. evaluate: train nothing, and score on all rows. Default: sft.'
+                    description: 'sft: learn the answers. dpo: prefer the chosen answer of each pair. pretrain: learn all text, in packed blocks. evaluate: train nothing, and score on all rows. predict: train nothing, and write an answer to each row. Default: sft.'
                     enum:
                     - sft
                     - dpo
                     - pretrain
                     - evaluate
+                    - predict
                     type: string
                   method:
                     description: 'lora: a low-rank adapter on frozen weights. qlora: the same on 4-bit weights. full: all weights. Default: lora, or full for pretrain and from scratch.'
@@ -181,7 +190,7 @@ spec:
                         rule: "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))"
                       properties:
                         name:
-                          description: 'In evaluation.datasets: score these rows apart, as scores.datasets.NAME. Sources may share a name.'
+                          description: 'In evaluation.datasets: also score these rows apart, as scores.datasets.NAME.'
                           maxLength: 40
                           type: string
                           x-kubernetes-validations:
@@ -268,6 +277,8 @@ spec:
                     x-kubernetes-validations:
                     - message: shares must add up to at most 1, and leave room for the sources that have none
                       rule: 'self.map(d, has(d.share) ? double(d.share) : 0.0).sum() < (self.all(d, has(d.share)) ? 1.001 : 0.999)'
+                    - message: name belongs in evaluation.datasets. A Hub data set's configuration is config
+                      rule: self.all(d, !has(d.name))
                   data:
                     description: How rows become tokens, and which are held out.
                     type: object
@@ -614,9 +625,20 @@ spec:
                   evaluation:
                     description: How the base and the tuned model are scored. An edit here scores again without training again.
                     type: object
+                    x-kubernetes-validations:
+                    - message: at most 4 datasets can have a name, and no two the same
+                      rule: '!has(self.datasets) || (self.datasets.filter(d, has(d.name)).size() <= 4 && self.datasets.all(a, !has(a.name) || self.datasets.exists_one(b, has(b.name) && b.name == a.name)))'
+                    - message: each grader and benchmark needs a name of its own, which no built-in metric has
+                      rule: (!has(self.graders) || self.graders.all(a, !(a.name in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields']) && self.graders.exists_one(b, b.name == a.name))) && (!has(self.benchmarks) || self.benchmarks.all(a, !(a.task in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields']) && self.benchmarks.exists_one(b, b.task == a.task) && !(has(self.graders) && self.graders.exists(g, g.name == a.task))))
+                    - message: a gate's metric must be a grader's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
+                      rule: "!has(self.gate) || self.gate.all(r, r.metric in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.graders) && self.graders.exists(g, g.name == r.metric)) || (has(self.benchmarks) && self.benchmarks.exists(b, b.task == r.metric)))"
+                    - message: a gate's dataset must be the name of one of evaluation.datasets
+                      rule: '!has(self.gate) || self.gate.all(r, !has(r.dataset) || (has(self.datasets) && self.datasets.exists(d, has(d.name) && d.name == r.dataset)))'
+                    - message: objective must be a grader's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
+                      rule: "!has(self.objective) || self.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.graders) && self.graders.exists(g, g.name == self.objective)) || (has(self.benchmarks) && self.benchmarks.exists(b, b.task == self.objective))"
                     properties:
                       datasets:
-                        description: 'What to score on. Default: the held-out rows.'
+                        description: 'What to score on. Those with a name, up to 4, are also scored apart. Default: the held-out rows.'
                         items:
                           required:
                           - source
@@ -626,7 +648,7 @@ spec:
                             rule: "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))"
                           properties:
                             name:
-                              description: 'In evaluation.datasets: score these rows apart, as scores.datasets.NAME. Sources may share a name.'
+                              description: 'In evaluation.datasets: also score these rows apart, as scores.datasets.NAME.'
                               maxLength: 40
                               type: string
                               x-kubernetes-validations:
@@ -710,7 +732,7 @@ spec:
                         maxItems: 32
                         type: array
                       prompts:
-                        description: 'How many rows get a generated answer from the base and from the tuned model. Default: 200.'
+                        description: 'How many rows get a generated answer from the base and from the tuned model, and as many of each named set. Default: 200.'
                         maximum: 1000000
                         minimum: 0
                         type: integer
@@ -726,6 +748,35 @@ spec:
                           - name
                           - type
                           type: object
+                          x-kubernetes-validations:
+                          - message: ignoreCase is only for type exact or contains or regex
+                            rule: "!has(self.ignoreCase) || self.type in ['exact', 'contains', 'regex']"
+                          - message: pattern is only for type regex
+                            rule: "!has(self.pattern) || self.type in ['regex']"
+                          - message: tolerance is only for type number
+                            rule: "!has(self.tolerance) || self.type in ['number']"
+                          - message: schema is only for type json
+                            rule: "!has(self.schema) || self.type in ['json']"
+                          - message: url is only for type judge
+                            rule: "!has(self.url) || self.type in ['judge']"
+                          - message: model is only for type judge
+                            rule: "!has(self.model) || self.type in ['judge']"
+                          - message: prompt is only for type judge
+                            rule: "!has(self.prompt) || self.type in ['judge']"
+                          - message: keyVariable is only for type judge
+                            rule: "!has(self.keyVariable) || self.type in ['judge']"
+                          - message: source is only for type python
+                            rule: "!has(self.source) || self.type in ['python']"
+                          - message: timeout is only for type python or judge
+                            rule: "!has(self.timeout) || self.type in ['python', 'judge']"
+                          - message: type regex needs pattern
+                            rule: self.type != 'regex' || has(self.pattern)
+                          - message: type judge needs url
+                            rule: self.type != 'judge' || has(self.url)
+                          - message: type judge needs model
+                            rule: self.type != 'judge' || has(self.model)
+                          - message: type python needs source
+                            rule: self.type != 'python' || has(self.source)
                           properties:
                             name:
                               description: The name of its metric, for the gate and for a sweep's objective.
@@ -735,7 +786,7 @@ spec:
                               - message: must start with a letter, and have only letters, digits, - and _
                                 rule: self.matches(r'^([A-Za-z][\w-]*)$')
                             type:
-                              description: How an answer is marked.
+                              description: "exact, contains: the answer equals, or holds, the reference. regex: it matches pattern. number: its last number is the reference's. json: the share of the reference's fields that it has right, or whether it fits schema. calls: its tool calls equal the reference. judge: another model marks it. python: your own function marks it."
                               enum:
                               - exact
                               - contains
@@ -746,6 +797,71 @@ spec:
                               - judge
                               - python
                               type: string
+                            extract:
+                              description: A Python regular expression. Its last match, or that match's first group, stands for the answer and for the reference. An answer with no match gets 0.
+                              maxLength: 1024
+                              minLength: 1
+                              type: string
+                            reference:
+                              description: A column to use in place of the row's answer.
+                              maxLength: 255
+                              minLength: 1
+                              type: string
+                            ignoreCase:
+                              description: 'For exact, contains and regex: upper and lower case are the same. Default: false.'
+                              type: boolean
+                            pattern:
+                              description: 'For regex: a Python regular expression, which may match anywhere in the answer.'
+                              maxLength: 1024
+                              minLength: 1
+                              type: string
+                            tolerance:
+                              description: 'For number: by how much the two numbers may differ. Default: 0.'
+                              minimum: 0
+                              type: number
+                            schema:
+                              description: 'For json: a JSON Schema that the answer must fit. A $ref must point inside it.'
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            url:
+                              description: 'For judge: an OpenAI-compatible server, such as https://api.openai.com/v1.'
+                              maxLength: 512
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be an http or https URL with no password or query, such as https://api.openai.com/v1
+                                rule: self.matches(r'^(https?://[^\x00-\x20/@?#]+(/[^\x00-\x20?#]*)?)$')
+                            model:
+                              description: 'For judge: what that server calls the model.'
+                              maxLength: 255
+                              minLength: 1
+                              type: string
+                            prompt:
+                              description: 'For judge: what makes an answer good. Default: that it is correct, and agrees with the reference.'
+                              maxLength: 8192
+                              minLength: 1
+                              type: string
+                            keyVariable:
+                              description: "For judge: the variable of env that holds the server's key. Default: OPENAI_API_KEY."
+                              maxLength: 128
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be the name of a variable
+                                rule: self.matches(r'^([A-Za-z_]\w*)$')
+                            source:
+                              description: 'For python: code that defines grade(sample, item), or the absolute path of a file that does.'
+                              maxLength: 32768
+                              minLength: 1
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be Python code, or an absolute path on the cluster
+                                rule: "!self.endsWith('.py') || self.startsWith('/') || self.contains('\\n')"
+                            timeout:
+                              description: 'For python and judge: the time limit for one answer. Default: 30s for python, 2m for judge.'
+                              maxLength: 24
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be a duration such as 90s, 15m or 1h30m
+                                rule: self.matches(r'^([1-9][0-9]{0,4}[dhms]([0-9]{1,4}[hms]){0,3})$')
                         maxItems: 8
                         type: array
                       benchmarks:
@@ -756,17 +872,37 @@ spec:
                           type: object
                           properties:
                             task:
-                              description: A task or a group of lm-evaluation-harness, such as mmlu. It is also the name of its metric.
+                              description: A task, group or tag of lm-evaluation-harness, such as mmlu. It is also the name of its metric.
                               maxLength: 40
                               type: string
                               x-kubernetes-validations:
                               - message: must start with a letter, and have only letters, digits, - and _
                                 rule: self.matches(r'^([A-Za-z][\w-]*)$')
                             limit:
-                              description: 'How many questions to ask. Default: all.'
+                              description: 'How many questions to ask, from the first on. In a group, of each task. Default: all.'
                               maximum: 1000000
                               minimum: 1
                               type: integer
+                            source:
+                              description: 'For a task of your own: its YAML file, or a folder of them. Relative paths in a task start from that folder.'
+                              maxLength: 512
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be an absolute path with no colon, backslash or control character
+                                rule: self.matches(r'^(/[^\x00-\x1f\\:]*)$')
+                            numFewshot:
+                              description: 'How many solved examples come before each question. Default: as the task says, or none.'
+                              maximum: 1000
+                              minimum: 0
+                              type: integer
+                            metric:
+                              description: "Which of the task's metrics to take, such as acc_norm, or with a filter exact_match,flexible-extract. Default: its first that is a share from 0 to 1."
+                              maxLength: 128
+                              minLength: 1
+                              type: string
+                            applyChatTemplate:
+                              description: 'Ask through the chat template, with the examples as earlier turns. By default, questions are plain text. Default: false.'
+                              type: boolean
                         maxItems: 4
                         type: array
                       gate:
@@ -776,24 +912,24 @@ spec:
                           - metric
                           type: object
                           x-kubernetes-validations:
-                          - message: set min, max or worseByAtMost
-                            rule: has(self.min) || has(self.max) || has(self.worseByAtMost)
+                          - message: 'set min, max or worseByAtMost, or better: true'
+                            rule: has(self.min) || has(self.max) || has(self.worseByAtMost) || (has(self.better) && self.better)
                           - message: min cannot exceed max
                             rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
                           - message: 'min of a share must be from 0 to 1: write 0.8 for 80%'
                             rule: self.metric in ['loss', 'chatLoss'] || !has(self.min) || double(self.min) <= 1.0
                           properties:
                             metric:
-                              description: The metric to judge.
-                              enum:
-                              - loss
-                              - accuracy
-                              - validCalls
-                              - exactCalls
-                              - falseCalls
-                              - chatLoss
-                              - preferenceAccuracy
+                              description: "The metric to judge: a field of status.scores.tuned such as exactMatch, a grader's name or a benchmark's task."
+                              maxLength: 64
                               type: string
+                            dataset:
+                              description: 'The named data set to judge it on. Default: all the scored rows.'
+                              maxLength: 40
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must start with a letter, and have only letters, digits, - and _
+                                rule: self.matches(r'^([A-Za-z][\w-]*)$')
                             min:
                               description: The tuned model must reach this. Shares are from 0 to 1.
                               minimum: 0
@@ -805,8 +941,15 @@ spec:
                             worseByAtMost:
                               description: How much worse than the base model it may be, in the metric's own unit. Below 0, it must be that much better.
                               type: number
+                            better:
+                              description: 'The paired verdict must be better: a gain that chance is unlikely to give. Default: false.'
+                              type: boolean
                         maxItems: 16
                         type: array
+                      objective:
+                        description: A metric that status must have, besides those of the gate. A sweep sets it where the gate is full.
+                        maxLength: 64
+                        type: string
                   output:
                     description: What else is made of the result. An edit here trains nothing again.
                     type: object
@@ -890,15 +1033,8 @@ spec:
                 maxProperties: 16
                 type: object
               objective:
-                description: "The tuned model's score that ranks the runs. Default: loss."
-                enum:
-                - loss
-                - accuracy
-                - validCalls
-                - exactCalls
-                - falseCalls
-                - chatLoss
-                - preferenceAccuracy
+                description: "The tuned model's score that ranks the runs: a metric such as exactMatch, a grader or a benchmark. Default: loss."
+                maxLength: 64
                 type: string
               earlyStopping:
                 description: "Suspends a run whose held-out loss is clearly behind the others', by the median stopping rule. Default: false."
@@ -990,6 +1126,7 @@ spec:
                       - Preparing
                       - Queued
                       - Training
+                      - Predicting
                       - Evaluating
                       - Suspended
                       - Succeeded
@@ -1001,6 +1138,9 @@ spec:
                     objective:
                       description: Its score.
                       type: number
+                    headline:
+                      description: Its headline.
+                      type: string
                     gpuHours:
                       description: 'Its GPU hours. Default: 0.'
                       type: number

@@ -21,9 +21,9 @@ _USUAL_WORDS = (
 )
 
 
-def packed(report: str) -> str:
+def packed(report: str, limit: int = REPORT_BYTES) -> str:
     """JSON as it is if it fits, since people read Comments too. A plan with all scores does not, and is deflated."""
-    if len(report) <= REPORT_BYTES:
+    if len(report) <= limit:
         return report
     deflater = zlib.compressobj(9, wbits=-zlib.MAX_WBITS, zdict=_USUAL_WORDS)
     return _PACKED + base64.b85encode(deflater.compress(report.encode()) + deflater.flush()).decode()

@@ -27,7 +27,7 @@ def definitions() -> dict[str, Schema]:
             *state,
             _column("Progress", ".status.display.progress"),
             hours,
-            _column("Accuracy", ".status.display.accuracy"),
+            _column("Accuracy", ".status.headline"),
             _column("Valid-Calls", ".status.display.validCalls"),
             _AGE,
             job,

@@ -21,6 +21,7 @@ class Hardware(Model):
 
     gpus: int = 1
     strategy: Strategy = "auto"
+    nodes: int | None = None
     per_node: int = 8
     type: str | None = None
     memory_bytes: int | None = None
@@ -33,6 +34,7 @@ class Hardware(Model):
         return cls(
             gpus=spec.resources.gpus,
             strategy=spec.resources.strategy if isinstance(spec, RunSpec) else "auto",
+            nodes=spec.resources.nodes if isinstance(spec, RunSpec) else None,
             per_node=gpus.per_node,
             type=gpus.type,
             memory_bytes=size_bytes(gpus.memory) if gpus.memory and spec.resources.gpus else None,

@@ -12,13 +12,14 @@ from pydantic_core import from_json
 from slurmtune_api.base import Model
 from slurmtune_api.comment import unpacked
 from slurmtune_api.results import Check, Count, DataSummary, Failure, Plan, Progress, Scores, Usage
+from slurmtune_api.score_table import ScoreTable
 from slurmtune_api.text import escape_controls
 from slurmtune_api.units import Source
 
-ResultFile = Literal["adapter", "model", "report.html"]
+ResultFile = Literal["adapter", "model", "report.html", "answers.jsonl", "predictions.jsonl"]
 PORTS = range(18000, 19000)  # so that no forged report can lead a Service to a node's own daemons
 JOB_HEADER = "X-Slurmtune-Job"  # on /health, a digest of the job's name: another job may have had the same port
-_NO_RESULTS = {"progress", "usage", "checkpointStep", "reason", "message", "failure", "recovered"}
+_NO_RESULTS = {"progress", "usage", "warnings", "checkpointStep", "reason", "message", "failure", "recovered"}
 
 
 class LedgerEntry(Model):
@@ -43,6 +44,8 @@ class Report(Model):
     progress: Progress | None = None
     usage: Usage | None = None
     scores: Scores | None = None
+    score_table: ScoreTable | None = Field(None, alias="table")
+    """In a Comment, this stands in for scores."""
     checks: dict[str, Check] = {}
     port: Annotated[int, Field(ge=PORTS.start, lt=PORTS.stop)] | None = None
     """Where a serve job listens, once it is ready. Its host comes from Slurm."""

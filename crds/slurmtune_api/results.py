@@ -1,6 +1,7 @@
 """What jobs measure. Each type appears both in a job's report and in a run's status."""
 
-from typing import Annotated, Literal
+from operator import not_
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 from pydantic.alias_generators import to_snake
@@ -10,7 +11,21 @@ from slurmtune_api.base import Model, matching
 Stage = Literal["prepare", "train", "evaluate", "serve"]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Metric = Literal["loss", "accuracy", "validCalls", "exactCalls", "falseCalls", "chatLoss", "preferenceAccuracy"]
+# Reports name a metric by its place here, so a new one goes last.
+Metric = Literal[
+    "loss",
+    "accuracy",
+    "validCalls",
+    "exactCalls",
+    "falseCalls",
+    "chatLoss",
+    "preferenceAccuracy",
+    "exactMatch",
+    "macroF1",
+    "validJson",
+    "jsonFields",
+]
+BUILT_IN_METRICS: tuple[Metric, ...] = get_args(Metric)
 LOSSES: tuple[Metric, ...] = ("loss", "chatLoss")  # plain numbers. Every other metric is a share, from 0 to 1
 LOWER_IS_BETTER: tuple[Metric, ...] = ("loss", "chatLoss", "falseCalls")
 Optimization = Literal[
@@ -25,6 +40,7 @@ Optimization = Literal[
     "compiledLayers",
 ]
 Saving = Optimization  # its released name
+Verdict = Literal["better", "worse", "unclear"]
 CURVE_POINTS = 24
 Curve = list[tuple[float, float]]
 Pair = Annotated[list[float], Field(min_length=2, max_length=2)]
@@ -133,30 +149,74 @@ class Metrics(Model):
     false_calls: Share | None = None
     """Of prompts that offer tools and need no call: the model made one."""
     chat_loss: float | None = None
-    """Loss on plain conversation: rows without tools, or else the base model's own answers to bundled prompts."""
+    """Loss on the base model's own answers to bundled everyday prompts. A rise shows forgetting."""
     preference_accuracy: Share | None = None
     """Of pairs: the chosen answer is the likelier, per token."""
+    exact_match: Share | None = None
+    """Of answers that are no calls: equal to the reference, but for spaces at the ends."""
+    macro_f1: Share | None = None
+    """Where the references are labels: the mean of each label's F1, so that a rare one counts as much as the rest."""
+    valid_json: Share | None = None
+    """Where the references are JSON: the answer parses as it stands."""
+    json_fields: Share | None = None
+    """Where the references are JSON: the share of their fields that the answer has right."""
+    graders: dict[str, Share] = Field({}, exclude_if=not_)
+    """Each grader's mean mark."""
+    failed_marks: dict[str, Count] = Field({}, exclude_if=not_)
+    """For each grader, the answers that it failed on. They are left out of its mean."""
+    benchmarks: dict[str, Share] = Field({}, exclude_if=not_)
+    """Each benchmark's score."""
     capped_answers: Count = 0
     """Generated answers that reached the length limit without ending."""
     intervals: dict[str, Pair] = {}
     """For each metric, the two ends of its 95% confidence interval."""
 
-    def value(self, metric: Metric) -> float | None:
+    def value(self, metric: str) -> float | None:
+        """Of a built-in metric, a grader or a benchmark."""
+        if metric not in BUILT_IN_METRICS:
+            return (self.graders | self.benchmarks).get(metric)
         found: float | None = getattr(self, to_snake(metric))
         return found
 
+    def measured(self) -> dict[str, float]:
+        built_in = {str(metric): value for metric in BUILT_IN_METRICS if (value := self.value(metric)) is not None}
+        return built_in | self.graders | self.benchmarks
 
-class Scores(Model):
+
+class Change(Model):
+    difference: float
+    """Tuned minus base, on the same prompts."""
+    interval: Pair | None = None
+    """The two ends of its 95% confidence interval."""
+    verdict: Verdict
+    """better or worse only if chance is an unlikely cause."""
+
+
+class DatasetScores(Model):
     base: Metrics
     """The model before training."""
     tuned: Metrics
     """The result, loaded from disk."""
+    changes: dict[str, Change] = Field({}, exclude_if=not_)
+    """For each metric, what tuning changed, from pairs of answers."""
+    majority: Share | None = None
+    """Where the references are labels: the exactMatch of always giving the commonest."""
     rows: Count
     """Rows behind loss and accuracy."""
     prompts: Count
     """Rows that got a generated answer."""
     samples: dict[str, Count] = {}
     """For each metric, the rows, prompts or pairs behind it."""
+    headline_metric: str | None = None
+    """The metric that says most about these rows."""
+
+
+class Scores(DatasetScores):
+    datasets: dict[str, DatasetScores] = Field({}, exclude_if=not_)
+    """The same for each named data set alone."""
+
+    def of(self, dataset: str | None) -> DatasetScores | None:
+        return self.datasets.get(dataset) if dataset else self
 
 
 class Check(Model):

@@ -5,12 +5,15 @@ from typing import Literal
 
 from slurmtune_api.base import Model
 from slurmtune_api.evaluation import Evaluation
+from slurmtune_api.headline import headline, headline_sentence
 from slurmtune_api.meta import Condition
 from slurmtune_api.profile import Connection
 from slurmtune_api.report import Report
 from slurmtune_api.results import Check, DataSummary, Failure, Plan, Progress, Scores, Stage
 
-RunState = Literal["Pending", "Preparing", "Queued", "Training", "Evaluating", "Suspended", "Succeeded", "Failed"]
+RunState = Literal[
+    "Pending", "Preparing", "Queued", "Training", "Predicting", "Evaluating", "Suspended", "Succeeded", "Failed"
+]
 State = RunState | Literal["Starting", "Serving"]
 
 
@@ -155,7 +158,7 @@ class Work(Model):
     base: str | None = None
     """The name under which an endpoint serves their base model."""
     scoring_gpus: int = 1
-    """How many GPUs evaluate needs: none if it has only to merge or push."""
+    """How many GPUs evaluate needs: none if it has only to grade, merge or push."""
     failed_gate: str | None = None
     """The gate's verdict before the last edit, for history."""
     attempts: dict[str, int] = {}
@@ -174,7 +177,7 @@ class Display(Model):
     gpu_hours: str | None = None
     """The GPU-HOURS column."""
     accuracy: str | None = None
-    """The ACCURACY column."""
+    """Token accuracy. The ACCURACY column has the headline."""
     valid_calls: str | None = None
     """The VALID-CALLS column."""
     job: str | None = None
@@ -199,6 +202,8 @@ class Outcome(Standing):
     """The run's phase."""
     fingerprint: str | None = None
     """A hash of the recipe together with the content of its data, weights and tokenizer."""
+    headline: str | None = None
+    """The share of right answers before and after, with its metric named, such as exact 43% -> 87%."""
     accuracy: float | None = None
     """The tuned model's token accuracy on held-out rows, from 0 to 1."""
     adapter_path: str | None = None
@@ -207,8 +212,12 @@ class Outcome(Standing):
     """The folder of the whole model, after full tuning or a merge. Transformers opens it as it is."""
     report_path: str | None = None
     """report.html on the cluster."""
+    answers_path: str | None = None
+    """JSON Lines on the cluster: each scored row, with both models' answers and their marks."""
+    predictions_path: str | None = None
+    """Of the task predict, JSON Lines on the cluster: each row, with its prediction."""
     scores: Scores | None = None
-    """The base and the tuned model on the same rows."""
+    """The base and the tuned model on the same rows. scores.json beside the report has any that do not fit here."""
 
 
 class WorkloadStatus(Standing):
@@ -249,6 +258,7 @@ class RunStatus(Outcome, WorkloadStatus):
         """Copy in what a job reported. Paths are derived, since a report could forge one."""
         self.fingerprint = report.fingerprint or self.fingerprint
         self.data, self.plan = report.data or self.data, report.plan or self.plan
+        self.warnings = (self.warnings if report.warnings is None else report.warnings) or None
         self.checks = (self.checks or {}) | report.checks or None
         if report.progress:
             counts = report.progress if report.progress.total_steps else self.progress or report.progress
@@ -257,9 +267,13 @@ class RunStatus(Outcome, WorkloadStatus):
             paths = {name: f"{directory}/{self.fingerprint}/{name}" for name in report.files}
             self.adapter_path, self.model_path = paths.get("adapter"), paths.get("model")
             self.report_path = paths.get("report.html")
-            self.scores = report.scores
-            self.accuracy = report.scores.tuned.accuracy if report.scores else None
+            self.answers_path, self.predictions_path = paths.get("answers.jsonl"), paths.get("predictions.jsonl")
+            self.set_scores(report.scores)
             self.work.scoring_gpus = self.work.scoring_gpus if report.scoring_gpus is None else report.scoring_gpus
+
+    def set_scores(self, scores: Scores | None) -> None:
+        self.scores, self.headline = scores, headline(scores) if scores else None
+        self.accuracy = scores.tuned.accuracy if scores else None
 
     def verdict(self, evaluation: Evaluation) -> tuple[RunState, str | None, str]:
         """The state, reason and message of a run that has nothing left to do."""
@@ -267,11 +281,8 @@ class RunStatus(Outcome, WorkloadStatus):
             return "Failed", "GateFailed", f"The gate failed: {'; '.join(breaches)}. The run's files are kept."
         if self.checks:
             return "Succeeded", None, "The checks have run."
+        if self.predictions_path and (data := self.data):
+            return "Succeeded", None, f"Answered {data.rows - data.skipped_rows} of {data.rows} rows."
         if not self.scores:
             return "Succeeded", None, "Trained. No rows were held out, so there are no scores."
-        base, tuned, rows = self.scores.base, self.scores.tuned, self.scores.rows
-        name, before, after = "Accuracy", base.accuracy, tuned.accuracy
-        if base.preference_accuracy is not None and tuned.preference_accuracy is not None:
-            name, before, after = "Preference accuracy", base.preference_accuracy, tuned.preference_accuracy
-        change = f"is {after:.1%}" if base == tuned else f"went from {before:.1%} to {after:.1%}"
-        return "Succeeded", None, f"{name} {change} on {rows} rows."
+        return "Succeeded", None, headline_sentence(self.scores)

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from slurmtune_api.base import GROUP, Model, Rule, matching
+from slurmtune_api.evaluation import KNOWN_METRIC, cel_knows_metric
 from slurmtune_api.meta import Condition, Resource
 from slurmtune_api.placement import Budget
-from slurmtune_api.results import Metric
+from slurmtune_api.results import BUILT_IN_METRICS
 from slurmtune_api.run import RunSpec
 from slurmtune_api.status import RunState
 
@@ -42,6 +43,13 @@ class SweepSpec(Model):
             "[self.qos.map(name, double(self.qos[name])).sum()].all(total, total > 0.98 && total < 1.02)",
             lambda self: not self.qos or 0.98 < sum(self.qos.values()) < 1.02,
         ),
+        Rule(
+            f"objective must be {KNOWN_METRIC}",
+            f"!has(self.objective) || (has(self.template.evaluation) ? "
+            f"{cel_knows_metric('self.template.evaluation', 'self.objective')} : "
+            f"self.objective in {list(BUILT_IN_METRICS)})",
+            lambda self: self.template.evaluation.knows(self.objective),
+        ),
     )
 
     template: RunSpec
@@ -58,8 +66,8 @@ class SweepSpec(Model):
     """The most runs under way at once."""
     qos: dict[str, Annotated[float, Field(gt=0, le=1)]] = Field({}, max_length=16)
     """For each QoS, its share of all runs and of maxParallel, rounded up. Default: the template's QoS."""
-    objective: Metric = "loss"
-    """The tuned model's score that ranks the runs."""
+    objective: Annotated[str, Field(max_length=64)] = "loss"
+    """The tuned model's score that ranks the runs: a metric such as exactMatch, a grader or a benchmark."""
     early_stopping: bool = False
     """Suspends a run whose held-out loss is clearly behind the others', by the median stopping rule."""
     budget: Budget = Budget()
@@ -96,6 +104,8 @@ class Place(Model):
     """Its reason, or StoppedEarly."""
     objective: float | None = None
     """Its score."""
+    headline: str | None = None
+    """Its headline."""
     gpu_hours: float = 0
     """Its GPU hours."""
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 from slurmtune_api.evaluation import GateRule
 from slurmtune_api.recipe import Recipe
 from slurmtune_api.results import DataSummary, Metrics, Scores
-from slurmtune_trainer.core.records import Answer, Attempt, LossHistory
+from slurmtune_trainer.core.records import Attempt, LossHistory
+from slurmtune_trainer.metrics.records import Answer
 from slurmtune_trainer.reporting.report_data import ReportData
 
 

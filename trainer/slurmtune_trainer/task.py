@@ -18,11 +18,13 @@ def run() -> None:
         )
     from slurmtune_api.job_spec import JobSpec
     from slurmtune_trainer.modeling.mesh import RankInfo
+    from slurmtune_trainer.runtime.fitting import fitting_sender
     from slurmtune_trainer.stages.dispatch import run_stage
     from slurmtune_trainer.stages.job import Job
 
     spec = JobSpec.model_validate_json(os.environ["SLURMTUNE_ORDER"])
-    run_stage(Job(spec, notify_launcher, RankInfo.from_slurm(), deadline=float(os.environ["SLURMTUNE_DEADLINE"])))
+    send = fitting_sender(notify_launcher, spec.evaluation)
+    run_stage(Job(spec, send, RankInfo.from_slurm(), deadline=float(os.environ["SLURMTUNE_DEADLINE"])))
 
 
 if __name__ == "__main__":

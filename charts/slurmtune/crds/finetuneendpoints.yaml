@@ -733,7 +733,7 @@ spec:
                     description: The GPU-HOURS column.
                     type: string
                   accuracy:
-                    description: The ACCURACY column.
+                    description: Token accuracy. The ACCURACY column has the headline.
                     type: string
                   validCalls:
                     description: The VALID-CALLS column.
@@ -814,7 +814,7 @@ spec:
                     description: The name under which an endpoint serves their base model.
                     type: string
                   scoringGpus:
-                    description: 'How many GPUs evaluate needs: none if it has only to merge or push. Default: 1.'
+                    description: 'How many GPUs evaluate needs: none if it has only to grade, merge or push. Default: 1.'
                     type: integer
                   failedGate:
                     description: The gate's verdict before the last edit, for history.

@@ -28,4 +28,4 @@ def archive_outcome(status: RunStatus) -> None:
         status.history = [*status.history, outcome][-_HISTORY:]
     for name, field in Outcome.model_fields.items():
         setattr(status, name, field.default)
-    status.progress = status.data = status.plan = None
+    status.progress = status.data = status.plan = status.warnings = None

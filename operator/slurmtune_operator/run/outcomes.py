@@ -46,7 +46,7 @@ def settle(run: Workload, status: WorkloadStatus, job: JobRecord, ending: Ending
     assert job.open
     report = ending.report or Report()
     update_progress(run, status, job, report)
-    if report.next and behavior_of(run).has_finished(job.stage, report):
+    if report.next and behavior_of(run).has_finished(job, report):
         job.outcome, status.work.next = "Completed", report.next
         status.work.setbacks.last = status.work.setbacks.retry_at = status.failure = None
         if job.stage == "train":

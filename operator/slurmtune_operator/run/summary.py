@@ -12,16 +12,10 @@ from slurmtune_operator.endpoint import serving
 from slurmtune_operator.ports import Address, Event
 from slurmtune_operator.run.observe import live_job, unexplained_job
 from slurmtune_operator.run.waiting import why_waiting
-from slurmtune_operator.run.workloads import Headline, behavior_of
+from slurmtune_operator.run.workloads import RUNNING_STATES, Headline, behavior_of
 from slurmtune_operator.status import headline_events, standard_conditions
 
-_RUNNING: dict[str, State] = {
-    "prepare": "Preparing",
-    "train": "Training",
-    "evaluate": "Evaluating",
-    "serve": "Starting",
-}
-_WAITING: dict[str, State] = _RUNNING | {"train": "Queued", "serve": "Queued"}
+_WAITING: dict[str, State] = RUNNING_STATES | {"train": "Queued", "serve": "Queued"}
 _HARMLESS_OUTCOMES = ("Completed", "Stopped", "BudgetSpent", "Idle")
 
 
@@ -39,7 +33,7 @@ class Situation:
 
 def update_summary(run: Workload, status: WorkloadStatus, situation: Situation, now: datetime) -> WorkloadStatus:
     job = live_job(status)
-    headline = _of_job(status, job, situation) if job else _between_jobs(run, status, situation, now)
+    headline = _of_job(run, status, job, situation) if job else _between_jobs(run, status, situation, now)
     status.state, status.reason, status.message = headline
     if run.unreadable:
         goes_on = f" Job {job.id} goes on, unless you set spec.suspend or delete this." if job else ""
@@ -53,16 +47,17 @@ def update_summary(run: Workload, status: WorkloadStatus, situation: Situation, 
     if situation.stale and status.state == "Succeeded":
         status.reason, status.message = situation.stale.reason, f"{status.message} {situation.stale.message}"
     behavior_of(run).update_address(status, str(situation.probe))
+    behavior_of(run).update_headline(status)
     status.conditions = _conditions(status, situation, now)
     status.observed_generation = run.metadata.generation
     status.display = display(status)
     return status
 
 
-def _of_job(status: WorkloadStatus, job: JobRecord, situation: Situation) -> Headline:
+def _of_job(run: Workload, status: WorkloadStatus, job: JobRecord, situation: Situation) -> Headline:
     assert job.open
     waits, last = job.state == "PENDING", status.work.setbacks.last
-    state = (_WAITING if waits else _RUNNING)[job.stage]
+    state = _WAITING[job.stage] if waits else behavior_of(run).state_while(job.stage)
     if job.open.stop_requested_at:
         saving = " at a checkpoint" if job.stage == "train" and not waits else ""
         return state, "Stopping", f"Stopping job {job.id}{saving}."

@@ -19,7 +19,7 @@ from slurmtune_api.recipe import Recipe
 from slurmtune_api.report import Report
 from slurmtune_api.results import Stage
 from slurmtune_api.run import CHECKUP_ANNOTATION, FineTuneRun
-from slurmtune_api.status import Inputs, Note, Parent, RunStatus, State, Work, WorkloadStatus
+from slurmtune_api.status import Inputs, JobRecord, Note, Parent, RunStatus, State, Work, WorkloadStatus
 from slurmtune_operator.endpoint import serving
 from slurmtune_operator.run import history
 from slurmtune_operator.run.lineage import result_of, waiting_for
@@ -29,6 +29,12 @@ Headline = tuple[State, str | None, str]
 WorkloadT = TypeVar("WorkloadT", bound=Workload)
 StatusT = TypeVar("StatusT", bound=WorkloadStatus)
 _MAY_FOLLOW = {"prepare": ("train", "evaluate", "done"), "train": ("evaluate", "done"), "evaluate": ("done",)}
+RUNNING_STATES: dict[str, State] = {
+    "prepare": "Preparing",
+    "train": "Training",
+    "evaluate": "Evaluating",
+    "serve": "Starting",
+}
 _NEED_NO_NEW_JOB = ("budget", "retries", "suspend")
 
 
@@ -56,7 +62,7 @@ class Behavior(ABC, Generic[WorkloadT, StatusT]):
     def job_spec_fields(self, status: StatusT) -> Json: ...
 
     @abstractmethod
-    def has_finished(self, stage: Stage, report: Report) -> bool:
+    def has_finished(self, job: JobRecord, report: Report) -> bool:
         """By the job's report, not its state: a job that is preempted in its last second has still done the work."""
 
     @abstractmethod
@@ -70,6 +76,12 @@ class Behavior(ABC, Generic[WorkloadT, StatusT]):
 
     @abstractmethod
     def update_results(self, status: StatusT, stage: Stage, report: Report) -> None: ...
+
+    def state_while(self, stage: Stage) -> State:
+        return RUNNING_STATES[stage]
+
+    def update_headline(self, status: StatusT) -> None:
+        return
 
     def update_address(self, status: StatusT, address: str) -> None:
         return
@@ -100,8 +112,10 @@ class RunBehavior(Behavior[FineTuneRun, RunStatus]):
 
     def inputs(self, work: Work) -> Inputs:
         spec = self.workload.spec
+        recipe = spec.choices(Recipe)
         return Inputs(
-            recipe=digest(spec.choices(Recipe)),
+            # Predictions depend on the limit of an answer, as weights depend on the recipe.
+            recipe=digest([recipe, spec.evaluation.max_new_tokens] if spec.predicts else recipe),
             evaluation=digest([spec.evaluation.choices(), spec.output.choices()]),
             placement=digest(spec.choices(Placement)),
             rerun=self.workload.rerun_or(work.inputs.rerun),
@@ -125,8 +139,16 @@ class RunBehavior(Behavior[FineTuneRun, RunStatus]):
             "is_checkup": CHECKUP_ANNOTATION in self.workload.metadata.annotations,
         }
 
-    def has_finished(self, stage: Stage, report: Report) -> bool:
-        return report.next in _MAY_FOLLOW.get(stage, ()) and report.fingerprint is not None
+    def has_finished(self, job: JobRecord, report: Report) -> bool:
+        # Only a job with GPUs hands over to one without, so this cannot go on for ever.
+        leaves_grading = (job.stage, report.next, report.scoring_gpus) == ("evaluate", "evaluate", 0) and job.gpus > 0
+        return (leaves_grading or report.next in _MAY_FOLLOW.get(job.stage, ())) and report.fingerprint is not None
+
+    def state_while(self, stage: Stage) -> State:
+        return "Predicting" if stage == "train" and self.workload.spec.predicts else super().state_while(stage)
+
+    def update_headline(self, status: RunStatus) -> None:
+        status.set_scores(status.scores)  # a status from 0.1.0 has scores and no headline
 
     def headline_when_done(self, status: RunStatus) -> Headline:
         return status.verdict(self.workload.spec.evaluation)
@@ -142,7 +164,7 @@ class RunBehavior(Behavior[FineTuneRun, RunStatus]):
         elif wanted.evaluation != done.evaluation and status.work.next != "prepare":
             # Prepare first, with no GPU: it checks the new rows and rules, and these scores may be on disk already.
             status.work.next, status.work.pinned = "prepare", True
-            status.scores = status.accuracy = None
+            status.set_scores(None)
 
     def update_progress(self, status: RunStatus, report: Report) -> None:
         status.absorb(Report(progress=report.progress, plan=report.plan, checks=report.checks), "")
@@ -154,7 +176,11 @@ class RunBehavior(Behavior[FineTuneRun, RunStatus]):
             history.adopt_fingerprint(status, report.fingerprint)
             if report.next == "train" and status.work.checkpoint_step:
                 report = report.model_copy(update={"progress": None})  # prepare knows nothing of checkpoints
-        status.absorb(report.model_copy(update={"fingerprint": None}), status.work.directory)
+        table = report.score_table
+        scores = table.unpacked(self.workload.spec.evaluation) if table else report.scores
+        status.absorb(report.model_copy(update={"fingerprint": None, "scores": scores}), status.work.directory)
+        if table and self.workload.unreadable:  # they have to be reported again, to a spec that can name them
+            status.work.next = "prepare"
 
     def merges_adapter(self) -> bool:
         return self.workload.spec.output.merge
@@ -194,8 +220,8 @@ class EndpointBehavior(Behavior[FineTuneEndpoint, EndpointStatus]):
     def job_spec_fields(self, status: EndpointStatus) -> Json:
         return dict(zip(("recipe", "serving"), serving.recipe_and_serving(self.workload, status.work), strict=True))
 
-    def has_finished(self, stage: Stage, report: Report) -> bool:
-        return (stage, report.next) == ("prepare", "serve")
+    def has_finished(self, job: JobRecord, report: Report) -> bool:
+        return (job.stage, report.next) == ("prepare", "serve")
 
     def headline_when_done(self, status: EndpointStatus) -> Headline:
         cause = f"No request came for {self.workload.spec.idle_timeout}, so the job has ended."

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from slurmtune_api.base import describe_error, digest
 from slurmtune_api.display import format_value
-from slurmtune_api.evaluation import GateRule
+from slurmtune_api.evaluation import MOST_GATE_RULES, GateRule
 from slurmtune_api.placement import Scheduling
 from slurmtune_api.recipe import TASK_DEFAULTS
 from slurmtune_api.run import RunSpec
@@ -136,8 +136,16 @@ def _spec(template: Values, values: Values, sweep: SweepSpec) -> RunSpec:
         raise _refusal(blamed or values, describe_error(first)) from error
     # The objective becomes a gate rule that any score meets, so that prepare fails if the data cannot measure it.
     gate = spec.evaluation.gate
-    if sweep.objective not in ("loss", "accuracy", *(rule.metric for rule in gate)) and len(gate) < 16:
+    if spec.predicts:
+        raise _refusal(values, "task: predictions have no score to rank")
+    if not spec.evaluation.knows(sweep.objective):
+        raise _refusal(values, f"objective: the run has no grader or benchmark named {sweep.objective}")
+    if sweep.objective in ("loss", "accuracy", *(rule.metric for rule in gate if not rule.dataset)):
+        return spec
+    if len(gate) < MOST_GATE_RULES:
         spec.evaluation.gate = [*gate, GateRule(metric=sweep.objective, min=0)]
+    else:
+        spec.evaluation.objective = sweep.objective
     return spec
 
 

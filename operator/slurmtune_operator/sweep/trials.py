@@ -151,6 +151,7 @@ def leaderboard(trials: Sequence[Trial]) -> list[Place]:
             reason = "StoppedEarly" if trial.is_stopped_early and status.state == "Suspended" else status.reason
             facts = {"state": status.state, "reason": reason, "objective": score, "gpu_hours": status.gpu_hours}
             rank = (score or 0) * (1 if metric in LOWER_IS_BETTER else -1)
-            place = Place(name=trial.point.name, values=trial.point.values, **facts)
+            headline = status.headline if trial.has_its_recipe else None
+            place = Place(name=trial.point.name, values=trial.point.values, headline=headline, **facts)
             ranked.append(((score is None, not trial.may_be_best, rank), place))
     return [place for _, place in sorted(ranked, key=lambda entry: entry[0])]

@@ -9,8 +9,7 @@ from pydantic import Field, ValidationError
 
 from slurmtune_api.base import Json, Model
 from slurmtune_api.recipe import Recipe
-from slurmtune_api.results import CURVE_POINTS, DataSummary, Metric, Metrics, Optimization, Stage, Usage
-from slurmtune_trainer.core.integrity import is_intact
+from slurmtune_api.results import CURVE_POINTS, DataSummary, Optimization, Stage, Usage
 
 Stored = TypeVar("Stored", bound=Model)
 RowKind = Literal["conversations", "pairs", "blocks"]
@@ -39,6 +38,14 @@ class ModelShape(Model):
     vocabulary: int
     positions: int | None = None
     """The context limit of a model with a table of position embeddings, which crashes on longer inputs."""
+    context: int | None = None
+    """The longest input that the model was made for."""
+    model_class: str | None = None
+    """The class of Transformers that loads the model as it is trained. 0.1.0 did not record it."""
+    dequantized_from: str | None = None
+    """The class of the checkpoint's quantization config, such as Mxfp4Config, if it has one."""
+    lora_targets: Json = {}
+    """Settings of PEFT's LoraConfig that say which layers get an adapter, where PEFT's own choice would be wrong."""
     unshardable: str | None = None
     """Why FSDP cannot shard the model."""
     unsupported: dict[Optimization, str] = Field({}, alias="misfits")
@@ -92,27 +99,6 @@ class Prepared(PlanInputs):
     tokens_path: str
 
 
-class EvalSet(Model):
-    """exams/<settings>.json: the rows that prepare pinned for one `evaluation`."""
-
-    format: Literal[1] = 1
-    key: str
-    """The scores' cache key: a hash of the rows and of the evaluation settings."""
-    tokens_path: str
-    sizes: DataSizes
-
-    @property
-    def rows(self) -> int:
-        return self.sizes.summary.holdout_rows
-
-    def tokens_intact(self) -> bool:
-        return is_intact(Path(self.tokens_path), "tokens")
-
-    def plan_inputs(self, inputs: PlanInputs) -> PlanInputs:
-        """The plan inputs, with this eval set's sizes in place of the training data's."""
-        return inputs.model_copy(update={"sizes": self.sizes})
-
-
 class LossHistory(Model):
     """training.json"""
 
@@ -134,30 +120,6 @@ class LossHistory(Model):
         points = min(len(self.losses), CURVE_POINTS)
         ends = [len(self.losses) * point // points for point in range(points + 1)] if points else []
         return [float(f"{fmean(self.losses[start:end]):.3g}") for start, end in pairwise(ends)] or None
-
-
-class Answer(Model):
-    prompt: str
-    """Rendered by the chat template, with special tokens, the system prompt and the tools."""
-    asked: str
-    """The last user message."""
-    reference: str
-    answer: str
-    right: bool
-    """It makes exactly the reference's calls, or rightly none. Where no tools are offered, it equals the reference."""
-    capped: bool
-    """Generation reached maxNewTokens without a stop token."""
-
-
-class ModelScores(Model):
-    """scores/<key>/base.json and tuned.json"""
-
-    format: Literal[1] = 1
-    metrics: Metrics
-    samples: dict[Metric, int]
-    answers: list[Answer]
-    own_chat: list[tuple[list[int], list[int]]] = []
-    """The tokens of the bundled prompts and of this model's answers, where chatLoss needs them."""
 
 
 class LastReport(Model):

@@ -49,7 +49,7 @@ def main() -> int:
     if code == Exit.DONE and report.get("next") == "done":
         has_failed = report.get("reason") == "GateFailed"
         outcome = "The gate failed" if has_failed else "Done"
-        log(f"{outcome}. The results and report.html are in {directory / state['fingerprint']}")
+        log(f"{outcome}. The results are in {directory / state['fingerprint']}")
         return int(has_failed)
     if code == Exit.BUDGET_SPENT or gpu_hours(directory, state["fingerprint"]) >= budget:
         log(_BUDGET_SPENT)

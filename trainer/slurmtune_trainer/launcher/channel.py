@@ -3,26 +3,29 @@
 import json
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+from slurmtune_api.comment import packed, unpacked
 
 Message = dict[str, Any]
 _MARK = "@slurmtune "
 # srun splits longer lines, and the pieces of two ranks could mix.
-_LINE_BYTES = 1000
+_PAYLOAD_BYTES = 1000 - len(_MARK)
 
 
 def send(message: Message) -> None:
     """Sends a report one field a line, to fit the limit. `next` marks the report as complete, so it goes last."""
     fields = sorted(message.get("report", {}).items(), key=lambda field: field[0] == "next")
     for part in [message | {"report": dict([field])} for field in fields] or [message]:
-        os.write(1, f"{_MARK}{truncated_json(part, _LINE_BYTES - len(_MARK))}\n".encode())
+        os.write(1, f"{_MARK}{truncated_json(part, _PAYLOAD_BYTES, partial(packed, limit=_PAYLOAD_BYTES))}\n".encode())
 
 
 def receive(line: str) -> tuple[str, Message | None]:
     """Split a line of output into text for the log and the message in it, if any."""
     text, mark, payload = line.partition(_MARK)
     try:
-        message = json.loads(payload) if mark else None
+        message = json.loads(unpacked(payload.strip())) if mark else None
     except ValueError:
         message = None
     return (text, message) if isinstance(message, dict) else (line, None)

@@ -1,8 +1,7 @@
-"""Computes every metric of one model on one eval set."""
+"""Runs one model on an eval set: its losses with teacher forcing, and its generated answers."""
 
 import math
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from peft import PeftModel
@@ -10,23 +9,23 @@ from peft import PeftModel
 from slurmtune_api.evaluation import Evaluation
 from slurmtune_api.exits import Exit
 from slurmtune_api.recipe import BaseModelSpec
-from slurmtune_api.results import Metric, Metrics
 from slurmtune_trainer.core.errors import StageError
-from slurmtune_trainer.core.records import Answer, ModelScores
-from slurmtune_trainer.data.store import EvalPrompt, TokenizedData, TokenSequence
+from slurmtune_trainer.data.store import TokenSequence
 from slurmtune_trainer.data.tokenize.chat_template import ChatTemplate
 from slurmtune_trainer.engine.compatibility import find_unsupported
 from slurmtune_trainer.engine.engine import Engine, forward_request
 from slurmtune_trainer.engine.generation import Completion, generate, halving_on_oom, token_budget
 from slurmtune_trainer.engine.optimizations import Device, optimizations_for
 from slurmtune_trainer.engine.parity_check import check_parity
-from slurmtune_trainer.metrics.call_parsers import choose_parser
-from slurmtune_trainer.metrics.registry import METRICS, ModelOutputs, RowTotals, is_plain_chat, prompts_of
-from slurmtune_trainer.metrics.tool_calls import judge
+from slurmtune_trainer.metrics.assessment import Evidence
+from slurmtune_trainer.metrics.call_parsers import answer_text, choose_parser
+from slurmtune_trainer.metrics.questions import Questions
+from slurmtune_trainer.metrics.records import Answer, EvalSet, ModelScores, RowTotals, ScoredRow
+from slurmtune_trainer.metrics.registry import ModelOutputs
 from slurmtune_trainer.modeling.device import has_bf16
 from slurmtune_trainer.modeling.loading import LanguageModel
 
-# For chatLoss, where a run's own rows hold no plain conversation. They are model-written.
+# For chatLoss, which would show no forgetting on the task's own rows. They are model-written.
 CHAT_PROMPTS = (
     "Why is the sky blue?",
     "Suggest a dinner that I can cook in twenty minutes.",
@@ -59,39 +58,38 @@ def evaluation_engine(model: LanguageModel) -> Engine:
 
 class Evaluator:
     def __init__(
-        self, folder: Path, evaluation: Evaluation, model_spec: BaseModelSpec, heartbeat: Callable[[], None]
+        self, eval_set: EvalSet, evaluation: Evaluation, model_spec: BaseModelSpec, heartbeat: Callable[[], None]
     ) -> None:
-        tokens = TokenizedData(folder)
-        self._contents, self._evaluation, self._heartbeat = tokens.contents, evaluation, heartbeat
-        self._rows = [tokens.row(index) for index in tokens.contents.holdout]
-        self._prompts = prompts_of(self._rows, evaluation)
-        self._tokenizer = tokens.tokenizer(model_spec.trust_remote_code)
-        self._template = ChatTemplate(self._tokenizer, model_spec.chat_template_kwargs)
+        self._max_new_tokens, self._heartbeat = evaluation.max_new_tokens, heartbeat
+        self._parts = [Questions(part, evaluation.prompts) for part in eval_set.parts]
+        self.tokenizer = self._parts[0].tokens.tokenizer(model_spec.trust_remote_code)
+        self._template = ChatTemplate(self.tokenizer, model_spec.chat_template_kwargs)
 
     @torch.inference_mode()
     def score(self, engine: Engine, base: ModelScores | None) -> ModelScores:
         """`base` is None for the base model itself."""
-        totals = self._totals(engine, [row.sequences for row in self._rows])
-        scored_rows = list(zip(self._rows, totals, strict=True))
-        chosen = [row_totals for row, row_totals in scored_rows if row.rejected]
-        rejected = self._totals(engine, [row.rejected for row in self._rows if row.rejected])
-        chat, own_chat = [row_totals for row, row_totals in scored_rows if is_plain_chat(row)], []
-        if self._prompts and not chat:
-            own_chat = base.own_chat if base else self._chat(engine)
-            chat = self._totals(engine, [[_with_answer(*tokens)] for tokens in own_chat])
-        outputs = ModelOutputs(totals, list(zip(chosen, rejected, strict=True)), chat, *self._answer_prompts(engine))
-
-        estimates = {name: estimate for name, metric in METRICS.items() if (estimate := metric.compute(outputs))}
-        summary = {
-            "cappedAnswers": sum(answer.capped for answer in outputs.answers),
-            "intervals": {name: estimate.interval for name, estimate in estimates.items() if estimate.interval},
-        }
+        rows = [row for part in self._parts for row in self._score_rows(engine, part)]
+        own_chat = base.own_chat if base else self._chat(engine)
+        chat = self._totals(engine, [[_with_answer(*tokens)] for tokens in own_chat])
+        answers = [answer for part in self._parts for answer in self._answer_prompts(engine, part)]
+        evidence = Evidence(ModelOutputs(rows, answers, chat))
+        estimates = evidence.estimates(evidence.observations())
         return ModelScores(
-            metrics=Metrics.model_validate({name: estimate.value for name, estimate in estimates.items()} | summary),
+            metrics=evidence.metrics(estimates),
             samples={name: estimate.samples for name, estimate in estimates.items()},
-            answers=outputs.answers,
+            answers=answers,
             own_chat=own_chat,
+            rows=rows,
+            chat=chat,
         )
+
+    def _score_rows(self, engine: Engine, part: Questions) -> list[ScoredRow]:
+        totals = self._totals(engine, [row.sequences for row in part.rows])
+        rejected = iter(self._totals(engine, [row.rejected for row in part.rows if row.rejected]))
+        return [
+            ScoredRow(dataset=part.dataset, answer=answer, rejected=next(rejected) if row.rejected else None)
+            for row, answer in zip(part.rows, totals, strict=True)
+        ]
 
     def _totals(self, engine: Engine, rows: list[list[TokenSequence]]) -> list[RowTotals]:
         if not (sequences := [sequence for row in rows for sequence in row]):
@@ -112,34 +110,31 @@ class Evaluator:
         by_row = (part.sum(0).tolist() for part in sums.split(list(map(len, rows))))
         return [RowTotals(loss, correct, int(tokens)) for loss, correct, tokens in by_row]
 
-    def _generate(self, engine: Engine, prompts: list[str], limit: int) -> list[Completion]:
-        return generate(engine, self._tokenizer, prompts, self._contents.stop_token, limit, self._heartbeat)
+    def _generate(self, engine: Engine, part: Questions, prompts: list[str], limit: int) -> list[Completion]:
+        return generate(engine, self.tokenizer, prompts, part.tokens.contents.stop_token, limit, self._heartbeat)
 
     def _chat(self, engine: Engine) -> list[tuple[list[int], list[int]]]:
+        if not (part := next((part for part in self._parts if part.has_conversations), None)):
+            return []
         prompts = [self._template.render([{"role": "user", "content": text}], prompt=True) for text in CHAT_PROMPTS]
-        return [(one.prompt, one.answer) for one in self._generate(engine, prompts, CHAT_ANSWER_TOKENS)]
+        return [(one.prompt, one.answer) for one in self._generate(engine, part, prompts, CHAT_ANSWER_TOKENS)]
 
-    def _answer_prompts(self, engine: Engine) -> tuple[list[Answer], list[dict[Metric, bool]]]:
-        questions, stop = self._prompts, self._contents.stop_token
-        longest = max((len(self._tokenizer.encode(question.reference)) for question in questions), default=1)
-        limit = self._evaluation.max_new_tokens or math.ceil(1.25 * longest)
-        parse = choose_parser(self._contents.call_syntax, self._tokenizer, stop, questions)
-        generated = self._generate(engine, [question.prompt for question in questions], limit)
-        answers, verdicts = [], []
-        for question, completion in zip(questions, generated, strict=True):
-            text = str(self._tokenizer.decode(completion.answer)).removesuffix(stop)
-            verdicts.append(judge(parse(text, question.tools), question.calls, question.tools) if parse else {})
-            answers.append(_answer_record(question, text, verdicts[-1], completion.capped, stop))
-        return answers, verdicts
+    def _answer_prompts(self, engine: Engine, part: Questions) -> list[Answer]:
+        prompts, stop = part.prompts, part.tokens.contents.stop_token
+        longest = max((len(self.tokenizer.encode(prompt.reference)) for prompt in prompts), default=1)
+        limit = self._max_new_tokens or math.ceil(1.25 * longest)
+        parse = choose_parser(part.tokens.contents.call_syntax, self.tokenizer, stop, prompts)
+        completions, answers = self._generate(engine, part, [prompt.prompt for prompt in prompts], limit), []
+        for prompt, completion in zip(prompts, completions, strict=True):
+            generated = str(self.tokenizer.decode(completion.answer)).removesuffix(stop)
+            # Tokens from 0.1.0 have the reference only as the template writes it.
+            is_raw = prompt.calls or prompt.answer is None
+            text = generated if is_raw else answer_text(generated, self.tokenizer, stop)
+            parsed = parse(generated, prompt.tools) if parse else None
+            answers.append(part.record(prompt, text, parsed, capped=completion.capped))
+            answers[-1].generated = None if generated == text else generated
+        return answers
 
 
 def _with_answer(prompt: list[int], answer: list[int]) -> TokenSequence:
     return TokenSequence(prompt + answer, [False] * len(prompt) + [True] * len(answer))
-
-
-def _answer_record(question: EvalPrompt, text: str, verdict: dict[Metric, bool], capped: bool, stop: str) -> Answer:
-    reference = question.reference.removesuffix(stop)
-    right = verdict.get("exactCalls", not verdict.get("falseCalls")) if verdict else text.strip() == reference.strip()
-    return Answer(
-        prompt=question.prompt, asked=question.asked, reference=reference, answer=text, right=right, capped=capped
-    )

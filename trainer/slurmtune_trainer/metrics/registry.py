@@ -1,129 +1,129 @@
-"""How each metric follows from a model's outputs. Its name, unit and direction are in the API's results.py."""
+"""How each built-in metric follows from a model's outputs. Its name, unit and direction are in the API's results.py."""
 
 from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
 
-from slurmtune_api.evaluation import Evaluation
-from slurmtune_api.recipe import BaseModelSpec
 from slurmtune_api.results import Metric
-from slurmtune_trainer.core.errors import InputError
-from slurmtune_trainer.core.records import Answer, EvalSet
-from slurmtune_trainer.data.store import EvalPrompt, Row, TokenizedData
-from slurmtune_trainer.metrics.statistics import Estimate, per_token, proportion, share_of_tokens
-from slurmtune_trainer.metrics.tool_calls import call_metrics
+from slurmtune_trainer.metrics import answer_metrics
+from slurmtune_trainer.metrics.observations import Labels, Marks, Observations, PerToken
+from slurmtune_trainer.metrics.records import Answer, RowTotals, ScoredRow
 
 
-class RowTotals(NamedTuple):
-    """Sums over the answer tokens of one row."""
-
-    loss: float
-    correct: float
-    tokens: int
-
-    @property
-    def mean_loss(self) -> float:
-        return self.loss / self.tokens
-
-
-class ModelOutputs(NamedTuple):
-    rows: list[RowTotals]
-    pairs: list[tuple[RowTotals, RowTotals]]
-    """The chosen and the rejected answer."""
-    chat: list[RowTotals]
+@dataclass(frozen=True)
+class ModelOutputs:
+    rows: list[ScoredRow]
     answers: list[Answer]
-    call_verdicts: list[dict[Metric, bool]]
+    chat: list[RowTotals]
+
+    def of(self, dataset: str) -> Self:
+        rows = [row for row in self.rows if row.dataset == dataset]
+        return type(self)(rows, [answer for answer in self.answers if answer.dataset == dataset], [])
+
+    @cached_property
+    def texts(self) -> list[Answer]:
+        """The answers whose reference is no call."""
+        return [answer for answer in self.answers if not answer.reference_calls]
+
+    @cached_property
+    def kind(self) -> str | None:
+        """What their references are: labels, json, short or long."""
+        return answer_metrics.kind_of([answer.reference for answer in self.texts]) if self.texts else None
+
+    def texts_if(self, kind: str) -> list[Answer]:
+        return self.texts if self.kind == kind else []
 
 
 class MetricDefinition(NamedTuple):
     label: str
     description: str
-    compute: Callable[[ModelOutputs], Estimate | None]
+    observe: Callable[[ModelOutputs], Observations]
     needs: str = "a row"
-    """For the message when a gate names the metric and `is_measurable` says no."""
-    is_measurable: Callable[[list[Row], list[EvalPrompt]], bool] = lambda rows, _: bool(rows)
+    """For the message when a gate names a metric that the rows cannot give."""
 
 
-def _mean_loss(rows: list[RowTotals]) -> Estimate | None:
-    return per_token([row.loss for row in rows], [row.tokens for row in rows]) if rows else None
+def _loss(rows: list[RowTotals]) -> PerToken:
+    return PerToken([row.loss for row in rows], [row.tokens for row in rows])
 
 
-def _preference_accuracy(outputs: ModelOutputs) -> Estimate | None:
-    wins = [chosen.mean_loss < rejected.mean_loss for chosen, rejected in outputs.pairs]
-    return proportion(wins) if wins else None
+def _token_accuracy(outputs: ModelOutputs) -> PerToken:
+    totals = [row.answer for row in outputs.rows]
+    return PerToken([row.correct for row in totals], [row.tokens for row in totals], is_share=True)
+
+
+def _call_verdicts(metric: Metric) -> Callable[[ModelOutputs], Marks]:
+    return lambda outputs: Marks([answer.call_verdicts.get(metric) for answer in outputs.answers])
+
+
+def _preferences(outputs: ModelOutputs) -> Marks:
+    return Marks([row.answer.mean_loss < row.rejected.mean_loss for row in outputs.rows if row.rejected])
+
+
+def _labels(outputs: ModelOutputs) -> Labels:
+    texts = outputs.texts_if("labels")
+    return Labels([one.reference for one in texts], [one.answer for one in texts])
 
 
 METRICS: dict[Metric, MetricDefinition] = {
-    "loss": MetricDefinition("Loss", "Per answer token, given the reference", lambda outputs: _mean_loss(outputs.rows)),
-    "accuracy": MetricDefinition(
-        "Token accuracy",
-        "Answer tokens predicted right, given the reference",
-        lambda outputs: share_of_tokens([row.correct for row in outputs.rows], [row.tokens for row in outputs.rows]),
+    "exactMatch": MetricDefinition(
+        "Exact match",
+        "Answers that equal the reference",
+        lambda outputs: Marks([answer_metrics.exact_match(one.answer, one.reference) for one in outputs.texts]),
+        "a prompt whose answer is no call",
+    ),
+    "macroF1": MetricDefinition(
+        "Macro F1", "The mean of each label's F1, so rare labels count too", _labels, "answers that are a few labels"
+    ),
+    "validJson": MetricDefinition(
+        "Valid JSON",
+        "Answers that parse as JSON",
+        lambda outputs: Marks([answer_metrics.valid_json(one.answer) for one in outputs.texts_if("json")]),
+        "answers that are JSON",
+    ),
+    "jsonFields": MetricDefinition(
+        "JSON fields",
+        "The reference's fields that the answer has right",
+        lambda outputs: Marks(
+            [answer_metrics.json_fields(one.answer, one.reference) for one in outputs.texts_if("json")]
+        ),
+        "answers that are JSON",
     ),
     "validCalls": MetricDefinition(
         "Valid calls",
         "Answers that parse, name offered tools and fit their schemas",
-        lambda outputs: call_metrics(outputs.call_verdicts).get("validCalls"),
+        _call_verdicts("validCalls"),
         "a prompt that needs a call",
-        lambda _, prompts: any(prompt.calls for prompt in prompts),
     ),
     "exactCalls": MetricDefinition(
         "Exact calls",
         "Answers whose calls equal the reference",
-        lambda outputs: call_metrics(outputs.call_verdicts).get("exactCalls"),
+        _call_verdicts("exactCalls"),
         "a prompt that needs a call",
-        lambda _, prompts: any(prompt.calls for prompt in prompts),
     ),
     "falseCalls": MetricDefinition(
         "False calls",
         "Calls made where none was needed",
-        lambda outputs: call_metrics(outputs.call_verdicts).get("falseCalls"),
+        _call_verdicts("falseCalls"),
         "a prompt that offers tools and needs none",
-        lambda _, prompts: any(prompt.tools and not prompt.calls for prompt in prompts),
+    ),
+    "preferenceAccuracy": MetricDefinition(
+        "Preference accuracy", "Pairs whose chosen answer is the likelier", _preferences, "a pair of answers"
+    ),
+    "loss": MetricDefinition(
+        "Loss", "Per answer token, given the reference", lambda outputs: _loss([row.answer for row in outputs.rows])
+    ),
+    "accuracy": MetricDefinition(
+        "Token accuracy", "Answer tokens predicted right, given the reference", _token_accuracy
     ),
     "chatLoss": MetricDefinition(
         "Chat loss",
-        "Loss on plain conversation, which shows forgetting",
-        lambda outputs: _mean_loss(outputs.chat),
-        "a conversation",
-        lambda rows, prompts: bool(prompts) or any(map(is_plain_chat, rows)),
-    ),
-    "preferenceAccuracy": MetricDefinition(
-        "Preference accuracy",
-        "Pairs whose chosen answer is the likelier",
-        _preference_accuracy,
-        "a pair of answers",
-        lambda rows, _: any(row.rejected for row in rows),
+        "Loss on the base model's answers to everyday prompts, which shows forgetting",
+        lambda outputs: _loss(outputs.chat),
+        "a conversation, and is no data set's own",
     ),
 }
 
 
-def prompts_of(rows: list[Row], evaluation: Evaluation) -> list[EvalPrompt]:
-    return [row.question for row in rows if row.question][: evaluation.prompts]
-
-
-def is_plain_chat(row: Row) -> bool:
-    return bool(row.question and not row.question.tools)
-
-
-def check_gate(evaluation: Evaluation, eval_set: EvalSet, model: BaseModelSpec) -> None:
-    """A rule on a metric that these rows cannot give would fail the run only after all its GPU hours."""
-    if not evaluation.gate:
-        return
-    tokens = TokenizedData(Path(eval_set.tokens_path))
-    rows = [tokens.row(index) for index in tokens.contents.holdout]
-    questions = prompts_of(rows, evaluation)
-    for rule in evaluation.gate:
-        if not METRICS[rule.metric].is_measurable(rows, questions):
-            raise InputError(
-                "InvalidGate",
-                f"The gate's {rule.metric} needs {METRICS[rule.metric].needs}, and the {len(rows)} rows to score, with "
-                f"{len(questions)} prompts, have none. Remove the rule, or add such rows to evaluation.datasets.",
-            )
-    if any(rule.metric.endswith("Calls") for rule in evaluation.gate):
-        from slurmtune_trainer.metrics.call_parsers import choose_parser
-
-        contents, tokenizer = tokens.contents, tokens.tokenizer(model.trust_remote_code)
-        if not choose_parser(contents.call_syntax, tokenizer, contents.stop_token, questions):
-            advice = "No parser fits this model's calls, so the gate cannot judge them. Set data.toolFormat to json."
-            raise InputError("InvalidGate", advice)
+def observe_all(outputs: ModelOutputs) -> dict[str, Observations]:
+    return {name: metric.observe(outputs) for name, metric in METRICS.items()}

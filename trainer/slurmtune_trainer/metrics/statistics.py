@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_Z = 1.96
+Z = 1.96
 
 
 class Estimate(NamedTuple):
@@ -24,7 +24,7 @@ def per_token(sums: Sequence[float], tokens: Sequence[int], most: float = math.i
     if rows < 2:
         return Estimate(round(mean, 4), None, rows)
     squares = sum((total - mean * count) ** 2 for total, count in zip(sums, tokens, strict=True))
-    margin = _t_quantile(rows - 1) * math.sqrt(squares * rows / (rows - 1)) / sum(tokens)
+    margin = t_quantile(rows - 1) * math.sqrt(squares * rows / (rows - 1)) / sum(tokens)
     return _rounded(mean, mean - margin, min(most, mean + margin), rows)
 
 
@@ -36,15 +36,15 @@ def share_of_tokens(hits: Sequence[float], tokens: Sequence[int]) -> Estimate:
 
 
 def _wilson(share: float, count: int) -> Estimate:
-    shrinkage = _Z**2 / count
+    shrinkage = Z**2 / count
     centre = (share + shrinkage / 2) / (1 + shrinkage)
     margin = math.sqrt(shrinkage * share * (1 - share) + shrinkage**2 / 4) / (1 + shrinkage)
     return _rounded(share, centre - margin, centre + margin, count)
 
 
-def _t_quantile(degrees: int) -> float:
+def t_quantile(degrees: int) -> float:
     """The 97.5th percentile of Student's t, to within 2%."""
-    return 12.71 if degrees == 1 else _Z + 2.37 / degrees + 4.4 / degrees**2
+    return 12.71 if degrees == 1 else Z + 2.37 / degrees + 4.4 / degrees**2
 
 
 def _rounded(value: float, low: float, high: float, samples: int) -> Estimate:

@@ -10,7 +10,8 @@ import yaml
 from slurmtune_api.evaluation import GateRule
 from slurmtune_api.exits import Exit
 from slurmtune_api.recipe import Recipe
-from slurmtune_trainer.core.records import Answer, Attempt, LossHistory
+from slurmtune_trainer.core.records import Attempt, LossHistory
+from slurmtune_trainer.metrics.records import Answer
 from slurmtune_trainer.reporting import report_data
 from slurmtune_trainer.reporting.axes import YAxis, round_unit
 from slurmtune_trainer.reporting.report_data import Comparison, ReportData, Score

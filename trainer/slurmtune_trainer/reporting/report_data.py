@@ -1,16 +1,21 @@
 """The data and labels that the report and the model card share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Literal
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from slurmtune_api.evaluation import GateRule
+from slurmtune_api.graders import Grader
 from slurmtune_api.recipe import Recipe
 from slurmtune_api.results import LOSSES, LOWER_IS_BETTER, DataSummary, Metric, Metrics, Scores
-from slurmtune_trainer.core.records import Answer, Attempt, LossHistory
+from slurmtune_trainer.core.records import Attempt, LossHistory
 from slurmtune_trainer.core.redact import public_name
+from slurmtune_trainer.data.store import DataInfo
+from slurmtune_trainer.metrics.benchmarks.result import BenchmarkResult
+from slurmtune_trainer.metrics.graders.marks import Mark
+from slurmtune_trainer.metrics.records import Answer, SourceRow
 from slurmtune_trainer.metrics.registry import METRICS
 from slurmtune_trainer.tasks.base import task_for
 
@@ -34,6 +39,18 @@ class ReportData:
     gate: list[GateRule]
     attempts: list[Attempt]
     """Oldest first."""
+    asked: list[SourceRow] = field(default_factory=list)
+    """The row behind each of `answers`. Empty for a run that 0.1.0 scored."""
+    graders: list[Grader] = field(default_factory=list)
+    marks: dict[str, list[tuple[Mark, Mark]]] = field(default_factory=dict)
+    """For each grader, its marks for each of `answers`."""
+    smallest_gains: dict[str, dict[str, float]] = field(default_factory=dict)
+    """As in `Assessment`."""
+    benchmarks: dict[str, BenchmarkResult] = field(default_factory=dict)
+    """The tuned model's."""
+    warnings: list[str] = field(default_factory=list)
+    contents: DataInfo | None = None
+    """Of the training rows. None once the cache has been deleted."""
 
 
 @dataclass(frozen=True)

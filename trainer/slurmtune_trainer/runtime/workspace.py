@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from slurmtune_api.base import Model, digest
 from slurmtune_api.exits import Exit
@@ -12,12 +12,22 @@ from slurmtune_api.results import Progress, Scores
 from slurmtune_trainer.core.errors import StageError
 from slurmtune_trainer.core.files import PARTIAL, Ownership, atomic_write, discard, remove, temporary_path
 from slurmtune_trainer.core.integrity import is_intact
-from slurmtune_trainer.core.records import EvalSet, LossHistory, ModelScores, Prepared, load
+from slurmtune_trainer.core.records import LossHistory, PlanInputs, Prepared, load
 from slurmtune_trainer.hub.fingerprint import inputs_intact
+from slurmtune_trainer.metrics.benchmarks.result import BenchmarkResult
+from slurmtune_trainer.metrics.records import Assessment, EvalSet, ModelScores
+from slurmtune_trainer.planning.checks import context_warnings
 from slurmtune_trainer.planning.memory import scoring_gpus
 from slurmtune_trainer.planning.plan import plan_of
 
 Side = Literal["base", "tuned"]
+SIDES: tuple[Side, Side] = ("base", "tuned")
+
+
+class Scored(NamedTuple):
+    assessment: Assessment
+    base: ModelScores
+    tuned: ModelScores
 
 
 class Workspace:
@@ -58,9 +68,18 @@ class Workspace:
         return self.results / "report.html"
 
     @property
+    def answers_file(self) -> Path:
+        return self.results / "answers.jsonl"
+
+    @property
+    def all_scores_file(self) -> Path:
+        return self.results / "scores.json"
+
+    @property
     def eval_set_file(self) -> Path:
         settings = self._spec.evaluation.choices()
-        settings.pop("gate", None)  # judges the scores, and changes none
+        for field in ("gate", "objective"):  # these read the scores, and change none
+            settings.pop(field, None)
         return self.results / "exams" / f"{digest(settings)}.json"
 
     @property
@@ -69,8 +88,14 @@ class Workspace:
         assert self._spec.output.hub
         return Path(self._spec.directory, "pushed", digest(self._spec.output.hub.repo))
 
-    def scores_file(self, eval_set: EvalSet, side: Side) -> Path:
-        return self.results / "scores" / eval_set.key / f"{side}.json"
+    def scores_file(self, key: str, side: Side) -> Path:
+        return self.results / "scores" / key / f"{side}.json"
+
+    def benchmark_file(self, key: str, side: Side) -> Path:
+        return self.results / "scores" / "benchmarks" / f"{key}-{side}.json"
+
+    def assessment_file(self, eval_set: EvalSet) -> Path:
+        return self.results / "scores" / eval_set.key / f"verdict-{eval_set.verdict_key}.json"
 
     def atomic_write(self, target: Path) -> AbstractContextManager[Path]:
         """Writes `target` atomically, through a draft. First removes the drafts of killed jobs, as large as a model."""
@@ -110,7 +135,7 @@ class Workspace:
         for mark in Path(self._spec.directory).glob("pushed/*"):
             if Path(mark.read_text(encoding="utf-8")).parent == self.results:
                 remove(mark)
-        for path in (self.results / "scores", self.model, self.report_file):
+        for path in (self.results / "scores", self.model, self.report_file, self.answers_file, self.all_scores_file):
             discard(path)
 
     def tuned_adapter(self, prepared: Prepared) -> Path | None:
@@ -119,21 +144,47 @@ class Workspace:
             return Path(prepared.start.adapter) if prepared.start.adapter else None
         return None if prepared.recipe.tuning == "full" else self.adapter
 
-    def scored(self) -> tuple[ModelScores, ModelScores] | None:
-        if not (eval_set := load(EvalSet, self.eval_set_file)):
-            return None
-        base = load(ModelScores, self.scores_file(eval_set, "base"))
-        tuned = load(ModelScores, self.scores_file(eval_set, "tuned"))
+    def eval_set(self) -> EvalSet | None:
+        return load(EvalSet, self.eval_set_file)
+
+    def model_scores(self, key: str) -> tuple[ModelScores, ModelScores] | None:
+        base, tuned = (load(ModelScores, self.scores_file(key, side)) for side in SIDES)
         return (base, tuned) if base and tuned else None
 
-    def scores(self) -> Scores | None:
-        if not (both := self.scored()):
+    def benchmark_results(self, eval_set: EvalSet, side: Side) -> dict[str, BenchmarkResult]:
+        found = {
+            task: load(BenchmarkResult, self.benchmark_file(key, side)) for task, key in eval_set.benchmarks.items()
+        }
+        return {task: result for task, result in found.items() if result}
+
+    def needs_the_models(self, eval_set: EvalSet) -> bool:
+        """Whether answers are missing. Grading the stored ones needs no GPU."""
+        has_benchmarks = all(len(self.benchmark_results(eval_set, side)) == len(eval_set.benchmarks) for side in SIDES)
+        return not (eval_set.parts and has_benchmarks and self.model_scores(eval_set.key))
+
+    def scored(self) -> Scored | None:
+        if not (eval_set := self.eval_set()):
             return None
-        base, tuned = both
+        assessment = load(Assessment, self.assessment_file(eval_set))
+        if assessment and (both := self.model_scores(eval_set.key)):
+            return Scored(assessment, *both)
+        return self._scored_by_first_release(eval_set.released_key if eval_set.parts else eval_set.key)
+
+    def _scored_by_first_release(self, key: str | None) -> Scored | None:
+        """A finished run is not scored again, unless its gate now asks for what 0.1.0 did not measure."""
+        if not (key and (both := self.model_scores(key))):
+            return None
+        (base, tuned), evaluation = both, self._spec.evaluation
         samples = {str(metric): count for metric, count in tuned.samples.items()}
-        return Scores(
-            base=base.metrics, tuned=tuned.metrics, rows=samples["loss"], prompts=len(tuned.answers), samples=samples
-        )
+        if any(rule.better for rule in evaluation.gate) or any(
+            name not in samples for _, name in evaluation.required_scores
+        ):
+            return None
+        sizes = {"rows": samples["loss"], "prompts": len(tuned.answers), "samples": samples}
+        return Scored(Assessment(scores=Scores(base=base.metrics, tuned=tuned.metrics, **sizes)), base, tuned)
+
+    def scores(self) -> Scores | None:
+        return scored.assessment.scores if (scored := self.scored()) else None
 
     def must_merge(self, prepared: Prepared) -> bool:
         return self._spec.output.merge and bool(self.tuned_adapter(prepared)) and not is_intact(self.model, "model")
@@ -149,12 +200,13 @@ class Workspace:
 
     def survey(self, prepared: Prepared) -> Report:
         """What is done, and which stage comes next."""
-        progress = Progress(total_steps=prepared.total_steps)
+        progress, eval_set = Progress(total_steps=prepared.total_steps), self.eval_set()
         report = Report(
             next="train",
             fingerprint=prepared.fingerprint,
             data=prepared.sizes.summary,
             plan=plan_of(prepared, self._spec) if self._spec.stage == "prepare" else None,  # training has its own
+            warnings=None if self._spec.stage == "train" else warnings_of(prepared, eval_set),
             progress=progress,
         )
         if not self.is_trained(prepared):
@@ -163,13 +215,24 @@ class Workspace:
         if trained := load(LossHistory, self.training_file):
             progress.loss, progress.holdout_loss = trained.latest()
             progress.curve, progress.holdout_curve = trained.curve(), trained.holdout_curve()
-        eval_set, report.scores = load(EvalSet, self.eval_set_file), self.scores()
-        must_score = not eval_set or bool(eval_set.rows and not report.scores)
+        if scored := self.scored():
+            report.scores, report.warnings = (
+                scored.assessment.scores,
+                warnings_of(prepared, eval_set, scored.assessment),
+            )
+        must_score = not eval_set or bool(eval_set.rows and not scored)
         report.next = "evaluate" if must_score or self.must_merge(prepared) or self.to_push(prepared) else "done"
-        # Merging and pushing need no GPU.
-        scored = eval_set.plan_inputs(prepared) if eval_set else prepared
-        report.scoring_gpus = scoring_gpus(scored, self._spec.hardware) if must_score else 0
+        # Grading, merging and pushing need no GPU.
+        needs_gpus = must_score and (not eval_set or self.needs_the_models(eval_set))
+        inputs = eval_set.plan_inputs(prepared) if eval_set else prepared
+        report.scoring_gpus = scoring_gpus(inputs, self._spec.hardware) if needs_gpus else 0
         report.files = [*self.intact_weights()]
-        if self.report_file.exists():
-            report.files.append("report.html")
+        report.files += [name for name in ("report.html", "answers.jsonl") if (self.results / name).exists()]
         return report
+
+
+def warnings_of(inputs: PlanInputs, eval_set: EvalSet | None, assessment: Assessment | None = None) -> list[str]:
+    """The gravest first, since a job's report may have no room for the last."""
+    longest = max(inputs.sizes, eval_set.sizes if eval_set else inputs.sizes, key=lambda sizes: sizes.longest)
+    of_training = [*inputs.shape.warnings, *context_warnings(inputs.shape, longest), *inputs.sizes.warnings]
+    return [*(assessment.warnings if assessment else []), *of_training, *(eval_set.sizes.warnings if eval_set else [])]

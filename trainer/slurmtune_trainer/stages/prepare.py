@@ -1,22 +1,25 @@
 """The first stage, with no GPU: pin the inputs, find every mistake that can be found, and say what is left to do."""
 
 import logging
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
 from slurmtune_api.meta import RERUN_ANNOTATION
 from slurmtune_trainer.core.errors import InputError
-from slurmtune_trainer.core.files import size_of
-from slurmtune_trainer.core.records import EvalSet, PlanInputs, Prepared, load
-from slurmtune_trainer.data.store import TokenizedData
+from slurmtune_trainer.core.files import discard, size_of
+from slurmtune_trainer.core.records import PlanInputs, Prepared, load
+from slurmtune_trainer.data.store import SKIPPED_FILE, TokenizedData
 from slurmtune_trainer.hub import model_files
 from slurmtune_trainer.hub.fingerprint import fingerprint, inputs_intact
-from slurmtune_trainer.metrics.registry import check_gate
+from slurmtune_trainer.metrics.records import EvalSet
 from slurmtune_trainer.planning.checks import check_free_space, check_quota, check_scoring_fits, check_training_fits
 from slurmtune_trainer.planning.plan import storage_of
 from slurmtune_trainer.reporting.push import check_token
 from slurmtune_trainer.runtime.tracking.trackers import check_trackers
+from slurmtune_trainer.runtime.workspace import Workspace, warnings_of
 from slurmtune_trainer.stages import resolve
+from slurmtune_trainer.stages.eval_set import check_gate, check_graders, pin_eval_set
 from slurmtune_trainer.stages.finish import conclude
 from slurmtune_trainer.stages.job import Job
 from slurmtune_trainer.stages.lineage import continued
@@ -30,11 +33,14 @@ def prepare(job: Job) -> None:
     prepared = pinned = load(Prepared, workspace.recipe_file) if workspace.fingerprint else None
     if not (prepared and (workspace.survey(prepared).next == "done" or inputs_intact(prepared))):
         prepared = _resolve(job, pinned)
-    eval_set = load(EvalSet, workspace.eval_set_file) if pinned else None
-    if not (eval_set and (eval_set.tokens_intact() or workspace.survey(prepared).next == "done")):
-        tokens = TokenizedData(Path(prepared.tokens_path))
-        eval_set = resolve.pin_eval_set(spec.evaluation, prepared, tokens, workspace.cache, job.reporter.set_activity)
+    if not (pinned and (eval_set := _still_usable(job, prepared))):
+        if spec.evaluation.graders and _lacks_columns(prepared):
+            prepared = _resolve(job, prepared)  # graders read the rows' other columns, which 0.1.0 did not keep
+        eval_set = _pin_eval_set(job, prepared, TokenizedData(Path(prepared.tokens_path)))
         workspace.store(workspace.eval_set_file, eval_set)
+        _list_skipped_rows(workspace, prepared, eval_set)
+    if (scored := workspace.scored()) and scored.assessment.has_failed_marks and inputs_intact(prepared):
+        discard(workspace.assessment_file(eval_set))  # the judge may be back
 
     next_stage = workspace.survey(prepared).next
     if next_stage != "done":
@@ -43,8 +49,39 @@ def prepare(job: Job) -> None:
         workspace.scratch.mkdir(parents=True, exist_ok=True)  # fails here, not at the first save
         needed = storage_of(prepared, spec)
         check_free_space(needed._replace(cache=0, scratch=max(needed.scratch - size_of(workspace.scratch), 0)), spec)
+    for warning in warnings_of(prepared, eval_set):
+        log.info("Warning: %s", warning)
     log.info("Fingerprint %s. Next: %s", prepared.fingerprint, next_stage)
     conclude(job, prepared)
+
+
+def _still_usable(job: Job, prepared: Prepared) -> EvalSet | None:
+    workspace, eval_set = job.workspace, job.workspace.eval_set()
+    is_usable = eval_set and (eval_set.is_intact(workspace.cache) or workspace.survey(prepared).next == "done")
+    return eval_set if is_usable else None
+
+
+def _list_skipped_rows(workspace: Workspace, prepared: Prepared, eval_set: EvalSet) -> None:
+    folders = dict.fromkeys([prepared.tokens_path, *(part.tokens_path for part in eval_set.parts)])
+    lists = [file for folder in folders if (file := Path(folder, SKIPPED_FILE)).exists() and file.stat().st_size]
+    if not lists:
+        discard(workspace.results / SKIPPED_FILE)
+        return
+    with workspace.atomic_write(workspace.results / SKIPPED_FILE) as draft, draft.open("wb") as joined:
+        for file in lists:
+            with file.open("rb") as part:
+                shutil.copyfileobj(part, joined)
+
+
+def _lacks_columns(prepared: Prepared) -> bool:
+    return TokenizedData(Path(prepared.tokens_path)).holdout_prompt_keys() is None
+
+
+def _pin_eval_set(job: Job, inputs: PlanInputs, tokens: TokenizedData) -> EvalSet:
+    spec, cache, reporter = job.spec, job.workspace.cache, job.reporter
+    eval_set = pin_eval_set(spec.evaluation, inputs, tokens, cache, reporter.set_activity)
+    eval_set.sizes.warnings += check_graders(spec.evaluation, eval_set, cache, reporter, spec.secret_variables)
+    return eval_set
 
 
 def _resolve(job: Job, pinned: Prepared | None) -> Prepared:
@@ -54,8 +91,7 @@ def _resolve(job: Job, pinned: Prepared | None) -> Prepared:
     files = model_files.find(recipe.model, pinned.start.commit if pinned else None)
     inputs, tokens = resolve.plan_inputs_of(recipe, files, cache, job.reporter.set_activity)
     if not resolve.has_weights(recipe, files):  # a download can take an hour, so all that can fail does so first
-        eval_set = resolve.pin_eval_set(spec.evaluation, inputs, tokens, cache, job.reporter.set_activity)
-        _preflight(job, inputs, eval_set, trains=True)
+        _preflight(job, inputs, _pin_eval_set(job, inputs, tokens), trains=True)
         check_free_space(storage_of(inputs, spec), spec)
 
     job.reporter.set_activity("fetching the weights")

@@ -9,11 +9,10 @@ from importlib.resources.abc import Traversable
 from pathlib import Path
 
 from slurmtune_api.base import digest
-from slurmtune_api.evaluation import Evaluation
 from slurmtune_api.recipe import Dpo, Recipe, Training, is_hub_id
 from slurmtune_trainer.core.files import atomic_write, write_text
 from slurmtune_trainer.core.integrity import is_intact
-from slurmtune_trainer.core.records import DataSizes, EvalSet, InitialWeights, ModelShape, PlanInputs, load
+from slurmtune_trainer.core.records import DataSizes, InitialWeights, ModelShape, PlanInputs, load
 from slurmtune_trainer.data.sampler import total_steps
 from slurmtune_trainer.data.store import TokenizedData
 from slurmtune_trainer.data.tokenize.cache import tokenized
@@ -116,16 +115,3 @@ def start_of(recipe: Recipe, files: ModelFiles, content: str, cache: Path) -> In
         digest=content,
         stamp=fingerprint.stamp(*filter(None, [model, adapter])),
     )
-
-
-def pin_eval_set(
-    evaluation: Evaluation, inputs: PlanInputs, tokens: TokenizedData, cache: Path, set_activity: SetActivity
-) -> EvalSet:
-    if evaluation.datasets:
-        # Through the tokenizer of training, which holds the template as it was trained.
-        files = ModelFiles(tokens.tokenizer_folder, tokens.tokenizer_folder)
-        recipe = inputs.recipe.model_copy(update={"datasets": evaluation.datasets})
-        tokens = tokenized(recipe, task_for(recipe).row_kind, files, cache, set_activity, scoring_only=True)
-        check_capacity(inputs.shape, tokens.contents)
-    key = digest([tokens.contents.digest, evaluation.prompts, evaluation.max_new_tokens])
-    return EvalSet(key=key, tokens_path=str(tokens.folder), sizes=tokens.sizes)

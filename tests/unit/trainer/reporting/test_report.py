@@ -10,7 +10,8 @@ import pytest
 
 import slurmtune_trainer
 from slurmtune_api.evaluation import GateRule
-from slurmtune_trainer.core.records import Answer, Attempt, LossHistory
+from slurmtune_trainer.core.records import Attempt, LossHistory
+from slurmtune_trainer.metrics.records import Answer
 from slurmtune_trainer.reporting.report import MAX_POINTS, loss_curves, render_report
 from slurmtune_trainer.reporting.report_data import comparisons
 from support.browser import in_browser

@@ -1,0 +1,43 @@
+"""The one score that a run is known by: the share of right answers wherever there is one, with its metric named."""
+
+from slurmtune_api.results import DatasetScores
+
+# For each metric that can lead: its word in a column, its name in a sentence, and what its samples are.
+_WORDS = {
+    "exactCalls": ("calls", "Exact calls", "prompts"),
+    "exactMatch": ("exact", "Exact match", "prompts"),
+    "preferenceAccuracy": ("preferred", "Preference accuracy", "pairs"),
+    "accuracy": ("tokens", "Token accuracy", "rows"),
+}
+_VERDICTS = {"better": "That is better.", "worse": "That is worse.", "unclear": "The difference may be chance."}
+
+
+def headline_metric(scores: DatasetScores) -> str:
+    """Scores from 0.1.0 name none."""
+    candidates = (scores.headline_metric, "exactCalls", "preferenceAccuracy", "accuracy")
+    return next(metric for metric in candidates if metric and None not in _both(scores, metric))
+
+
+def headline(scores: DatasetScores) -> str:
+    metric = headline_metric(scores)
+    base, tuned = _both(scores, metric)
+    return f"{_WORDS[metric][0] if metric in _WORDS else metric} {base:.0%} -> {tuned:.0%}"
+
+
+def headline_sentence(scores: DatasetScores) -> str:
+    metric = headline_metric(scores)
+    base, tuned = _both(scores, metric)
+    _, name, unit = _WORDS.get(metric, ("", f"The grader {metric}", "prompts"))
+    sample = f"{scores.samples.get(metric, scores.rows)} {unit}"
+    if scores.base.measured() == scores.tuned.measured():
+        sentences = [f"{name}: {tuned:.1%} on {sample}."]
+    else:
+        sentences = [f"{name} went from {base:.1%} to {tuned:.1%} on {sample}."]
+        sentences += [_VERDICTS[scores.changes[metric].verdict]] if metric in scores.changes and base != tuned else []
+    if scores.majority is not None:
+        sentences.append(f"Always giving the commonest label scores {scores.majority:.1%}.")
+    return " ".join(sentences)
+
+
+def _both(scores: DatasetScores, metric: str) -> tuple[float | None, float | None]:
+    return scores.base.value(metric), scores.tuned.value(metric)
