@@ -1,4 +1,4 @@
-"""Runs a FineTuneRun's three stages in this process, with no cluster."""
+"""Runs a FineTuneRun's stages in this process, with no cluster."""
 
 import logging
 import math
@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -43,6 +44,7 @@ class ProgressBar:
         )
         self._task = self._bar.add_task("", total=None, detail="")
         self._stage = self._last_line = ""
+        self._warned: set[str] = set()
 
     def __enter__(self) -> "ProgressBar":
         self._bar.start()
@@ -56,9 +58,16 @@ class ProgressBar:
         self._bar.remove_task(self._task)
         self._task = self._bar.add_task(stage, total=None, detail="")
 
+    def warn(self, warnings: list[str]) -> None:
+        """Each only once, though every stage repeats them."""
+        for warning in warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                self.console.print(f"Warning: {escape_controls(warning)}")
+
     def show(self, progress: results.Progress) -> None:
         detail = progress.activity or ""
-        if self._stage == "train" and progress.total_steps:
+        if self._stage in ("train", "predict") and progress.total_steps:
             self._bar.update(self._task, total=progress.total_steps, completed=progress.step)
             detail = detail or progress.sentence()
         self._bar.update(self._task, detail=detail)
@@ -93,16 +102,14 @@ class LocalRun:
         self._directory = root / run.metadata.namespace / run.metadata.name
         self._name = f"local-{uuid.uuid4().hex[:8]}"
         self._stage: Stage = "prepare"
-        self._next: str = "prepare"
 
     def finish(self) -> Exit:
         try:
             self._open_log()
             Ownership(self._directory, self._name).take()
             (self._directory / _SUCCEEDED).unlink(missing_ok=True)
-            for self._stage in ("prepare", "train", "evaluate"):
-                if self._next == self._stage:
-                    self._run_stage()
+            while (following := self._run_stage()) != "done":
+                self._stage = following
         except KeyboardInterrupt:
             return self._end(StageError(Exit.STOPPED, "Stopped."))
         except Exception as error:
@@ -126,8 +133,9 @@ class LocalRun:
         log.setLevel(logging.INFO)
         self.status.log_path = str(path)
 
-    def _run_stage(self) -> None:
-        self._bar.begin(self._stage)
+    def _run_stage(self) -> Stage | Literal["done"]:
+        """Returns what comes next."""
+        self._bar.begin("predict" if self._stage == "train" and self._spec.predicts else self._stage)
         job_spec, started = self._job_spec(), time.time()
         entry = job_spec.wire() | {"job": f"{self._name}-{self._stage}"}
         reported: Message = {}
@@ -135,8 +143,8 @@ class LocalRun:
         def on_message(message: Message) -> None:
             reported.update(message.get("report", {}))
             report = Report.model_validate(message.get("report", {}))
-            self._next = report.next or self._next
             self.status.absorb(report, str(self._directory))
+            self._bar.warn(report.warnings or [])
             if report.progress:
                 self._bar.show(report.progress)
                 if report.progress.activity:
@@ -157,6 +165,8 @@ class LocalRun:
         finally:
             write_ledger(code)
             self.status.gpu_hours += round(job_spec.gpus * (time.time() - started) / 3600, 6)
+        following: Stage | Literal["done"] = reported["next"]
+        return following
 
     def _job_spec(self) -> JobSpec:
         spec = self._spec

@@ -1,5 +1,6 @@
 """Reads runs and profiles from a file, and refuses what the API server would."""
 
+import os
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -105,10 +106,27 @@ def _validated(kind: type[Read], document: dict[str, Any], path: Path) -> Read:
 
 
 def _anchor_paths(spec: Any, folder: Path) -> None:
+    """Makes relative paths absolute. The spec is not validated yet, so any part may have the wrong type."""
     if not isinstance(spec, dict):
         return
-    lists = [part.get("datasets") for part in (spec, spec.get("evaluation")) if isinstance(part, dict)]
-    places = [(dataset, "source") for datasets in lists if isinstance(datasets, list) for dataset in datasets]
+    evaluation = spec.get("evaluation")
+    places = [(dataset, "source") for part in (spec, evaluation) for dataset in _entries(part, "datasets")]
     for holder, field in places + [(spec.get("model"), field) for field in _MODEL_PATHS]:
         if isinstance(holder, dict) and isinstance(source := holder.get(field), str) and source:
             holder[field] = resolve_source(source, folder)
+    # These are never Hub ids.
+    grader_files = [grader for grader in _entries(evaluation, "graders") if _names_a_file(grader.get("source"), folder)]
+    for holder in grader_files + _entries(evaluation, "benchmarks"):
+        if isinstance(source := holder.get("source"), str) and source and "://" not in source:
+            holder["source"] = resolve_source(source if source.startswith(("/", "~")) else f"./{source}", folder)
+
+
+def _entries(holder: Any, field: str) -> list[dict[str, Any]]:
+    entries = holder.get(field) if isinstance(holder, dict) else None
+    return [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
+
+
+def _names_a_file(source: Any, folder: Path) -> bool:
+    """Whether a grader's source is a path, and not its code."""
+    is_one_line = isinstance(source, str) and "\n" not in source
+    return is_one_line and (source.endswith(".py") or os.path.isfile(folder / source))  # noqa: PTH113 (never raises)

@@ -81,6 +81,8 @@ def execute(arguments: argparse.Namespace) -> int:
             local = LocalRun(run, arguments.root.resolve(), bar)
             code = local.finish()
         statuses[run.metadata.name] = local.status.model_dump(mode="json", exclude_none=True, exclude=_CLUSTER_ONLY)
+        if local.status.headline:
+            print_message(f"{run.metadata.name}: {local.status.headline}")
         if local.status.state != "Succeeded":
             break
     print_result(statuses if len(runs) > 1 else statuses[run.metadata.name], arguments.output)

@@ -94,7 +94,7 @@ class Dataset(Model):
     rules = (_REVISION_NEEDS_THE_HUB,)
 
     name: MetricName | None = None
-    """In evaluation.datasets: score these rows apart, as scores.datasets.NAME. Sources may share a name."""
+    """In evaluation.datasets: also score these rows apart, as scores.datasets.NAME."""
     source: DataSource
     """A Hugging Face Hub id, an https or s3 URL, or the absolute path of a file, folder or glob on the cluster.
     Files are JSON, JSON Lines, CSV, Parquet or text."""
@@ -135,6 +135,11 @@ Datasets = Annotated[
         "shares must add up to at most 1, and leave room for the sources that have none",
         f"{_SUM_OF_SHARES} < (self.all(d, has(d.share)) ? 1.001 : 0.999)",
         _shares_fit,
+    ),
+    Rule(
+        "name belongs in evaluation.datasets. A Hub data set's configuration is config",
+        "self.all(d, !has(d.name))",
+        lambda datasets: not any(dataset.name for dataset in datasets),
     ),
 ]
 

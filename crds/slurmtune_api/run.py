@@ -26,10 +26,14 @@ class RunSpec(Placement, Recipe):
             lambda self: self.resources.strategy != "fsdp" or self.can_shard,
         ),
         Rule(
-            "task evaluate scores on datasets and pushes nothing: leave out evaluation.datasets and output.hub",
+            "task evaluate scores on datasets and pushes nothing: leave out output.hub, and give each of "
+            "evaluation.datasets a name",
             "!(has(self.task) && self.task == 'evaluate') || !((has(self.output) && has(self.output.hub)) || "
-            "(has(self.evaluation) && has(self.evaluation.datasets) && self.evaluation.datasets.size() > 0))",
-            lambda self: self.task != "evaluate" or not (self.output.hub or self.evaluation.datasets),
+            "(has(self.evaluation) && has(self.evaluation.datasets) && "
+            "self.evaluation.datasets.exists(d, !has(d.name))))",
+            lambda self: (
+                self.task != "evaluate" or not (self.output.hub or any(not d.name for d in self.evaluation.datasets))
+            ),
         ),
         Rule(
             "task predict scores nothing: leave out evaluation's datasets, graders, benchmarks and gate, or use "

@@ -28,6 +28,8 @@ def execute(arguments: argparse.Namespace) -> int:
         content = sweep_page.render(subject, cluster.all(FineTuneRun, name)).encode()
     elif isinstance(subject, FineTuneRun) and source:
         content = Files.of(cluster, subject).output('exec cat -- "$1"', source)
+    elif isinstance(subject, FineTuneRun) and subject.spec.predicts:
+        raise kubectl.CommandError(f"{name} only predicts, and has no report. Fetch its rows with slurmtune pull")
     else:
         raise kubectl.CommandError(f"{name} has no report yet. It is {subject.status.state or 'Pending'}")
     target: Path = arguments.to or Path()
