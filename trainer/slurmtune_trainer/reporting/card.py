@@ -1,18 +1,18 @@
 """README.md, the model card. It may become public, so it names no path and no URL, and quotes no row."""
 
-import keyword
 import re
 from typing import Literal
 
 from huggingface_hub import ModelCardData
 
 from slurmtune_api.recipe import is_hub_id
+from slurmtune_trainer.core.records import ModelShape
 from slurmtune_trainer.reporting import report_data
 from slurmtune_trainer.reporting.report_data import ReportData
-from slurmtune_trainer.tasks.base import task_for
+from slurmtune_trainer.reporting.snippet import loading_snippet, template_switches
 
 
-def render_card(run: ReportData, kind: Literal["adapter", "model"]) -> str:
+def render_card(run: ReportData, kind: Literal["adapter", "model"], shape: ModelShape | None = None) -> str:
     environment = report_data.templates(autoescape=False)
     environment.filters["plain"] = _escape
     on_hub = is_hub_id(run.base_model)
@@ -20,19 +20,17 @@ def render_card(run: ReportData, kind: Literal["adapter", "model"]) -> str:
     sources = [f"[{_escape(source)}](https://huggingface.co/datasets/{source})" for source in _hub_datasets(run)]
     if others := sum(not is_hub_id(dataset.source) for dataset in run.recipe.datasets):
         sources.append(f"{others} source{'s' if others > 1 else ''} not on the Hub")
-    variables = run.recipe.model.chat_template_kwargs
-    switches = {name: value for name, value in variables.items() if _is_switch(name, value)}
+    switches = template_switches(run.recipe)
     return environment.get_template("card.md.jinja").render(
         run=run,
         recipe=run.recipe,
         kind=kind,
-        completes_text=task_for(run.recipe).row_kind == "blocks",
+        snippet=loading_snippet(run.recipe, kind, shape),
         front_matter=_metadata(run, kind).to_yaml(),
         base=base_link if on_hub else "a base model that is not on the Hub",
         base_on_hub=on_hub,
         sources=sources,
-        template_arguments="".join(f", {name}={value!r}" for name, value in switches.items()),
-        withheld=[name for name in variables if name not in switches],
+        withheld=[name for name in run.recipe.model.chat_template_kwargs if name not in switches],
         comparisons=report_data.comparisons(run.scores),
         settings=report_data.settings(run),
     )
@@ -53,11 +51,6 @@ def _metadata(run: ReportData, kind: str) -> ModelCardData:
         datasets=_hub_datasets(run) or None,
         tags=["slurmtune", recipe.task, *([recipe.tuning] if recipe.tuning != "full" else [])],
     )
-
-
-def _is_switch(name: str, value: object) -> bool:
-    """A template variable such as enable_thinking, rather than one that holds the user's own text."""
-    return name.isidentifier() and not keyword.iskeyword(name) and bool(re.fullmatch(r"[\w.-]{0,32}", str(value)))
 
 
 def _escape(text: str) -> str:
