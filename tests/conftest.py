@@ -4,7 +4,11 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from support.tiny import alpaca_rows, make_model, pair_rows, text_rows, write_jsonl, xlam_rows
+from slurmtune_trainer.core.garbage import collect_rarely
+
+collect_rarely()  # before torch is imported
+
+from support.tiny import alpaca_rows, make_model, pair_rows, text_rows, write_jsonl, xlam_rows  # noqa: E402
 
 # Tests share few cores, and on a tiny model threads only wait for each other.
 os.environ["OMP_NUM_THREADS"] = "1"

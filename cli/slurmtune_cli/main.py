@@ -13,6 +13,7 @@ from slurmtune_cli import convert, plan, render, run, score
 from slurmtune_cli.cluster import doctor, gc, logs, pull, push, report, rerun, status
 from slurmtune_cli.output import WarningHandler, print_message
 from slurmtune_trainer.core.errors import InputError, as_stage_error
+from slurmtune_trainer.core.garbage import collect_rarely
 
 # Each module has `add_arguments` and `execute`. The first group imports the training libraries, but only in `execute`.
 _WITH_THE_TRAINER = [run, plan, convert, score]
@@ -34,6 +35,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main() -> int:
+    collect_rarely()
     arguments = parser().parse_args()
     for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(name, "1")

@@ -11,7 +11,7 @@ from support.installs import install_outside_checkout
 
 
 def pytest_itemcollected(item):
-    """Each pytest worker has a cluster of its own. There are three groups of tests.
+    """Each pytest worker has a cluster of its own. It stops when the worker goes on to other tests.
 
     Those that fill the cores are in "busy" with those that have a time limit, so that the two never meet.
     """
@@ -19,7 +19,7 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.xdist_group("quiet"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def cluster(worker_id):
     if problem := machine.obstacle():
         (pytest.fail if os.getenv("CI") else pytest.skip)(problem)
@@ -32,7 +32,7 @@ def cluster(worker_id):
         cluster.down()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def _bench(cluster, model, xlam, alpaca, tmp_path_factory):
     """The operator runs from a wheel, so these tests also show that the wheel is whole."""
     shutil.copytree(model, cluster.storage / "model").chmod(0o755)
@@ -50,7 +50,7 @@ def bench(_bench):
     _bench.tidy()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def unbroken(_bench):
     """The adapter of the standard run on two nodes, with nothing in its way."""
     _bench.start_operator()

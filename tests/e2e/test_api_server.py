@@ -29,7 +29,7 @@ def test_a_new_run_is_stored_as_written_and_never_looks_finished(cluster):
 
 def test_kubectl_explain_gives_meaning_and_default(cluster):
     text = " ".join(cluster.kubectl("explain", "ftr.spec.training.batchSize").split())
-    assert "Rows per optimiser step" in text
+    assert "rows per optimiser step" in text
     assert "Default: 32" in text
 
 

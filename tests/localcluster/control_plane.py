@@ -1,6 +1,7 @@
 """etcd, the API server and the controller manager. There is no kubelet: pod.py stands in for one."""
 
 import json
+import os
 import secrets
 import ssl
 from contextlib import closing
@@ -51,6 +52,7 @@ class ControlPlane:
             advertise_client_urls=clients,
             listen_peer_urls=peers,
             initial_advertise_peer_urls=peers,
+            unsafe_no_fsync="true",
             initial_cluster=f"default={peers}",
         )
         self._launch(
@@ -82,7 +84,8 @@ class ControlPlane:
 
     def _launch(self, name, ready, **flags):
         arguments = [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()]
-        self._daemons.start(name, [KUBERNETES_BIN / name, *arguments], ready)
+        # Go's collector would take a good part of the few cores.
+        self._daemons.start(name, [KUBERNETES_BIN / name, *arguments], ready, env=os.environ | {"GOGC": "400"})
 
     def _make_credentials(self):
         self._folder.mkdir(mode=0o700, exist_ok=True)

@@ -5,6 +5,7 @@ import sys
 from importlib.util import find_spec
 
 from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.core.garbage import collect_rarely
 from slurmtune_trainer.launcher.rank import notify_launcher, run_and_exit
 
 _TRAINING_PACKAGES = ("torch", "transformers", "peft", "trl", "datasets")
@@ -12,6 +13,7 @@ _OTHER_PACKAGES = ("pydantic", "pyarrow", "jsonschema", "jinja2", "httpx2", "aio
 
 
 def run() -> None:
+    collect_rarely()
     if missing := [name for name in _TRAINING_PACKAGES + _OTHER_PACKAGES if not find_spec(name)]:
         raise InputError(
             "PackageMissing", f"{sys.executable} lacks {', '.join(missing)}. Install slurmtune's trainer extra there."

@@ -1,5 +1,6 @@
 """Loaded into every rank of a test's jobs through PYTHONPATH. Files in the run's FAULTS folder make it misbehave."""
 
+import gc
 import os
 import sys
 import time
@@ -7,6 +8,7 @@ from pathlib import Path
 
 
 def install(switches, rank):
+    gc.set_threshold(100_000)  # as the task would, had this not imported torch before it
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     def once(name):
