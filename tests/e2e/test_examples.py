@@ -22,7 +22,8 @@ def apply(bench, file, name, rows, **changes):
     ]
     spec = {"data": {}, "resources": {"gpus": 1}} | spec | {"training": FEW_STEPS}
     spec["model"] |= {"source": str(bench.storage / "model")} if "source" in spec["model"] else {}
-    spec["datasets"] = [{"source": str(shutil.copyfile(rows, bench.storage / f"{name}.jsonl"))}]
+    template = {key: value for key, value in spec["datasets"][0].items() if key == "template"}
+    spec["datasets"] = [{"source": str(shutil.copyfile(rows, bench.storage / f"{name}{rows.suffix}"))} | template]
     spec["evaluation"] = spec.get("evaluation", {}) | {"prompts": 2, "maxNewTokens": 4}
     return bench.apply(name, **spec | changes)
 
@@ -43,6 +44,7 @@ def test_each_kind_of_run_succeeds(bench, model, alpaca, texts, pairs):
         sft = apply(bench, "sft-then-dpo.yaml", "sft", alpaca, data={"holdoutRows": 0})
         qlora = apply(bench, "qlora.yaml", "qlora", alpaca)
         full = apply(bench, "full.yaml", "full", alpaca, resources={"gpus": 1})
+        math = apply(bench, "math.yaml", "word-problems", PROJECT / "examples/word-problems.csv")
         pretrain = apply(
             bench,
             "pretrain.yaml",
@@ -80,6 +82,13 @@ def test_each_kind_of_run_succeeds(bench, model, alpaca, texts, pairs):
     full.edit(evaluation={"gate": [{"metric": "loss", "max": 0.01}]})
     assert full.reaches("Failed", "GateFailed")["modelPath"]
     assert full.accounted_hours() == hours
+
+    stages = [(job["stage"], job["gpus"]) for job in math.succeeds()["jobs"]]
+    assert stages == [("prepare", 0), ("train", 1), ("evaluate", 1), ("evaluate", 0)]
+    assert math.last["headline"].startswith("answer ") and math.last["headline"] in math.kubectl("get")
+    math.edit(evaluation={"graders": [{"name": "any", "type": "regex", "pattern": "^"}]})
+    assert [job["gpus"] for job in math.succeeds()["jobs"][4:]] == [0, 0]
+    assert math.last["headline"] == "any 100% -> 100%"
 
     sft.edit(training={"seed": 1}, budget={"gpuHours": 1e-6})
     assert len(dpo.until(lambda status: condition(status, "Stale"))["jobs"]) == 3

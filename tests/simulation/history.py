@@ -63,7 +63,7 @@ class History:
     def edits(self, pick):
         return [
             {"training": {"seed": pick([1, 2, 42])}},
-            {"evaluation": {"prompts": pick([10, 200])}},
+            {"evaluation": pick([{"prompts": 200}, {"prompts": 10, "graders": [{"name": "same", "type": "exact"}]}])},
             {"resources": {"gpus": pick([1, 2, 4]), "timeLimit": pick(["1m", "1h"])}},
         ]
 

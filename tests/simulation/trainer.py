@@ -18,6 +18,7 @@ _SCORES = Scores(base=Metrics(loss=2, accuracy=0.5), tuned=Metrics(loss=1, accur
 class Disk:
     checkpoints: Counter = field(default_factory=Counter)
     adapters: set = field(default_factory=set)
+    answers: set = field(default_factory=set)
     scores: set = field(default_factory=set)
     ledger: dict = field(default_factory=dict)
     idle_seconds: int = 0
@@ -83,7 +84,9 @@ class ModelTrainer:
         if self._job_spec.stage == "train":
             self._disk.adapters.add(self.fingerprint)
         if self._job_spec.stage == "evaluate":
-            self._disk.scores.add(self._scores_key)
+            leaves_grading = self._job_spec.evaluation.graders and self._job_spec.gpus
+            (self._disk.answers if leaves_grading else self._disk.scores).add(self._scores_key)
+        self.report.scoring_gpus = 0 if self._scores_key in self._disk.answers else 1
         scored, trained = self._scores_key in self._disk.scores, self.fingerprint in self._disk.adapters
         self.report.fingerprint, self.report.scores = self.fingerprint, _SCORES if scored else None
         self.report.files = ["adapter"] if trained else []

@@ -20,8 +20,23 @@ def _as_released(rule):
     return rule
 
 
+def _added_words(old, new):
+    """New fields and choices at any depth. A rule that names one is taken to be about it."""
+    old = {"properties": {}} | old
+    shared = [
+        (old["properties"][name], child)
+        for name, child in new.get("properties", {}).items()
+        if name in old["properties"]
+    ]
+    shared += [(old["items"], new["items"])] if "items" in old and "items" in new else []
+    own = {*new.get("properties", {}), *new.get("enum", [])} - {*old.get("properties", {}), *old.get("enum", [])}
+    return own.union(*(_added_words(*both) for both in shared))
+
+
 def narrowings(old, new, path=""):
-    added = new.get("properties", {}).keys() - old.get("properties", {}).keys()
+    added = _added_words(old, new)
+    if "enum" in old:  # a list of choices may become a name, as long as they all fit
+        old = old | {"maxLength": max(len(str(choice)) for choice in old["enum"])}
     rules = [{_as_released(rule["rule"]) for rule in side.get("x-kubernetes-validations", [])} for side in (old, new)]
     changes = {
         "has another type": old.get("type") != new.get("type")

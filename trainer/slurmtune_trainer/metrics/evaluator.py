@@ -123,13 +123,13 @@ class Evaluator:
         prompts, stop = part.prompts, part.tokens.contents.stop_token
         longest = max((len(self.tokenizer.encode(prompt.reference)) for prompt in prompts), default=1)
         limit = self._max_new_tokens or math.ceil(1.25 * longest)
-        parse = choose_parser(part.tokens.contents.call_syntax, self.tokenizer, stop, prompts)
+        parse = choose_parser(part.tokens.contents.call_syntax, self.tokenizer, stop, prompts, self._template.variables)
         completions, answers = self._generate(engine, part, [prompt.prompt for prompt in prompts], limit), []
         for prompt, completion in zip(prompts, completions, strict=True):
             generated = str(self.tokenizer.decode(completion.answer)).removesuffix(stop)
             # Tokens from 0.1.0 have the reference only as the template writes it.
             is_raw = prompt.calls or prompt.answer is None
-            text = generated if is_raw else answer_text(generated, self.tokenizer, stop)
+            text = generated if is_raw else answer_text(generated, self.tokenizer, stop, prompt.prompt)
             parsed = parse(generated, prompt.tools) if parse else None
             answers.append(part.record(prompt, text, parsed, capped=completion.capped))
             answers[-1].generated = None if generated == text else generated

@@ -34,7 +34,8 @@ def pin_eval_set(
         # Through the tokenizer of training, which holds the template as it was trained.
         files = ModelFiles(tokens.tokenizer_folder, tokens.tokenizer_folder)
         recipe = inputs.recipe.model_copy(update={"datasets": datasets})
-        found = tokenized(recipe, task_for(recipe).row_kind, files, cache, set_activity, scoring_only=True)
+        kind, has_thinking = task_for(recipe).row_kind, tokens.contents.has_thinking
+        found = tokenized(recipe, kind, files, cache, set_activity, scoring_only=True, has_thinking=has_thinking)
         check_capacity(inputs.shape, found.contents)
         return found
 
@@ -161,8 +162,9 @@ def _check_calls_parse(parts: list[Questions], model: BaseModelSpec) -> None:
 
     tokenizer = parts[0].tokens.tokenizer(model.trust_remote_code)
     for part in parts:
+        contents = part.tokens.contents
         if not choose_parser(
-            part.tokens.contents.call_syntax, tokenizer, part.tokens.contents.stop_token, part.prompts
+            contents.call_syntax, tokenizer, contents.stop_token, part.prompts, model.chat_template_kwargs
         ):
             advice = "No parser fits this model's calls, so they cannot be judged. Set data.toolFormat to json."
             raise InputError("InvalidGate", advice)

@@ -8,7 +8,7 @@ from pathlib import Path
 from slurmtune_api.base import Json
 from slurmtune_trainer.core.files import discard
 from slurmtune_trainer.core.records import Attempt, LossHistory, Prepared, load
-from slurmtune_trainer.data.store import CONTENTS_FILE, DataInfo
+from slurmtune_trainer.data.store import CONTENTS_FILE, SKIPPED_FILE, DataInfo
 from slurmtune_trainer.reporting.card import render_card
 from slurmtune_trainer.reporting.report import render_report
 from slurmtune_trainer.reporting.report_data import ReportData
@@ -86,5 +86,7 @@ def _report_data(job: Job, prepared: Prepared) -> ReportData:
         smallest_gains=assessment.smallest_gains if assessment else {},
         benchmarks=workspace.benchmark_results(eval_set, "tuned") if eval_set else {},
         warnings=warnings_of(prepared, eval_set, assessment),
+        eval_datasets=job.spec.evaluation.datasets,
+        has_skipped_file=(workspace.results / SKIPPED_FILE).exists(),
         contents=load(DataInfo, tokens / CONTENTS_FILE),
     )

@@ -96,6 +96,8 @@ def _resolve(job: Job, pinned: Prepared | None) -> Prepared:
 
     job.reporter.set_activity("fetching the weights")
     weights = resolve.weights_digest(recipe, files, cache)
+    # An adapter from the Hub has only now brought its weights, whose names are part of the shape.
+    inputs = inputs.model_copy(update={"shape": resolve.shape_of(recipe, files, cache)})
     of_task = task_for(recipe).fingerprint_parts() | inputs.shape.fingerprint_parts
     workspace.fingerprint = fingerprint(recipe, tokens.contents.digest, weights, inputs.total_steps, of_task)
     if pinned and workspace.fingerprint != pinned.fingerprint:

@@ -85,7 +85,6 @@ def weights_digest(recipe: Recipe, files: ModelFiles, cache: Path) -> str:
         return digest(["random", recipe.training.seed, fingerprint.settings_digest(files, cache)])
     fetch_weights(recipe.model, files)
     check_weights(files.model)
-    shape_of(recipe, files, cache)  # an adapter from the Hub has only now brought its weights
     found = fingerprint.weights_digest(files, cache)
     if not (passed := _check_file(files, cache, found)).exists():
         from slurmtune_trainer.modeling.loading import load_weights

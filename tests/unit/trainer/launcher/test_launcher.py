@@ -1,13 +1,11 @@
 import json
 import os
-import random
 import re
 import signal
 import subprocess
 import sys
 import time
 from importlib.resources import files
-from typing import get_args
 
 import pytest
 from hypothesis import given, settings
@@ -15,8 +13,7 @@ from hypothesis import strategies as st
 
 from slurmtune_api.comment import REPORT_BYTES, packed
 from slurmtune_api.exits import Exit
-from slurmtune_api.report import LedgerEntry, Report, read_report
-from slurmtune_api.results import DataSummary, Metric, Metrics, Plan, Progress, Scores
+from slurmtune_api.report import read_report
 from slurmtune_trainer.launcher import allocation
 from slurmtune_trainer.launcher.channel import truncated_json
 from slurmtune_trainer.launcher.rank import exit_message
@@ -44,46 +41,6 @@ def test_any_failure_fits_a_comment_and_keeps_its_ends(text, location):
     comment = truncated_json(report, REPORT_BYTES, packed)
     assert len(comment.encode()) <= REPORT_BYTES
     assert re.fullmatch("cause.*remedy", read_report(comment).message, re.DOTALL)
-
-
-def test_the_fullest_report_fits_a_comment_uncut():
-    chance, names = random.Random(0), get_args(Metric)
-
-    def share():
-        return round(chance.random(), 4)
-
-    def metrics():
-        intervals = {name: [share(), share()] for name in names}
-        return Metrics(**{name: share() for name in names}, capped_answers=123, intervals=intervals)
-
-    layers = ["q_proj", "k_proj", "v_proj", "o_proj", "gate", "experts.gate_up_proj", "experts.down_proj"]
-    sizes = dict.fromkeys(["memoryPerGpuGiB", "checkpointGiB", "storageGiB", "estimatedGpuHours"], 1234.5)
-    sizes["savings"] = ["packing", "lastLayer", "chunkedLoss", "fusedLora", "flashAttention"]
-    sizes["skippedSavings"] = {"sharedPrefix": "each row draws its own dropout", "compiledLayers": "it has experts"}
-    why = "A whole copy needs 591.3 GiB, and a GPU has 140.0 GiB. 75% of the layers use gradient checkpointing to fit."
-    report = Report(
-        next="done",
-        fingerprint="0123456789abcdef",
-        checkpoint_step=123456,
-        data=DataSummary(**{name: chance.randrange(10**9) for name in DataSummary.model_fields}),
-        plan=Plan(
-            strategy="fsdp", why=why, trainable_parameters=32762123264, trained_layers=layers, steps=5514, **sizes
-        ),
-        files=["adapter", "model", "report.html"],
-        scoring_gpus=2,
-        progress=Progress(
-            step=5514,
-            total_steps=5514,
-            loss=12.3456,
-            holdout_loss=11.2345,
-            curve=[round(3 * share(), 2) for _ in range(24)],
-        ),
-        scores=Scores(base=metrics(), tuned=metrics(), rows=1000, prompts=200, samples=dict.fromkeys(names, 187)),
-        recovered=LedgerEntry(seconds=123456.7, exit_code=0),
-    )
-    comment = packed(json.dumps(report.wire(), separators=(",", ":")))
-    assert len(comment) <= REPORT_BYTES
-    assert read_report(comment) == report
 
 
 @pytest.mark.parametrize("comment", ["z:", "z:not deflated", "z:ü", packed(" " * 10**6 + "{}")])

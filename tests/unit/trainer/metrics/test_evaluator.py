@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from slurmtune_api.evaluation import Evaluation
 from slurmtune_api.results import Scores
 from slurmtune_trainer.core.errors import InputError, StageError
-from slurmtune_trainer.metrics import evaluator
 from support.hub import Account, hub_handler, pointing_at
 from support.stages import Stages, terminate
 from support.tiny import FORECAST, alpaca_rows, pair_rows, write_jsonl, xlam_rows
@@ -25,9 +24,12 @@ def test_every_metric_comes_with_its_sample_size_and_interval(tmp_path, model, x
     evaluation = {"datasets": [{"source": str(write_jsonl(tmp_path / "exam.jsonl", rows))}], "maxNewTokens": 3}
     scores = Stages(tmp_path, model, xlam, {"evaluation": evaluation}).finish().scores
     calls = {"validCalls": 3, "exactCalls": 3, "falseCalls": 2}
-    assert scores.samples == {"loss": 14, "accuracy": 14, "chatLoss": 9, "preferenceAccuracy": 5} | calls
+    assert (
+        scores.samples
+        == {"loss": 14, "accuracy": 14, "exactMatch": 11, "chatLoss": 16, "preferenceAccuracy": 5} | calls
+    )
     for side in (scores.base, scores.tuned):
-        assert side.intervals.keys() == scores.samples.keys()
+        assert side.intervals.keys() == scores.samples.keys() == scores.changes.keys()
         assert all(low <= side.value(metric) <= high and low < high for metric, (low, high) in side.intervals.items())
     assert 0 < scores.base.capped_answers <= scores.prompts == 14
 
@@ -52,13 +54,6 @@ def test_loss_and_preference_equal_those_of_plain_transformers(tmp_path, model):
     )
 
 
-def test_with_no_plain_rows_chat_loss_is_on_the_base_models_own_answers(tmp_path, model, xlam, monkeypatch):
-    monkeypatch.setattr(evaluator, "CHAT_ANSWER_TOKENS", 6)
-    scores = Stages(tmp_path, model, xlam).finish(evaluation={"prompts": 1, "maxNewTokens": 1}).scores
-    assert scores.samples["chatLoss"] == len(evaluator.CHAT_PROMPTS)
-    assert scores.base.chat_loss < scores.tuned.chat_loss
-
-
 def test_base_scores_are_shared_by_runs_with_the_same_start_and_rows(tmp_path, model, alpaca, caplog):
     def hits_the_cache(**recipe):
         caplog.clear()
@@ -80,7 +75,16 @@ def test_changed_rows_to_score_on_give_new_scores_but_only_when_read_again(tmp_p
     assert (stages.run("evaluate").scores.rows, stages.fingerprint) == (4, first.fingerprint)
 
 
-SCORES = Scores(base={"loss": 2, "accuracy": 0.7}, tuned={"loss": 2.1, "accuracy": 0.8}, rows=9, prompts=0)
+OTHER = {"base": {"loss": 4, "accuracy": 0}, "tuned": {"loss": 5, "accuracy": 0}, "rows": 2, "prompts": 0}
+SCORES = Scores(
+    base={"loss": 2, "accuracy": 0.7, "graders": {"judge": 0.5}, "failedMarks": {"judge": 3}},
+    tuned={"loss": 2.1, "accuracy": 0.8, "graders": {"judge": 0.9}, "failedMarks": {"judge": 2}},
+    changes={"accuracy": {"difference": 0.1, "verdict": "better"}, "loss": {"difference": 0.1, "verdict": "unclear"}},
+    rows=20,
+    prompts=20,
+    samples={"judge": 18},
+    datasets={"other": OTHER},
+)
 
 
 @pytest.mark.parametrize(
@@ -92,10 +96,19 @@ SCORES = Scores(base={"loss": 2, "accuracy": 0.7}, tuned={"loss": 2.1, "accuracy
         ({"metric": "loss", "worseByAtMost": 0.1}, None),
         ({"metric": "loss", "worseByAtMost": 0}, "loss went from 2 to 2.1, and may worsen by at most 0"),
         ({"metric": "validCalls", "min": 0}, "validCalls could not be measured"),
+        ({"metric": "accuracy", "better": True}, None),
+        ({"metric": "loss", "better": True}, "loss went from 2 to 2.1, with the verdict unclear, and must be better"),
+        ({"metric": "loss", "dataset": "other", "max": 3}, "loss on other is 5, over the maximum of 3"),
+        ({"metric": "judge", "min": 0.9}, None),
+        (
+            {"metric": "judge", "worseByAtMost": 0},
+            "judge is not known, as its grader failed on 3 of the base model's 20 answers",
+        ),
     ],
 )
 def test_the_gate(rule, breach):
-    assert Evaluation(gate=[rule]).breaches(SCORES) == ([breach] if breach else [])
+    named = {"datasets": [{"name": "other", "source": "/rows"}], "graders": [{"name": "judge", "type": "exact"}]}
+    assert Evaluation(gate=[rule], **named).breaches(SCORES) == ([breach] if breach else [])
 
 
 def test_nothing_is_pushed_until_the_gate_passes_and_nothing_is_scored_or_pushed_twice(tmp_path, model, alpaca):

@@ -26,7 +26,7 @@ JOBS = [
 CURVES = {"train/loss": list(range(1, 9)), "holdout/loss": [8], "scores/accuracy": [8]}
 JOB = """
 import os, pathlib, sys
-from slurmtune_trainer.tracking import Trackers
+from slurmtune_trainer.runtime.tracking.trackers import Trackers
 run = dict(name="team/first", key="abc", folder=pathlib.Path(sys.argv[1]), config={{"lora": {{"rank": 16}}}})
 with Trackers(["tensorboard", "wandb", "mlflow"], **run, first_step={0}, flush_seconds=120) as trackers:
     for step, values in {1}:

@@ -227,7 +227,7 @@ def test_each_damaged_file_of_a_model_from_the_hub_is_downloaded_again(tmp_path,
 def test_a_data_file_from_the_hub_that_has_lost_whole_lines_is_downloaded_again(tmp_path):
     rows = b'{"text": "one"}\n{"text": "two"}\n'
     script = """
-from slurmtune_trainer.downloads import dataset_file
+from slurmtune_trainer.hub.client import dataset_file
 from support.hub import COMMIT
 url = f"hf://datasets/org/rows@{COMMIT}/train.jsonl"
 path = dataset_file("org/rows", url)
