@@ -27,6 +27,14 @@ def run_stage(job: Job) -> None:
                 if error.reason == "EngineFailed" and (known := explain_vllm_failure(job.spec.runtime)):
                     raise known from error
                 raise
+        case "prepare" if job.spec.recipe.predicts:
+            from slurmtune_trainer.stages import predict_prepare
+
+            predict_prepare.prepare(job)
+        case "train" if job.spec.recipe.predicts:
+            from slurmtune_trainer.stages.predict import predict
+
+            predict(job)
         case "prepare":
             from slurmtune_trainer.stages.prepare import prepare
 
