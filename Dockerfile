@@ -11,6 +11,8 @@ RUN python3 -m venv /opt/slurmtune \
 FROM $BASE AS trainer
 ARG CUDA=13.0
 ARG TORCH_WHEELS=
+# Any value adds lm-eval, for evaluation.benchmarks.
+ARG BENCHMARKS=
 # Triton compiles a small C module for each kernel.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists
 COPY crds /source/crds
@@ -18,6 +20,8 @@ COPY trainer /source/trainer
 RUN PYTHONPATH=/source/crds:/source/trainer python3 -c 'import os, pathlib; \
 from slurmtune_trainer.launcher.venvs import build; \
 build(pathlib.Path("/opt/slurmtune"), {"cuda": os.environ["CUDA"], "torchWheels": os.getenv("TORCH_WHEELS")})' \
+    && { [ -z "$BENCHMARKS" ] || /opt/slurmtune/bin/pip install --no-cache-dir --no-compile --no-deps \
+        --requirement /source/trainer/slurmtune_trainer/launcher/requirements-benchmarks.txt; } \
     && rm -r /source && { python3 -m compileall -qq -j 0 /opt/slurmtune/lib || true; }
 # enroot adds the GPUs and their driver to an image that asks for them.
 ENV PATH=/opt/slurmtune/bin:$PATH NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility

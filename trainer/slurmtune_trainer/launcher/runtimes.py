@@ -9,7 +9,7 @@ from slurmtune_api.exits import Exit
 from slurmtune_trainer.core.errors import StageError
 from slurmtune_trainer.launcher.channel import Message
 from slurmtune_trainer.launcher.environment import CACHES
-from slurmtune_trainer.launcher.venvs import is_intact, managed_link
+from slurmtune_trainer.launcher.venvs import environments_for, is_intact
 
 _TASK = ["-m", "slurmtune_trainer.task"]
 
@@ -19,13 +19,14 @@ def command(spec: Message, environment: dict[str, str]) -> list[str]:
     if runtime.get("image"):
         return [*_srun(spec), *_pyxis(spec, runtime, environment), "python3", *_TASK]
     python = sys.executable
-    if managed := runtime.get("managed"):
+    if runtime.get("managed"):
         if prepares:
             return [python, "-m", "slurmtune_trainer.launcher.venvs"]
+        links = list(environments_for(spec))
         # File sizes are not checked, since the GPUs sit idle meanwhile.
-        if not is_intact(link := managed_link(spec["cache"], managed), check_sizes=False):
+        if not all(is_intact(link, check_sizes=False) for link in links):
             raise StageError(Exit.FILES_MISSING, "Files of the environment that prepare built have gone.")
-        python = str(link / "bin/python")
+        python = str(links[-1] / "bin/python")
     return [python, *_TASK] if prepares else [*_srun(spec), python, *_TASK]
 
 
@@ -66,8 +67,10 @@ def _pyxis(spec: Message, runtime: Message, environment: dict[str, str]) -> list
 
 
 def _paths(spec: Message) -> Iterator[str]:
-    recipe = spec["recipe"]
-    sources = [dataset["source"] for dataset in recipe["datasets"] + spec["evaluation"]["datasets"]]
+    recipe, evaluation = spec["recipe"], spec["evaluation"]
+    scored_with = [part for name in ("datasets", "graders", "benchmarks") for part in evaluation.get(name, [])]
+    # A grader's source may be its code, which starts with no slash.
+    sources = [part.get("source") or "" for part in recipe["datasets"] + scored_with]
     sources += [recipe["model"].get(name, "") for name in ("source", "adapter", "tokenizer", "chatTemplate")]
     return (source for source in sources if source.startswith("/") and source != os.devnull)
 

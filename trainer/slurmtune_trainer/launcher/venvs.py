@@ -1,4 +1,7 @@
-"""The managed runtime: a venv of the locked packages, built once on shared storage. As a script, it starts prepare."""
+"""The managed runtime: a venv of the locked packages, built once on shared storage. As a script, it starts prepare.
+
+A run with benchmarks gets a second, small venv, which has lm-eval's packages and finds all others in the first.
+"""
 
 import csv
 import hashlib
@@ -29,6 +32,7 @@ _PYPI_CUDA = "13.0"  # the CUDA version of PyPI's torch wheel, which has no +cu 
 _TORCH_WHEELS = "https://download.pytorch.org/whl/{}/torch/"
 _ABANDONED_AFTER_SECONDS = 6 * 3600
 _TEMPORARY = "tmp"  # only an environment that is being built has this folder
+BENCHMARKS_LOCK = "requirements-benchmarks.txt"  # only what lm-eval adds
 _NO_VENV = "The nodes' Python needs its venv module. Install python3-venv there."
 
 
@@ -74,13 +78,24 @@ def _matches_pip_records(environment: Path) -> bool:
     return any(package.name.startswith("pip-") for package in packages) and all(file.exists() for file in files)
 
 
-def locked() -> list[str]:
-    lines = files("slurmtune_trainer.launcher").joinpath("requirements.txt").read_text(encoding="utf-8").splitlines()
+def locked(lock: str = "requirements.txt") -> list[str]:
+    lines = files("slurmtune_trainer.launcher").joinpath(lock).read_text(encoding="utf-8").splitlines()
     return [line for line in lines if not line.lstrip().startswith("#")]
 
 
 def managed_link(cache: str, managed: Message) -> Path:
     return link_for(cache, [locked(), managed["cuda"]])
+
+
+def environments_for(spec: Message) -> dict[Path, Callable[[Path], None]]:
+    """The links of the venvs that a job needs, each with what builds it. The last has the job's Python."""
+    managed = spec["runtime"]["managed"]
+    base = managed_link(spec["cache"], managed)
+    needed: dict[Path, Callable[[Path], None]] = {base: partial(build, managed=managed)}
+    if spec["stage"] in ("prepare", "evaluate") and spec.get("evaluation", {}).get("benchmarks"):
+        pins = locked(BENCHMARKS_LOCK)
+        needed[link_for(spec["cache"], [str(base), pins])] = partial(build_over, base, pins)
+    return needed
 
 
 def link_for(cache: str, contents: list[object]) -> Path:
@@ -114,6 +129,14 @@ def build(folder: Path, managed: Message) -> None:
     folder.mkdir(parents=True)
     others.write_text("\n".join(line for line in locked() if line != torch), encoding="utf-8")
     install([["--no-deps", *_torch_arguments(torch, managed)], ["--requirement", str(others), "torch"]], folder)
+
+
+def build_over(base: Path, pins: list[str], folder: Path) -> None:
+    install([["--no-deps", *pins]], folder)
+    packages = next(folder.glob("lib/*/site-packages"))
+    # Through the link, which still holds when the first venv is built again.
+    line = f"import site; site.addsitedir({str(base / packages.relative_to(folder))!a})\n"
+    (packages / "slurmtune-base.pth").write_text(line, encoding="ascii")
 
 
 def install(rounds: list[list[str]], folder: Path) -> None:
@@ -152,12 +175,14 @@ def _run(command: list[str], advice: str, **variables: str) -> None:
 
 
 def _build_and_prepare() -> None:
-    spec = json.loads(os.environ["SLURMTUNE_ORDER"])
-    link = managed_link(spec["cache"], spec["runtime"]["managed"])
-    if not is_intact(link):
-        notify_launcher({"report": {"progress": {"activity": "building the environment, which later runs will share"}}})
-        ensure(link, partial(build, managed=spec["runtime"]["managed"]))
-    os.execv(link / "bin/python", [str(link / "bin/python"), "-m", "slurmtune_trainer.task"])
+    environments = environments_for(json.loads(os.environ["SLURMTUNE_ORDER"]))
+    for link, fill in environments.items():
+        if not is_intact(link):
+            activity = "building the environment, which later runs will share"
+            notify_launcher({"report": {"progress": {"activity": activity}}})
+            ensure(link, fill)
+    python = [*environments][-1] / "bin/python"
+    os.execv(python, [str(python), "-m", "slurmtune_trainer.task"])
 
 
 if __name__ == "__main__":

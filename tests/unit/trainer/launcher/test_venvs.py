@@ -2,12 +2,13 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
-from slurmtune_trainer.core.errors import InputError
-from slurmtune_trainer.launcher import venvs
-from slurmtune_trainer.launcher.venvs import is_intact
+from slurmtune_trainer.core.errors import InputError, StageError
+from slurmtune_trainer.launcher import runtimes, venvs
+from slurmtune_trainer.launcher.venvs import is_intact, locked
 
 pytestmark = pytest.mark.slow
 
@@ -78,3 +79,31 @@ def test_a_python_with_no_venv_module_is_not_retried(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ensurepip", None)
     with pytest.raises(InputError, match="python3-venv"):
         venvs.install([], tmp_path / "env")
+
+
+def job_spec(cache, stage, **evaluation):
+    spec = {"cache": str(cache), "stage": stage, "runtime": {"managed": {"cuda": "cpu"}}, "evaluation": evaluation}
+    return spec | {"ranks": 1, "cpusPerRank": 1}
+
+
+def test_only_jobs_that_use_benchmarks_get_a_second_environment_over_the_usual_one(tmp_path, fill, monkeypatch):
+    monkeypatch.setattr(venvs, "install", lambda rounds, folder: fill(folder))
+    asks = {"benchmarks": [{"task": "mmlu"}]}
+    usual, second = needed = venvs.environments_for(job_spec(tmp_path, "prepare", **asks))
+    for spec in (job_spec(tmp_path, "train", **asks), job_spec(tmp_path, "evaluate", benchmarks=[])):
+        assert list(venvs.environments_for(spec)) == [usual] == [venvs.managed_link(tmp_path, {"cuda": "cpu"})]
+
+    venvs.ensure(usual, fill)
+    with pytest.raises(StageError, match="have gone"):
+        runtimes.command(job_spec(tmp_path, "evaluate", **asks), {})
+    venvs.ensure(second, needed[second])
+    (next(usual.glob("lib/*/site-packages")) / "of_the_usual_one.py").touch()
+    python = runtimes.command(job_spec(tmp_path, "evaluate", **asks), {})[-3]
+    assert python == str(second / "bin/python")
+    subprocess.run([python, "-c", "import of_the_usual_one"], check=True)
+
+
+def test_the_lock_for_benchmarks_has_the_extra_and_replaces_no_other_package():
+    usual, added = ({pin.partition(" ;")[0] for pin in lock} for lock in (locked(), locked(venvs.BENCHMARKS_LOCK)))
+    assert f"lm-eval=={version('lm_eval')}" in added, "run `make lock`"
+    assert not {pin.partition("==")[0] for pin in added - usual} & {pin.partition("==")[0] for pin in usual}
