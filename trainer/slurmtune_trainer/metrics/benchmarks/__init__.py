@@ -51,9 +51,9 @@ def run(
         raise StageError(Exit.FILES_MISSING, f"Files of the benchmark {benchmark.task} have changed since prepare.")
     contents = snapshot.contents()
     model = EngineLM(engine, tokenizer, template_variables if benchmark.apply_chat_template else None, heartbeat)
-    with harness.session(cache, heartbeat), harness.offline():
+    with harness.session(benchmark, cache, heartbeat), harness.offline():
         loaded = harness.load(benchmark, contents.definition, snapshot)
-        return scores.result_of(benchmark, harness.evaluate(benchmark, loaded, model), contents.metric)
+        return scores.result_of(benchmark, loaded, harness.evaluate(benchmark, loaded, model), contents.metric)
 
 
 def _check_installed() -> None:
