@@ -11,6 +11,7 @@ IMAGE ?= slurmtune-$(TARGET):0.1.0
 START_operator := slurmtune-operator --version
 START_trainer := python3 -c 'import peft, torch, trl; print(torch.__version__)'
 JOBS_LOCK := trainer/slurmtune_trainer/launcher/requirements.txt
+BENCHMARKS_LOCK := trainer/slurmtune_trainer/launcher/requirements-benchmarks.txt
 LOCK := $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.11 --no-annotate --quiet \
 	--custom-compile-command 'make lock'
 CLUSTER := PYTHONPATH=tests $(BIN)/python -m localcluster
@@ -93,10 +94,13 @@ crds: .venv/.operator  ## Write the CRDs and docs/reference.md from the models
 	$(BIN)/python crds/generate.py
 
 # torch's CUDA libraries are left out: they depend on which build of torch pip finds.
-lock:  ## Update the lock files after a change to pyproject.toml. The second is the managed runtime's
+lock:  ## Update the lock files after a change to pyproject.toml. The second is the managed runtime's, and the third what benchmarks add
 	$(LOCK) --extra operator --extra trainer --group dev --output-file requirements.lock
 	$(LOCK) --extra trainer --constraint requirements.lock --output-file $(JOBS_LOCK)
-	sed -i.old -E -e '/^nvidia-ml-py/b' -e '/^(nvidia-|cuda-|triton)/d' requirements.lock $(JOBS_LOCK)
+	$(LOCK) --extra trainer --extra benchmarks --constraint requirements.lock --output-file $(BENCHMARKS_LOCK)
+	sed -i.old -E -e '/^nvidia-ml-py/b' -e '/^(nvidia-|cuda-|triton)/d' requirements.lock $(JOBS_LOCK) $(BENCHMARKS_LOCK)
+	{ head -2 $(JOBS_LOCK); grep -vxFf $(JOBS_LOCK) $(BENCHMARKS_LOCK); } > $(BENCHMARKS_LOCK).old
+	mv $(BENCHMARKS_LOCK).old $(BENCHMARKS_LOCK)
 	rm requirements.lock.old $(JOBS_LOCK).old
 
 .venv/.operator: pyproject.toml requirements.lock
@@ -105,8 +109,10 @@ lock:  ## Update the lock files after a change to pyproject.toml. The second is 
 	$(PIP) --constraint requirements.lock --editable '.[operator]'
 	@touch $@
 
-.venv/.all: .venv/.operator
+.venv/.all: .venv/.operator $(BENCHMARKS_LOCK)
 	$(PIP) --no-compile --requirement requirements.lock
+	@# Only what the tests import: with scikit-learn and SciPy there, Transformers would import them in every process.
+	$(PIP) --no-compile --no-deps --constraint $(BENCHMARKS_LOCK) lm-eval colorama lxml more-itertools portalocker sacrebleu tabulate
 	@# On all cores, and not what is seldom imported: pip's own compiling takes longer than the rest of the install.
-	@$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|databricks|transformers/models/[b-z]\w*)/' .venv/lib || true
+	@$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|databricks|lm_eval/tasks/\w+|transformers/models/[b-z]\w*)/' .venv/lib || true
 	@touch $@

@@ -30,7 +30,7 @@ WORDS = [
     "train[:9%]",
     "A_B",
 ]
-WORDS += ["node-[0-3]", "training.seed", "{user}@login", "app=login", ""]
+WORDS += ["node-[0-3]", "training.seed", "{user}@login", "app=login", "", "loss"]
 # Where RE2, Python and Go's strings differ: spaces, digits and letters beyond ASCII, line ends, and wide characters.
 ODD = "\u00a0\u2003\u3000\u0085\u2028\v\f\x1c\n\r\t\0\x7f ,:\\é\u0663\u00b2\u212a\u017f\u0301\ufeff中\U0001f600"
 
@@ -76,12 +76,27 @@ def mutate(chance, value, schema):
     return a_value(chance, schema)
 
 
-@pytest.mark.parametrize(
-    "valid", [run_manifest(), sweep_manifest(), endpoint_manifest(), profile_manifest()], ids=lambda one: one["kind"]
-)
-def test_the_api_server_and_pydantic_take_the_same_specs(cluster, valid):
+GRADED = {
+    "graders": [{"name": "low", "type": "regex", "pattern": "a"}, {"name": "A_B", "type": "exact"}],
+    "benchmarks": [{"task": "mmlu"}],
+    "datasets": [{"name": "low", "source": "/a"}, {"name": "A_B", "source": "/b"}],
+    "gate": [{"metric": "low", "dataset": "low", "better": True}],
+}
+VALID = {
+    "run": (run_manifest(), None),
+    "sweep": (sweep_manifest(objective="low", template={"evaluation": GRADED}), None),
+    "endpoint": (endpoint_manifest(), None),
+    "profile": (profile_manifest(), None),
+    "graders": (run_manifest(evaluation=GRADED), ["evaluation"]),
+    "predict": (run_manifest(task="predict"), None),
+}
+
+
+@pytest.mark.parametrize(("valid", "fields"), VALID.values(), ids=VALID)
+def test_the_api_server_and_pydantic_take_the_same_specs(cluster, valid, fields):
     kind, chance, verdicts, differences = KINDS[valid["kind"]], random.Random(0), Counter(), []
     schema = schema_of(definitions()[f"{kind.plural()}.yaml"])["properties"]["spec"]
+    schema |= {"properties": {name: schema["properties"][name] for name in fields}} if fields else {}
     config = json.loads(cluster.kubernetes.kubeconfig.read_text())
     headers = {"Authorization": f"Bearer {config['users'][0]['user']['token']}", "Content-Type": "application/json"}
     place = "/namespaces/default" if "namespace" in valid["metadata"] else ""

@@ -35,12 +35,11 @@ needs_bitsandbytes = pytest.mark.skipif(not find_spec("bitsandbytes"), reason="b
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr("slurmtune_trainer.metrics.evaluator.CHAT_ANSWER_TOKENS", 2)
     if not CUDA:
         monkeypatch.setattr(device, "has_bf16", lambda _: True)
         monkeypatch.setattr(attention, "varlen_attn", varlen_on_a_cpu)
-        # The same graphs and guards. Their C++ takes minutes to build, and no CPU run uses it.
-        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+        # The same graphs and guards. Tracing their backward pass and building their C++ takes minutes.
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
         for module in (plan, evaluator):
             monkeypatch.setattr(
                 module, "optimizations_for", lambda a, _, **b: optimizations.optimizations_for(a, "bf16 gpu", **b)

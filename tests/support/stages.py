@@ -5,6 +5,8 @@ import multiprocessing
 import os
 import signal
 import uuid
+from contextlib import nullcontext
+from unittest.mock import patch
 
 from slurmtune_api.job_spec import JobSpec
 from slurmtune_api.recipe import Recipe
@@ -51,7 +53,10 @@ class Stages:
             report.update(message.get("report", {}))
             at_step.pop(report.get("progress", {}).get("step"), lambda: None)()
 
-        run_stage(Job(self.new_job(stage, **fields), hear, deadline=deadline))
+        # A random model never ends an answer, so those for chatLoss would be most of every scoring.
+        brief = patch("slurmtune_trainer.metrics.evaluator.CHAT_ANSWER_TOKENS", 4)
+        with brief if stage == "evaluate" else nullcontext():
+            run_stage(Job(self.new_job(stage, **fields), hear, deadline=deadline))
         self.fingerprint = report["fingerprint"]
         return Report.model_validate(report)
 

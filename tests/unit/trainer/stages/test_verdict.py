@@ -61,18 +61,12 @@ def test_one_answer_to_everything_is_warned_of_and_scores_the_majority():
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory, model):
+def stages(tmp_path_factory, model):
     root = tmp_path_factory.mktemp("tickets")
     rows, training = write_jsonl(root / "tickets.jsonl", tickets(60)), {"maxSteps": 40, "learningRate": 1e-2}
     stages = Stages(root, model, rows, method="full", data={"holdoutRows": 20}, training=training)
     stages.train()
     return stages
-
-
-@pytest.fixture
-def stages(trained, monkeypatch):
-    monkeypatch.setattr(evaluator, "CHAT_ANSWER_TOKENS", 4)
-    return trained
 
 
 def answer_lines(stages):
@@ -113,7 +107,8 @@ def test_graders_run_with_no_gpu_and_an_edit_to_one_needs_no_model(stages, monke
 
 @pytest.mark.slow
 def test_marks_that_failed_are_counted_break_the_gate_and_are_tried_again(stages, tmp_path):
-    source = f"import os\ndef grade(sample, item):\n    assert item['id'] % 2 or not os.path.exists('{tmp_path}/down')\n    return 1\n"
+    is_up = f"not __import__('os').path.exists('{tmp_path}/down')"
+    source = f"def grade(sample, item):\n    assert item['id'] % 2 or {is_up}\n    return 1\n"
     graders = [{"name": "flaky", "type": "python", "source": source}]
     evaluation = {"prompts": 10, "graders": graders, "gate": [{"metric": "flaky", "min": 0.9}]}
     stages.run("prepare", evaluation=evaluation)
@@ -144,7 +139,7 @@ def test_named_data_sets_are_scored_apart_and_shared_prompts_are_counted(stages,
 
     for rule in ({"metric": "answer", "dataset": "support"}, {"metric": "macroF1", "dataset": "math"}):
         with pytest.raises(InputError, match=f"{rule['metric']} needs .* of {rule['dataset']}"):
-            stages.run("prepare", evaluation=evaluation | {"gate": [rule | {"min": 0}]})
+            stages.run("prepare", evaluation=evaluation | {"prompts": 25, "gate": [rule | {"min": 0}]})
 
 
 @pytest.mark.slow
@@ -157,8 +152,7 @@ def test_a_grader_that_raises_or_has_nothing_to_mark_fails_in_prepare(stages):
 
 
 @pytest.mark.slow
-def test_scores_outlive_the_cache_and_every_skipped_row_is_listed(tmp_path, model, monkeypatch):
-    monkeypatch.setattr(evaluator, "CHAT_ANSWER_TOKENS", 2)
+def test_scores_outlive_the_cache_and_every_skipped_row_is_listed(tmp_path, model):
     rows = write_jsonl(tmp_path / "rows.jsonl", [*alpaca_rows(30), {"instruction": "Say nothing", "output": ""}])
     stages = Stages(tmp_path, model, rows, {"evaluation": {"prompts": 2, "maxNewTokens": 2}}, task="evaluate")
     scores = stages.finish().scores
