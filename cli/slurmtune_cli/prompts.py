@@ -1,19 +1,22 @@
-"""The prompts that `score` sends, from BFCL's files or any other data, each with the grader for its answer."""
+"""The prompts that `score` sends, from BFCL's files or any other data, each with what its answer should be."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from slurmtune_api.graders import Grader
 from slurmtune_api.recipe import Dataset
 from slurmtune_api.results import Metric
 from slurmtune_cli.output import print_message
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.data.examples import Conversation, Document, Json, Pair, UnusableRowError, calls_of
 from slurmtune_trainer.data.formats.openai_rows import to_openai
-from slurmtune_trainer.data.sources.dataset import examples_of, rows_of
+from slurmtune_trainer.data.sources.dataset import items_of, rows_of
+from slurmtune_trainer.data.tokenize.thinking import split_answer
 from slurmtune_trainer.metrics import bfcl
 from slurmtune_trainer.metrics.bfcl import is_accepted
+from slurmtune_trainer.metrics.graders.marks import Sample
 from slurmtune_trainer.metrics.tool_calls import ParsedCalls, judge
 
 
@@ -23,18 +26,22 @@ class Prompt:
     messages: list[Json]
     tools: list[Json]
     judge: Callable[[ParsedCalls], dict[Metric, bool]]
+    """The call metrics of an answer."""
+    sample: Sample
+    """With no answer yet."""
 
 
-def prompts_of(dataset: Dataset, answers: Path | None) -> Iterator[Prompt]:
-    """Only rows that offer tools: no call metric applies to the others."""
+def prompts_of(dataset: Dataset, answers: Path | None, graders: Sequence[Grader]) -> Iterator[Prompt]:
     first = next((row for _, row in rows_of(dataset)), {})
     if bfcl.is_answer(first):
         raise InputError("InvalidData", "This file holds BFCL's answers. Give the file of questions.")
     if bfcl.is_question(first) and not (dataset.format or dataset.columns):
+        if any(grader.type == "calls" and not grader.reference for grader in graders):
+            raise InputError("InvalidGrader", "BFCL accepts several calls for a row, so use exactCalls, not a grader.")
         return _from_bfcl(dataset, answers)
     if answers:
         raise InputError("InvalidData", "--answers is for BFCL's questions, and this data holds none.")
-    return _from_examples(dataset)
+    return _from_examples(dataset, need_answer=not graders)
 
 
 def _from_bfcl(dataset: Dataset, answers: Path | None) -> Iterator[Prompt]:
@@ -42,21 +49,42 @@ def _from_bfcl(dataset: Dataset, answers: Path | None) -> Iterator[Prompt]:
     for case in bfcl.read_cases(rows_of(dataset), answers or (beside if beside.is_file() else None)):
         if case.tools:
             verdict = partial(judge, reference=case.truth, tools=case.tools, matches=is_accepted)
-            yield Prompt(case.location, case.messages, case.tools, verdict)
+            yield Prompt(
+                case.location, case.messages, case.tools, verdict, Sample(_asked(case.messages), item=case.row)
+            )
 
 
-def _from_examples(dataset: Dataset) -> Iterator[Prompt]:
-    for location, example in examples_of(dataset):
-        if isinstance(example, Document) or not example.tools:
+def _from_examples(dataset: Dataset, *, need_answer: bool) -> Iterator[Prompt]:
+    for location, row, example in items_of(dataset, need_answer=need_answer):
+        if isinstance(example, Document):
             continue
         conversation = example.continued(example.chosen) if isinstance(example, Pair) else example
         try:
-            conversation.check_calls()
-            turn = conversation.eval_turn()
+            context, answer = _split(conversation, need_answer)
         except UnusableRowError as error:
             print_message(f"{location}: skipped, because {error}.")
             continue
-        verdict = partial(judge, reference=calls_of(conversation.messages[turn]), tools=conversation.tools)
-        sent = to_openai(Conversation(conversation.messages[:turn], conversation.tools))["messages"]
+        sent = to_openai(Conversation(context, conversation.tools))["messages"]
         messages = [{key: value for key, value in message.items() if key != "weight"} for message in sent]
-        yield Prompt(location, messages, conversation.tools, verdict)
+        text, calls = (split_answer(answer)[1].strip(), calls_of(answer)) if answer else ("", [])
+        # A row with no answer does not say that a call would be false.
+        verdict = partial(judge, reference=calls, tools=conversation.tools if answer else [])
+        sample = Sample(_asked(context), reference=text, reference_calls=calls, item=row)
+        yield Prompt(location, messages, conversation.tools, verdict, sample)
+
+
+def _split(conversation: Conversation, need_answer: bool) -> tuple[list[Json], Json | None]:
+    """The messages to send, and the row's answer to them. It is the turn that a run would ask for."""
+    conversation.check_calls()
+    messages = conversation.messages
+    try:
+        turn = conversation.eval_turn()
+    except UnusableRowError:
+        if need_answer or not _asked(messages).strip() or messages[-1]["role"] == "assistant":
+            raise
+        return messages, None
+    return messages[:turn], messages[turn]
+
+
+def _asked(messages: list[Json]) -> str:
+    return next((str(message["content"]) for message in reversed(messages) if message["role"] == "user"), "")

@@ -1,9 +1,6 @@
-"""A client for an OpenAI-compatible server. A request that fails after retries ends the command: it is not scored."""
+"""Asks the model that `score` measures. A request that fails after retries ends the command: it is not scored."""
 
-import os
-import random
 import re
-import threading
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,152 +8,78 @@ from typing import Any
 import httpx2
 
 from slurmtune_api.exits import Exit
-from slurmtune_trainer.core.errors import InputError, StageError, first_line
+from slurmtune_trainer.core.errors import InputError, StageError
+from slurmtune_trainer.core.redact import public_name
 from slurmtune_trainer.data.examples import Json
+from slurmtune_trainer.data.tokenize.thinking import split_inline
+from slurmtune_trainer.metrics.chat_client import ChatClient, RefusedError, ServerError, content_text
 from slurmtune_trainer.metrics.tool_calls import ParsedCalls, parse_hermes, parse_json, parse_json_list
 
 BACKOFF_SECONDS = (0.5, 1, 2, 4, 8, 16)
 """The wait before each retry."""
-_MAX_BACKOFF_SECONDS = 60
-_ABORTED = ("error", "abort")
-
-
-class RefusedError(InputError):
-    """The server does not take this request as it is written."""
-
-
-class Server:
-    def __init__(self, url: str, model: str, timeout: float) -> None:
-        self._model = model
-        self._key = os.environ.get("OPENAI_API_KEY", "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError("KeyRefused", "OPENAI_API_KEY holds characters that no key has. Set it again.")
-        address = _address(url)
-        self._url = str(address.copy_with(userinfo=b""))
-        self._client = httpx2.Client(
-            base_url=address,
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=httpx2.Timeout(timeout, connect=10),
-            limits=httpx2.Limits(max_connections=None),
-        )
-        self._reached = False
-        self._closed = threading.Event()
-
-    def close(self) -> None:
-        self._closed.set()
-        self._client.close()
-
-    def complete(self, request: Json, location: str) -> Json:
-        """The response's first choice. `location` is the row's location, for error messages."""
-        response = self._post({"model": self._model} | request, location)
-        if not response.is_success:
-            raise self._refusal(response, location)
-        match _body(response):
-            case {"choices": [{"message": dict()} as choice, *_]} if choice.get("finish_reason") not in _ABORTED:
-                return dict(choice)
-        raise _failure(f"{self._url} sent no chat completion: {self._error_text(response)}", location)
-
-    def _post(self, request: Json, location: str) -> httpx2.Response:
-        for pause in (*BACKOFF_SECONDS, None):
-            retry_after = ""
-            try:
-                response = self._client.post("chat/completions", json=request)
-            except httpx2.RequestError as error:
-                problem = first_line(error) or type(error).__name__
-                if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout) and not self._reached:
-                    advice = "Check --url, and that the server is running."
-                    raise InputError("ServerUnreachable", f"Cannot reach {self._url} ({problem}). {advice}") from error
-            else:
-                self._reached = True
-                if response.status_code not in (408, 429) and not response.is_server_error:
-                    return response
-                problem = f"HTTP {response.status_code}: {self._error_text(response)}"
-                retry_after = response.headers.get("Retry-After", "")
-            if pause is None:
-                break
-            seconds = float(retry_after) if retry_after.isdecimal() else pause * random.uniform(1, 1.25)
-            if self._closed.wait(min(seconds, _MAX_BACKOFF_SECONDS)):
-                break
-        raise _failure(f"{self._url} failed {len(BACKOFF_SECONDS) + 1} times ({problem})", location)
-
-    def _refusal(self, response: httpx2.Response, location: str) -> InputError:
-        status, detail = response.status_code, self._error_text(response)
-        if status in (401, 403):
-            # The server's message is left out: it often quotes a part of the key.
-            advice = "refuses the key in OPENAI_API_KEY" if self._key else "needs a key. Set OPENAI_API_KEY"
-            return InputError("KeyRefused", f"{self._url} {advice} (HTTP {status}).")
-        if status == 404 or "model" in detail.lower() or self._model in detail:
-            models = self._models()
-            if models and self._model not in models:
-                served = f"It lists {', '.join(models[:10])}{', ...' * (len(models) > 10)}"
-                return InputError("ModelNotFound", f"{self._url} has no model {self._model} ({detail}). {served}.")
-        if status in (400, 413, 422):
-            return RefusedError(
-                "RequestRefused", f"the server refuses it (HTTP {status}: {detail}).", location=location
-            )
-        return InputError("RequestRefused", f"{self._url} answers HTTP {status} ({detail}). Check --url and --model.")
-
-    def _models(self) -> list[str]:
-        try:
-            return [str(model["id"]) for model in _body(self._client.get("models", timeout=10))["data"]]
-        except (httpx2.RequestError, KeyError, TypeError):
-            return []
-
-    def _error_text(self, response: httpx2.Response) -> str:
-        match _body(response):
-            case {"error": {"message": detail}} | {"error": detail} | {"message": detail} | {"detail": detail}:
-                text = str(detail)
-            case _:
-                text = response.text
-        return first_line(text.replace(self._key, "***") if self._key else text).rstrip(".") or response.reason_phrase
-
-
-def _address(url: str) -> httpx2.URL:
-    try:
-        address = httpx2.URL(url.rstrip("/"))
-    except httpx2.InvalidURL:
-        address = httpx2.URL()
-    if address.scheme not in ("http", "https") or not address.host or not address.raw_path.endswith(b"/v1"):
-        raise InputError("InvalidUrl", "--url must start with http or https and end in /v1: http://localhost:8000/v1")
-    return address
-
-
-def _body(response: httpx2.Response) -> Any:
-    try:
-        return response.json()
-    except ValueError:
-        return None
-
-
-def _failure(problem: str, location: str) -> StageError:
-    return StageError(Exit.CRASHED, f"{problem}. Nothing is scored.", reason="ServerFailed", location=location)
 
 
 @dataclass(frozen=True)
 class Answer:
+    text: str
+    """Without its thinking."""
     parsed: ParsedCalls
     capped: bool
     in_text: bool
     """The server left the call in `content`."""
 
 
-class ToolCallClient:
-    def __init__(self, server: Server, max_new_tokens: int) -> None:
-        self._server = server
-        self._max_new_tokens = max_new_tokens
-        self._limit_field = "max_tokens"
+class Server:
+    def __init__(self, url: str, model: str, key_variable: str | None, timeout: float, max_new_tokens: int) -> None:
+        _check_url(url)
+        self._url, self._key_variable = public_name(url.rstrip("/")), key_variable
+        self._max_new_tokens, self._limit_field = max_new_tokens, "max_tokens"
+        try:
+            self._client = ChatClient(url, model, key_variable, timeout, BACKOFF_SECONDS)
+        except ServerError as error:
+            raise self._as_stage_error(error, None) from error
+
+    def close(self) -> None:
+        self._client.close()
 
     def ask(self, messages: list[Json], tools: list[Json], location: str) -> Answer:
+        """`location` is the row's, for error messages."""
+        try:
+            return self._ask(messages, tools)
+        except ServerError as error:
+            raise self._as_stage_error(error, location) from error
+
+    def _as_stage_error(self, error: ServerError, location: str | None) -> StageError:
+        url, problem = self._url, f"{self._url} {error}"
+        match error.reason:
+            case "ServerFailed":
+                return StageError(
+                    Exit.CRASHED, f"{problem}. Nothing is scored.", reason=error.reason, location=location
+                )
+            case _ if isinstance(error, RefusedError):
+                return InputError(error.reason, f"the server {error}.", location=location)
+            case "ServerUnreachable":
+                message = f"Cannot reach {url} ({error.detail}). Check --url, and that the server is running."
+            case "ModelNotFound":
+                models = self._client.models()
+                message = f"{problem}. It lists {', '.join(models[:10])}{', ...' * (len(models) > 10)}."
+            case "KeyRefused" if self._key_variable:
+                message = f"{problem}. Set {self._key_variable} to its key."
+            case "KeyRefused":
+                message = f"{problem}. OPENAI_API_KEY goes only to the judge, so name a variable in --key-variable."
+            case _:
+                message = f"{problem}. Check --url and --model."
+        return InputError(error.reason, message)
+
+    def _ask(self, messages: list[Json], tools: list[Json]) -> Answer:
         """Tools are renamed only if the server refuses their names, since those are what a tuned model has learned."""
         aliases = _aliases([tool["function"]["name"] for tool in tools])
         try:
-            return self._request(messages, tools, location)
+            return self._request(messages, tools)
         except RefusedError:
             if all(name == alias for name, alias in aliases.items()):
                 raise
-        answer = self._request(
-            [_renamed(turn, aliases) for turn in messages], [_renamed(t, aliases) for t in tools], location
-        )
+        answer = self._request([_renamed(turn, aliases) for turn in messages], [_renamed(t, aliases) for t in tools])
         names = {alias: name for name, alias in aliases.items()}
         calls = [
             call | {"name": names.get(str(call.get("name")))} if isinstance(call, dict) else call
@@ -164,17 +87,31 @@ class ToolCallClient:
         ]
         return replace(answer, parsed=replace(answer.parsed, calls=calls))
 
-    def _request(self, messages: list[Json], tools: list[Json], location: str) -> Answer:
+    def _request(self, messages: list[Json], tools: list[Json]) -> Answer:
         field = self._limit_field
-        request = {"messages": messages, "tools": tools, "temperature": 0, field: self._max_new_tokens}
+        request = {"messages": messages, "temperature": 0, field: self._max_new_tokens}
         try:
-            return _read(self._server.complete(request, location), tools)
+            return _read(self._client.complete(request | ({"tools": tools} if tools else {})), tools)
         except RefusedError as error:
             # Some models take only the newer name, and some servers ignore it.
-            if field != "max_tokens" or "max_completion_tokens" not in str(error):
+            if field != "max_tokens" or "max_completion_tokens" not in error.detail:
                 raise
         self._limit_field = "max_completion_tokens"
-        return self._request(messages, tools, location)
+        return self._request(messages, tools)
+
+
+def origin_of(url: str) -> tuple[str, str, int | None]:
+    try:
+        address = httpx2.URL(url)
+    except httpx2.InvalidURL:
+        address = httpx2.URL()
+    return address.scheme, address.host, address.port
+
+
+def _check_url(url: str) -> None:
+    scheme, host, _ = origin_of(url)
+    if scheme not in ("http", "https") or not host or not url.rstrip("/").endswith("/v1"):
+        raise InputError("InvalidUrl", "--url must start with http or https and end in /v1: http://localhost:8000/v1")
 
 
 def _aliases(names: list[str]) -> dict[str, str]:
@@ -199,22 +136,20 @@ def _renamed(item: Json, aliases: dict[str, str]) -> Json:
 
 def _read(choice: Json, tools: list[Json]) -> Answer:
     capped = choice.get("finish_reason") == "length"
-    text = _text(choice["message"].get("content"))
-    in_content = parse_hermes(text, tools)
+    content = content_text(choice["message"].get("content"))
+    # Thinking that never ends says nothing to the user.
+    text = "" if (text := split_inline(content)[1]).lstrip().startswith("<think>") else text.strip()
+    in_content = parse_hermes(content, tools)
     if calls := choice["message"].get("tool_calls"):
         # A broken call that the server's parser passed over spoils the answer, as it does in a run.
         whole = isinstance(calls, list) and (bool(in_content.calls) or not in_content.attempted)
-        return Answer(ParsedCalls(True, list(map(_call, calls)) if whole else []), capped, in_text=False)
+        return Answer(text, ParsedCalls(True, list(map(_call, calls)) if whole else []), capped, in_text=False)
+    if not tools:
+        return Answer(text, ParsedCalls(False, []), capped, in_text=False)
     # A JSON list that holds no calls is an ordinary answer.
-    if not in_content.attempted and '"name"' in text and re.search('"(arguments|parameters)"', text):
-        in_content = parse_json_list(text, tools)
-    return Answer(in_content, capped, in_text=in_content.attempted)
-
-
-def _text(content: Any) -> str:
-    if isinstance(content, list):
-        return "".join(_text(part.get("text")) for part in content if isinstance(part, dict))
-    return content if isinstance(content, str) else ""
+    if not in_content.attempted and '"name"' in content and re.search('"(arguments|parameters)"', content):
+        in_content = parse_json_list(content, tools)
+    return Answer(text, in_content, capped, in_text=in_content.attempted)
 
 
 def _call(call: Any) -> Json | None:

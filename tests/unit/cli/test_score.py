@@ -2,13 +2,12 @@ import json
 import re
 import socket
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from slurmtune_cli import server as client
 from slurmtune_cli.main import main
+from support.chat_server import chat_server, refuses, says
 from support.tiny import FORECAST, write_jsonl, xlam_rows
 
 KEY = "sk-not-a-real-key"
@@ -16,51 +15,25 @@ OSLO = {"name": "forecast", "arguments": {"city": "Oslo", "days": 0}}
 TAGGED = f"<tool_call>{json.dumps(OSLO)}</tool_call>"
 
 
-class Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    wbufsize = -1  # one packet for each answer
-
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append(request)
-        self.server.key = self.headers["Authorization"]
-        self.send(*(self.server.answer(request) if self.path == "/v1/chat/completions" else (404, "Not here")))
-
-    def do_GET(self):
-        self.send(*((200, {"data": [{"id": "tuned"}]}) if self.path == "/v1/models" else (404, "Not here")))
-
-    def send(self, status, value):
-        body = json.dumps(value).encode()
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, args=(0.005,)).start()
+    with chat_server() as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
-def score(server, monkeypatch, capsys):
+def score(server, monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(client, "BACKOFF_SECONDS", (0, 0))
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
 
-    def score(source, answer, *options, status=0):
+    def score(source, answer, *options, status=0, prints=False):
         """The result, if there is one, and what went to standard error."""
         server.answer = answer if callable(answer) else lambda _: answer
         command = ["score", source, "--url", server.url, "--model", "tuned", "-o", "json", *options]
         monkeypatch.setattr(sys, "argv", ["slurmtune", *map(str, command)])
         ended, (out, err) = main(), capsys.readouterr()
-        assert (ended, bool(out)) == (status, status == 0), err
+        assert (ended, bool(out)) == (status, status == 0 or prints), err
         assert KEY not in out + err
         return json.loads(out or "null"), err
 
@@ -76,22 +49,14 @@ def wire(call):
     return {"type": "function", "function": call | {"arguments": json.dumps(call["arguments"])}}
 
 
-def says(*calls, content=None, finish="stop"):
-    message = {"role": "assistant", "content": content, "tool_calls": list(calls)}
-    return 200, {"choices": [{"message": message, "finish_reason": finish}]}
-
-
 def sends(arguments, name="forecast"):
     return says({"function": {"name": name, "arguments": arguments}})
-
-
-def refuses(status, words):
-    return status, {"error": {"message": words}}
 
 
 def test_the_result_has_a_runs_metrics(score, server, xlam):
     result, err = score(xlam, says(wire(OSLO)), "--prompts", 4, "--max-new-tokens", 50)
     assert result == {
+        "headline": "calls 25%",
         "validCalls": 1,
         "exactCalls": 0.25,
         "prompts": 4,
@@ -136,8 +101,9 @@ def test_the_first_trained_call_is_asked_or_else_the_last_turn(score, server, tm
     stray = call | {"tool_calls": [wire(OSLO | {"name": "weather"})]}
     talks = [[*used, call, turn("tool", "Cold"), turn("assistant", "Cold")], [*chat, chat[1]], [*chat, stray]]
     rows = [{"messages": chat[:2]}, *({"messages": messages, "tools": [FORECAST]} for messages in talks)]
-    result, err = score(write_jsonl(tmp_path / "talks.jsonl", rows), says(wire(OSLO)))
-    assert (result["prompts"], result["exactCalls"], result["falseCalls"]) == (2, 1, 1)
+    result, err = score(write_jsonl(tmp_path / "talks.jsonl", rows), says(wire(OSLO)), "--concurrency=1")
+    assert (result["prompts"], result["exactCalls"], result["falseCalls"], result["exactMatch"]) == (3, 1, 1, 0)
+    assert "tools" not in server.requests.pop(0)
     assert "line 4: skipped" in err
     (_, called, returned, last), plain = (request["messages"] for request in server.requests)
     assert (last, plain) == (used[-1], chat)
@@ -207,11 +173,106 @@ def test_a_wrong_url_is_named(score, server, oslo):
             assert words in score(oslo, None, "--url", url, status=2)[1]
 
 
-def test_data_that_cannot_be_scored_costs_no_request(score, server, alpaca, oslo, tmp_path):
+def test_data_that_cannot_be_scored_costs_no_request(score, server, texts, oslo, tmp_path):
     answers = write_jsonl(tmp_path / "answers.json", [{"id": "simple_0", "ground_truth": []}])
-    assert "no usable row that offers tools" in score(alpaca, None, status=2)[1]
+    assert "no row with a prompt" in score(texts, None, status=2)[1]
     assert "Give the file of questions" in score(answers, None, status=2)[1]
     assert "--answers is for BFCL" in score(oslo, None, "--answers", answers, status=2)[1]
+    assert not server.requests
+
+
+def table(folder, answers, **columns):
+    rows = [{"prompt": f"Row {number}", "completion": answer} | columns for number, answer in enumerate(answers)]
+    return write_jsonl(folder / "table.jsonl", rows)
+
+
+def replies(*texts):
+    return lambda request: says(content=texts[int(request["messages"][-1]["content"].split()[-1])])
+
+
+def test_labels_get_the_metrics_of_a_classifier(score, tmp_path):
+    rows = table(tmp_path, ["bug"] * 4 + ["refund"] * 2)
+    result, err = score(rows, replies("bug", " bug\n", "<think>So.</think>bug", "refund", "refund", "Refund."))
+    assert (result["headline"], result["exactMatch"], result["majority"], err) == ("exact 67%", 0.6667, 0.6667, "")
+    assert result["macroF1"] == round((6 / 7 + 1 / 2) / 2, 4)
+    assert result["confusion"] == {"bug": {"bug": 3, "refund": 1}, "refund": {"refund": 1, "(no label)": 1}}
+    assert "the same answer to all 6" in score(rows, says(content="bug"))[1]
+
+
+def test_json_gets_validity_and_fields(score, tmp_path):
+    rows = table(tmp_path, [json.dumps({"name": "Ada", "arguments": number}) for number in range(2)])
+    result, _ = score(rows, replies('{"name": "Ada", "arguments": 7}', "{"))
+    assert (result["validJson"], result["jsonFields"], result["exactMatch"]) == (0.5, 0.25, 0)
+    assert "macroF1" not in result and "falseCalls" not in result
+
+
+MANIFEST = """
+kind: FineTuneRun
+spec:
+  evaluation:
+    graders: [{name: answer, type: number, extract: '#### (.*)'}, {name: share, type: python, source: share.py}]
+"""
+
+
+def test_graders_come_from_a_manifest_and_from_options(score, tmp_path):
+    rows = table(tmp_path, [f"{'Step by step. ' * 10}\n#### {number},000" for number in range(1, 5)], of=8)
+    answer = replies("#### $1000", "#### 2000.0\nIn 3 steps", "3000", "#### 5")
+    assert "Add a --grader" in score(rows, answer)[1]
+    (folder := tmp_path / "project").mkdir()
+    (folder / "run.yaml").write_text(MANIFEST)
+    (folder / "share.py").write_text("def grade(sample, item): return 2 * bool(sample['output_text']) / item['of']")
+    options = ["--grader=number", "--grader={type: regex, pattern: '#'}", "--graders", folder / "run.yaml"]
+    result, _ = score(rows, answer, *options)
+    assert result["graders"] == {"answer": 0.5, "share": 0.25, "number": 0.5, "regex": 0.75}
+    assert (result["headline"], result["samples"]["answer"]) == ("answer 50%", 4)
+    assert set(result["failedMarks"].values()) == {0}
+
+
+def test_failed_marks_are_counted_and_too_many_fail_the_command(score, tmp_path):
+    (tmp_path / "odd.py").write_text(
+        "def grade(sample, item): return bool(sample['output_text']) / ('!' != sample['output_text'])"
+    )
+    rows, answer = table(tmp_path, map(str, range(10))), replies("!", *"123456789")
+    result, err = score(rows, answer, "--grader=odd.py")
+    assert (result["graders"], result["failedMarks"], result["samples"]["odd"]) == ({"odd": 1}, {"odd": 1}, 9)
+    assert "odd failed on 1 of 10 answers" in err
+    assert score(rows, answer, "--grader=odd.py", "--prompts=1", status=1, prints=True)[0]["headline"] == "odd unknown"
+
+
+def test_with_a_grader_rows_need_no_answer(score, tmp_path):
+    rows = write_jsonl(tmp_path / "asks.jsonl", [{"prompt": "Row 0", "gold": 4}, {"prompt": "Row 1", "gold": 5}])
+    result, _ = score(rows, says(content="It is 4."), "--grader={type: number, reference: gold}")
+    assert (result["headline"], result["samples"]) == ("number 50%", {"number": 2})
+
+
+def test_a_judges_key_goes_only_to_the_judge(score, server, tmp_path, monkeypatch):
+    with chat_server() as judge:
+        judge.answer, rows = lambda _: says(content="Score: 0.5"), table(tmp_path, ["a"])
+        option = f"--grader={{type: judge, url: '{judge.url}', model: m}}"
+        assert score(rows, says(content="b"), option)[0]["headline"] == "judge 50%"
+        assert (server.key, judge.key) == (None, f"Bearer {KEY}")
+        assert "--key-variable" in score(rows, refuses(401, "No key"), option, status=2)[1]
+        monkeypatch.setenv("OURS", "our-key")
+        score(rows, says(content="c"), option, "--key-variable=OURS")
+        assert (server.key, judge.key) == ("Bearer our-key", f"Bearer {KEY}")
+
+
+WRONG_GRADERS = {
+    "--grader=numbr": "or one of exact, contains",
+    "--grader=regex": "needs pattern",
+    "--grader={type: exact, ignore_case: true}": "unknown field",
+    "--grader={type: exact, name: loss}": "a name of its own",
+    "--grader={type": "not valid YAML",
+    "--grader=missing.py": "cannot be read",
+    "--grader=number": "no reference has a number",
+    "--graders=missing.yaml": "cannot read",
+    "--graders=table.jsonl": "has no graders",
+}
+
+
+@pytest.mark.parametrize(("option", "words"), WRONG_GRADERS.items(), ids=WRONG_GRADERS)
+def test_a_wrong_grader_costs_no_request(score, server, tmp_path, option, words):
+    assert words in score(table(tmp_path, ["a"]), None, option, status=2)[1]
     assert not server.requests
 
 

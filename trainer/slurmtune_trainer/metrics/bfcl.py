@@ -23,6 +23,7 @@ class Case:
     tools: list[Json]
     truth: list[Json]
     """Calls whose arguments each list their accepted values. Empty where no call is needed."""
+    row: Json
 
 
 def is_question(row: Json) -> bool:
@@ -49,7 +50,7 @@ def read_cases(rows: Iterable[LocatedRow], answers: Path | None) -> Iterator[Cas
         if name not in truths and "irrelevance" not in name:
             lack = f"{answers} has no answer to {name}" if answers else "its answers are not in possible_answer/"
             raise InputError("InvalidData", f"{lack}. Name the file that has them with --answers.", location=location)
-        yield Case(location, messages, tools, _truth(*truths[name]) if name in truths else [])
+        yield Case(location, messages, tools, _truth(*truths[name]) if name in truths else [], row)
 
 
 def _messages(row: Json) -> list[Json]:

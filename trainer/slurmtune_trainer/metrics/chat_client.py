@@ -23,9 +23,11 @@ _ABORTED = ("error", "abort")
 class ServerError(Exception):
     """`problem` follows the server's name in a sentence. `detail` is the server's own words, and may quote a row."""
 
-    def __init__(self, reason: str, problem: str, detail: str = "") -> None:
-        super().__init__(f"{problem} ({detail})" if detail else problem)
-        self.reason, self.problem, self.detail = reason, problem, detail
+    def __init__(self, reason: str, problem: str, detail: str = "", cause: str = "") -> None:
+        notes = ": ".join(filter(None, [cause, detail]))
+        super().__init__(f"{problem} ({notes})" if notes else problem)
+        self.reason, self.detail = reason, detail
+        self.without_detail = f"{problem} ({cause})" if cause else problem
 
 
 class SetupError(ServerError):
@@ -105,7 +107,7 @@ class ChatClient:
             failures = 1 if cause == "HTTP 429" and completions < self._completions else failures + 1
             completions = self._completions
             if failures > len(self._backoff_seconds) or timeouts == _MOST_TIMEOUTS:
-                raise ServerError("ServerFailed", f"failed {failures} times with {cause}", detail)
+                raise ServerError("ServerFailed", f"failed {failures} times", detail, cause)
             if told:
                 self._paused_until = max(self._paused_until, time.monotonic() + told)
             else:
@@ -125,19 +127,17 @@ class ChatClient:
         status, detail = response.status_code, self._error_text(response)
         if status in (401, 403):
             # The server's message is left out: it often quotes a part of the key.
-            variable = self._key_variable or KEY_VARIABLE
-            problem = f"refuses the key in {variable}" if self._key else f"needs a key in {variable}"
-            return SetupError("KeyRefused", f"{problem} (HTTP {status})")
+            problem = f"refuses the key in {self._key_variable}" if self._key else "needs a key"
+            return SetupError("KeyRefused", problem, cause=f"HTTP {status}")
         if status == 404 or "model" in detail.lower() or self._model in detail:
-            models = self._models()
+            models = self.models()
             if models and self._model not in models:
-                listed = self._without_key(f"{', '.join(models[:10])}{', ...' * (len(models) > 10)}")
-                return SetupError("ModelNotFound", f"has no model {self._model}", f"{detail}. It lists {listed}")
+                return SetupError("ModelNotFound", f"has no model {self._model}", detail)
         if status in (400, 413, 422):
-            return RefusedError("RequestRefused", f"refuses the request with HTTP {status}", detail)
+            return RefusedError("RequestRefused", "refuses it", detail, f"HTTP {status}")
         return SetupError("RequestRefused", f"answers HTTP {status}", detail)
 
-    def _models(self) -> list[str]:
+    def models(self) -> list[str]:
         try:
             return [str(model["id"]) for model in _body(self._client.get("models", timeout=10))["data"]]
         except (httpx2.RequestError, KeyError, TypeError):

@@ -9,6 +9,7 @@ from statistics import fmean
 from slurmtune_api.base import digest
 from slurmtune_api.graders import Grader
 from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.metrics.chat_client import KEY_VARIABLE
 from slurmtune_trainer.metrics.graders.judge import check_reachable, judge_all
 from slurmtune_trainer.metrics.graders.marker import Marker, column_text
 from slurmtune_trainer.metrics.graders.marks import GraderError, Mark, Sample, TimeLimitError
@@ -116,7 +117,8 @@ def check(
     except GraderError as error:
         if error.detail:
             error.log_detail(grader.name)
-        advice = "Check its url, model and prompt" if grader.type == "judge" else "Correct it"
+        key = grader.key_variable or KEY_VARIABLE
+        advice = f"Check its url, model and prompt, and {key}" if grader.type == "judge" else "Correct it"
         raise _invalid(grader, f"{error}. {advice}{'; the log says more' if error.detail else ''}") from error
     marks = [result for result in results if isinstance(result, float)]
     skipped = len(reference_samples) - len(usable)
@@ -127,17 +129,19 @@ def check(
 
 
 def _check_patterns(grader: Grader, marker: Marker) -> None:
-    """A pattern that backtracks without end does so on a long run of something, which no reference need have."""
     for field, match in marker.patterns.items():
-        words = re.findall(r"\w+|[^\w\\]", getattr(grader, field))
-        literal = re.sub(r"\\(\W)|\\\w|[][(){}^$*+?|]", r"\1", getattr(grader, field))
-        starts = {literal[:end] for end in range(min(len(literal), 24))}
-        for unit in dict.fromkeys(["a", "A", "1", " ", "a ", "1,", *words[:40]]):
-            for start in starts:
-                try:
-                    match(f"{start}{unit * 40}\N{SECTION SIGN}\n\N{SECTION SIGN}")
-                except TimeLimitError as error:
-                    raise GraderError(f"its {field} can take for ever, as nested repeats like (a+)+ do") from error
+        try:
+            for text in _near_misses(getattr(grader, field)):
+                match(text)
+        except TimeLimitError as error:
+            raise GraderError(f"its {field} can take for ever, as nested repeats like (a+)+ do") from error
+
+
+def _near_misses(pattern: str) -> set[str]:
+    """Texts that start as the pattern does, repeat something, and then fail it. Backtracking is worst on those."""
+    literal = re.sub(r"\\(\W)|\\\w|\(\?\w*:?|[][(){}^$*+?|]", r"\1", pattern.replace(r"\s", " ").replace(r"\d", "1"))
+    units = ["a", "A", "1", " ", "a ", "1,", *re.findall(r"\w+|[^\w\\]", pattern)[:40]]
+    return {f"{literal[:end]}{unit * 40}\N{SECTION SIGN}\n\N{SECTION SIGN}" for end in range(24) for unit in units}
 
 
 def _why_no_row(grader: Grader, samples: Sequence[Sample]) -> str:

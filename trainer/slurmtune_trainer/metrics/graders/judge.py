@@ -69,7 +69,7 @@ def _cache_file(cache: Path, grader: Grader, question: Question) -> Path:
 
 
 def _as_grader_error(error: ServerError) -> GraderError:
-    return GraderError(f"the judge {error.problem}", error.detail)
+    return GraderError(f"the judge {error.without_detail}", error.detail)
 
 
 class _Judge:

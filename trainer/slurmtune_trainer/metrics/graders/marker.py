@@ -60,7 +60,7 @@ class Marker:
         if grader.type == "calls" and (grader.reference or (grader.extract and not sample.reference_calls)):
             calls = _calls_in(reference)
             return None if calls is None else replace(sample, reference_calls=calls)
-        return sample if self._can_compare_with(reference) else None
+        return sample if self._can_compare_with(sample) else None
 
     def _is_bare(self, reference: str) -> bool:
         """Whether a reference in which `extract` finds nothing is already what it would extract, such as 42."""
@@ -68,12 +68,15 @@ class Marker:
             return is_bare_number(reference)
         return self._grader.type not in ("exact", "contains") or is_short(reference)
 
-    def _can_compare_with(self, reference: str) -> bool:
+    def _can_compare_with(self, sample: Sample) -> bool:
+        reference = sample.reference
         match self._grader.type:
             case "exact":
                 return bool(reference.strip() or self._grader.reference)
             case "contains":
                 return bool(reference.strip())
+            case "calls":  # a row with no answer does not say that no call is right
+                return bool(reference.strip() or sample.reference_calls)
             case "number":
                 return last_number(reference) is not None
             case "json" if self._grader.json_schema is None:
