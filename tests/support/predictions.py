@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from slurmtune_trainer.stages import predict
+from slurmtune_trainer.stages import predict, predict_meetings
 from support.stages import Stages, terminate
 from support.tiny import write_jsonl
 
@@ -43,9 +43,11 @@ def after_answers(count, action, patch=setattr):
 def is_told_to_stop_on_rank_1():
     import torch
 
+    predict_meetings._MEETING_SECONDS = 0  # so that ranks also meet in mid-generation
     after_answers(5, lambda: torch.distributed.get_rank() == 1 and terminate())
 
 
 def needs_two_gpus_for_a_copy():
+    predict_meetings._MEETING_SECONDS = 0
     predict.gpus_per_copy = lambda *_: 2
     os.environ["SLURMD_NODENAME"] = "node1"

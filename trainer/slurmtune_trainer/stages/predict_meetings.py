@@ -88,7 +88,8 @@ class Meetings:
         return time.time() - self._saved_at >= seconds(every)
 
     def _report(self, predictions: Predictions) -> None:
-        progress, elapsed = Progress(step=predictions.answered, total_steps=self._total), time.time() - self._began
+        step = min(predictions.answered, self._total)  # answers that get lost under the job are counted twice
+        progress, elapsed = Progress(step=step, total_steps=self._total), time.time() - self._began
         report = Report(progress=progress, checkpoint_step=predictions.saved)
         if rows := progress.step - self._first_row:
             progress.tokens_per_second = round(self._all_tokens / elapsed)
