@@ -14,6 +14,7 @@ from slurmtune_trainer.engine.patches import forwards_replaced
 from slurmtune_trainer.modeling.loading import LanguageModel
 
 Scorer = Callable[[Tensor, Tensor], Tensor]
+_LOGIT_MULTIPLIERS = ("logit_scale", "lm_head_multiplier", "output_multiplier")
 
 
 def score_tokens(logits: Tensor, targets: Tensor) -> Tensor:
@@ -61,9 +62,10 @@ def _with_eager_gradient(score_chunk: Scorer, hidden: Tensor, targets: Tensor) -
 
 
 def _logit_postprocessing(model: LanguageModel) -> Callable[[Tensor], Tensor]:
-    """The logit scaling and soft cap of Cohere, Granite and Gemma 2. The parity check catches any other kind."""
+    """The logit scaling and soft cap of Cohere, Falcon-H1, Granite and Gemma. The parity check catches other kinds."""
     config = model.config.get_text_config()
-    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    scale = math.prod(getattr(config, name, None) or 1 for name in _LOGIT_MULTIPLIERS)
+    scale /= getattr(config, "logits_scaling", None) or 1
     cap = getattr(config, "final_logit_softcapping", None)
 
     def postprocess(logits: Tensor) -> Tensor:

@@ -24,8 +24,15 @@ _REFILL_SHARE = 0.75  # refill once at most this share of the slots is busy, to 
 @dataclass
 class GenerationRequest:
     prompt: list[int]
-    max_new_tokens: int  # its max_new_tokens
+    max_new_tokens: int
     answer: list[int] = field(default_factory=list)
+    is_complete: Callable[[list[int]], bool] | None = None
+    """Whether an answer may end here without a stop token, as at a stop string."""
+
+    def has_ended(self, stops: list[int]) -> bool:
+        if self.answer[-1] in stops or len(self.answer) == self.max_new_tokens:
+            return True
+        return bool(self.is_complete and self.is_complete(self.answer))
 
     @property
     def position(self) -> int:
@@ -97,7 +104,7 @@ def decode_continuously(
         else:
             _decode_step(engine, cache, running)
         for slot, request in reversed(list(enumerate(running))):
-            if request.answer[-1] in stops or len(request.answer) == request.max_new_tokens:
+            if request.has_ended(stops):
                 if (last := running.pop()) is not request:  # the last one fills the gap, so the slots stay contiguous
                     cache.move(len(running), slot, last.position)
                     running[slot] = last

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -27,15 +28,22 @@ class Completion(NamedTuple):
     capped: bool
 
 
-class _HeartbeatCriteria(StoppingCriteria):
-    """Stops nothing: it is how `model.generate` sends a heartbeat at each token."""
+class _AnswerCollector(StoppingCriteria):
+    """`model.generate` calls it at each token. It adds that token to each request that has not ended."""
 
-    def __init__(self, heartbeat: Heartbeat) -> None:
-        self._heartbeat = heartbeat
+    def __init__(self, requests: list[GenerationRequest], stops: list[int], heartbeat: Heartbeat) -> None:
+        self._requests, self._stops, self._heartbeat = requests, stops, heartbeat
+        self._ended = [False] * len(requests)
+        for request in requests:
+            request.answer = []
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> Any:
         self._heartbeat()
-        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+        for row, (request, token) in enumerate(zip(self._requests, input_ids[:, -1].tolist(), strict=True)):
+            if not self._ended[row]:
+                request.answer.append(token)
+                self._ended[row] = request.has_ended(self._stops)
+        return torch.tensor(self._ended, device=input_ids.device)
 
 
 def generate(
@@ -47,12 +55,32 @@ def generate(
     heartbeat: Heartbeat,
 ) -> list[Completion]:
     stops = stop_ids(tokenizer, stop_token, unwrap(engine.model).generation_config.eos_token_id)
-    max_length = positions_of(engine.model.config) or math.inf
     encoded = [tokenizer.encode(prompt, add_special_tokens=False) for prompt in prompts]
-    requests = [GenerationRequest(ids, int(max(1, min(max_new_tokens, max_length - len(ids))))) for ids in encoded]
-    fill_answers = _generate_continuously if "packing" in engine.optimizations else _generate_padded
-    fill_answers(engine, requests, stops, heartbeat)
-    return [Completion(request.prompt, request.answer, request.answer[-1] not in stops) for request in requests]
+    by_index = dict(completions(engine, encoded, stops, max_new_tokens, heartbeat))
+    return [by_index[index] for index in range(len(prompts))]
+
+
+def completions(
+    engine: Engine, prompts: Sequence[list[int]], stops: list[int], max_new_tokens: int, heartbeat: Heartbeat
+) -> Iterator[tuple[int, Completion]]:
+    """Yields each prompt's index and completion as soon as it ends."""
+    max_length = positions_of(engine.model.config) or math.inf
+    requests = [GenerationRequest(ids, int(max(1, min(max_new_tokens, max_length - len(ids))))) for ids in prompts]
+    indexes = {id(request): index for index, request in enumerate(requests)}
+    for request in _answered(engine, requests, stops, heartbeat):
+        yield indexes[id(request)], Completion(request.prompt, request.answer, request.answer[-1] not in stops)
+
+
+def fill_answers(engine: Engine, requests: list[GenerationRequest], stops: list[int], heartbeat: Heartbeat) -> None:
+    for _ in _answered(engine, requests, stops, heartbeat):
+        pass
+
+
+def _answered(
+    engine: Engine, requests: list[GenerationRequest], stops: list[int], heartbeat: Heartbeat
+) -> Iterator[GenerationRequest]:
+    decode = _generate_continuously if "packing" in engine.optimizations else _generate_padded
+    return decode(engine, requests, stops, heartbeat)
 
 
 def token_budget(engine: Engine) -> int:
@@ -64,7 +92,7 @@ def token_budget(engine: Engine) -> int:
 
 def _generate_continuously(
     engine: Engine, requests: list[GenerationRequest], stops: list[int], heartbeat: Heartbeat
-) -> None:
+) -> Iterator[GenerationRequest]:
     """Continuous batching. Out of memory, it starts the unfinished requests again with half the KV cache slots."""
     unfinished = {id(request): request for request in requests}
     longest = max((len(request.prompt) + request.max_new_tokens for request in requests), default=1)
@@ -72,38 +100,39 @@ def _generate_continuously(
     while unfinished:
         try:
             for request in decode_continuously(engine, list(unfinished.values()), stops, slots, budget, heartbeat):
-                del unfinished[id(request)]
+                yield unfinished.pop(id(request))
         except torch.OutOfMemoryError:
             if slots == 1:
                 raise
             slots, budget = slots // 2, budget // 2
 
 
-def _generate_padded(engine: Engine, requests: list[GenerationRequest], stops: list[int], heartbeat: Heartbeat) -> None:
+def _generate_padded(
+    engine: Engine, requests: list[GenerationRequest], stops: list[int], heartbeat: Heartbeat
+) -> Iterator[GenerationRequest]:
     """Transformers' `generate`, on left-padded batches of similar lengths."""
     model: Any = unwrap(engine.model)
     # Replaced, not overridden: a model's own sampling and repetition penalty would bias the comparison.
     model.generation_config = GenerationConfig(do_sample=False, eos_token_id=stops, pad_token_id=stops[0])
 
-    def generate_batch(batch: list[int]) -> Any:
+    def generate_batch(batch: list[int]) -> None:
         prompts = [requests[index].prompt for index in batch]
-        max_new_tokens = min(requests[index].max_new_tokens for index in batch)
-        width, hook = max(map(len, prompts)), StoppingCriteriaList([_HeartbeatCriteria(heartbeat)])
+        hook = StoppingCriteriaList([_AnswerCollector([requests[index] for index in batch], stops, heartbeat)])
+        width = max(map(len, prompts))
         ids = torch.tensor([[stops[0]] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
         with autocast(model.device):
-            output = model.generate(
-                input_ids=ids, attention_mask=mask, max_new_tokens=max_new_tokens, stopping_criteria=hook
-            )
-        return output[:, width:].tolist()
+            model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=limits[batch[0]], stopping_criteria=hook)
 
-    lengths = [len(one.prompt) + one.max_new_tokens for one in requests]
+    limits = [request.max_new_tokens for request in requests]
+    lengths = [len(request.prompt) + request.max_new_tokens for request in requests]
     budget = _PADDED_BATCH_TOKENS[model.device.type]
-    batches = micro_batches.padded_micro_batches(micro_batches.longest_first(lengths), lengths, budget)
-    for batch, answers in halving_on_oom(batches, generate_batch):
-        for index, tokens in zip(batch, answers, strict=True):
-            end = next((position + 1 for position, token in enumerate(tokens) if token in stops), len(tokens))
-            requests[index].answer = tokens[:end]
+    # A batch has one limit: a row that has ended is still fed padding, which would run past a model's last position.
+    by_limit = groupby(sorted(micro_batches.longest_first(lengths), key=limits.__getitem__), key=limits.__getitem__)
+    for _, indexes in by_limit:
+        batches = micro_batches.padded_micro_batches(list(indexes), lengths, budget)
+        for batch, _ in halving_on_oom(batches, generate_batch):
+            yield from (requests[index] for index in batch)
 
 
 def _kv_cache_tokens(engine: Engine) -> int:

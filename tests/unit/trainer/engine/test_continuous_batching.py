@@ -7,6 +7,7 @@ import torch
 
 from slurmtune_trainer.engine import continuous_batching, generation
 from slurmtune_trainer.engine.continuous_batching import GenerationRequest, decode_continuously
+from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.metrics.evaluator import evaluation_engine
 from support.engines import FAMILIES, rows, tiny_model
 
@@ -46,6 +47,20 @@ def test_a_gpu_that_runs_out_of_memory_goes_on_with_fewer_slots(monkeypatch):
     monkeypatch.setattr(continuous_batching, "_decode_step", step)
     expected, requests = one_by_one(model), [GenerationRequest(prompt, LIMIT) for prompt in PROMPTS]
     with closing(evaluation_engine(model)) as engine, torch.inference_mode():
-        generation._generate_continuously(engine, requests, STOPS, lambda: None)
+        generation.fill_answers(engine, requests, STOPS, lambda: None)
     assert max(steps[2:]) > 2
     assert [request.answer for request in requests] == expected
+
+
+@pytest.mark.parametrize("optimizations", [[], ["packing"]], ids=["padded", "continuous"])
+def test_each_request_ends_at_its_own_limit_or_stop_string(optimizations):
+    model = tiny_model("llama").eval()
+    expected, limits = one_by_one(model), [LIMIT, 1, LIMIT] * 3
+    requests = [GenerationRequest(prompt, limit) for prompt, limit in zip(PROMPTS, limits, strict=True)]
+    longest = max(range(0, 9, 3), key=lambda index: len(expected[index]))
+    requests[longest].is_complete, limits[longest] = lambda answer: len(answer) == 2, 2
+    assert len(expected[longest]) > 2
+    with closing(Engine(model)) as engine, torch.inference_mode():
+        engine.configure(optimizations)
+        generation.fill_answers(engine, requests, STOPS, lambda: None)
+    assert [one.answer for one in requests] == [whole[:limit] for whole, limit in zip(expected, limits, strict=True)]
