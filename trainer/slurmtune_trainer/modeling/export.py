@@ -8,13 +8,15 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.hooks import RemovableHandle
+from transformers import GenerationConfig, PreTrainedConfig
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.initialization import no_init_weights
 
 from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.data.store import TokenizedData
-from slurmtune_trainer.modeling.loading import from_config, load_weights, read_config
+from slurmtune_trainer.modeling.loading import from_config, load_weights, quantization_of, read_config
 from slurmtune_trainer.modeling.lora import load_adapter
 
 _SHARD_SIZE = "4GB"
@@ -29,7 +31,10 @@ def on_disk(tensor: torch.Tensor, folder: Path) -> torch.Tensor:
 
 
 def stored_dtype(config: PreTrainedConfig) -> torch.dtype:
-    return config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
+    """For a quantized checkpoint, what it is dequantized to."""
+    if isinstance(config.dtype, torch.dtype):
+        return config.dtype
+    return torch.bfloat16 if quantization_of(config) else torch.float32
 
 
 def save_whole(weights: Mapping[str, torch.Tensor], dtype: torch.dtype, like: Path, recipe: Recipe, to: Path) -> None:
@@ -55,7 +60,9 @@ def save_whole(weights: Mapping[str, torch.Tensor], dtype: torch.dtype, like: Pa
 def write_merged(model: Path, adapter: Path, recipe: Recipe, to: Path, *, in_16_bits: bool) -> None:
     """Merges the adapter into the unquantized base weights, also if it was trained with QLoRA."""
     to.mkdir()
-    base = _offloaded(load_weights(model, recipe, dtype="auto"), to)
+    config = read_config(model, recipe)
+    with _offloading(to):
+        base = load_weights(model, recipe, dtype=stored_dtype(config) if quantization_of(config) else "auto")
     dtype = torch.bfloat16 if in_16_bits and base.dtype.itemsize > 2 else base.dtype
     merged = load_adapter(base, adapter).merge_and_unload()
     weights = {
@@ -68,8 +75,8 @@ def write_merged(model: Path, adapter: Path, recipe: Recipe, to: Path, *, in_16_
 def write_random(like: Path, recipe: Recipe, to: Path) -> None:
     to.mkdir()
     config = read_config(like, recipe)
-    with no_init_weights():
-        model = _offloaded(from_config(config, recipe, stored_dtype(config)), to)
+    with no_init_weights(), _offloading(to):
+        model = from_config(config, recipe, stored_dtype(config))
     torch.manual_seed(recipe.training.seed)
     model.init_weights()
     save_whole(model.state_dict(), model.dtype, like, recipe, to)
@@ -92,7 +99,11 @@ def write_end_tokens(folder: Path, base: Path, stop_token_id: int) -> None:
     generation.to_json_file(folder / "generation_config.json")
 
 
-def _offloaded(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
-    for weight in model.parameters():
-        weight.data = on_disk(weight.data, folder)
-    return model
+def _offloading(folder: Path) -> RemovableHandle:
+    """Moves each weight to disk as it is made: dequantized weights and fused experts would add up in host memory."""
+
+    def offload(_: torch.nn.Module, __: str, weight: torch.nn.Parameter) -> None:
+        if not weight.is_meta and weight.numel():
+            weight.data = on_disk(weight.data, folder)
+
+    return register_module_parameter_registration_hook(offload)

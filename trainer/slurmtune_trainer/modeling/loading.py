@@ -1,5 +1,6 @@
 """Loads the base model through Transformers, and reads its config."""
 
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -7,14 +8,18 @@ import torch
 from peft import PeftModel
 from torch.distributed.fsdp import FSDPModule
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     BitsAndBytesConfig,
+    FineGrainedFP8Config,
+    Mxfp4Config,
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.utils import is_timm_available
 
 from slurmtune_api.exits import Exit
 from slurmtune_api.recipe import Recipe
@@ -23,11 +28,20 @@ from slurmtune_trainer.modeling.device import precision
 
 LanguageModel = PreTrainedModel | PeftModel
 TINY_PARAMETERS = 10**7  # below this, waking a thread takes longer than the work that it gets
+DEQUANTIZABLE = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 
 def read_config(folder: str | Path, recipe: Recipe) -> PreTrainedConfig:
     config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=recipe.model.trust_remote_code)
     return config
+
+
+def quantization_of(config: PreTrainedConfig) -> str | None:
+    """How the checkpoint's weights are stored, such as fp8. None for plain numbers."""
+    found = getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(), "quantization_config", None
+    )
+    return str(found.get("quant_method", "an unknown method")) if found else None
 
 
 def setting(config: PreTrainedConfig, *names: str) -> Any:
@@ -47,20 +61,43 @@ def positions_of(config: PreTrainedConfig) -> int | None:
     return positions
 
 
-def _auto_class(config: PreTrainedConfig) -> Any:
+def context_of(config: PreTrainedConfig) -> int | None:
+    """The longest input that the model was made for. Some RoPE scalings go beyond the config's own figure."""
+    stated, rope = setting(config, "max_position_embeddings"), setting(config, "rope_parameters") or {}
+    if not stated or rope.get("rope_type") not in ("yarn", "dynamic"):
+        return stated or None
+    return int(max(stated, (rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)))
+
+
+def lacks_package_for_towers(config: PreTrainedConfig) -> bool:
+    """Gemma 3n's vision tower comes from timm. Its language model does not need that."""
+    from_timm = hasattr(getattr(config, "vision_config", None), "model_args")
+    return from_timm and not is_timm_available() and type(config.get_text_config()) in MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def model_class(config: PreTrainedConfig) -> Any:
     """A model with a vision tower is loaded whole. Its text-only class would lose the tower at the next save."""
+    if lacks_package_for_towers(config):
+        return MODEL_FOR_CAUSAL_LM_MAPPING[type(config.get_text_config())]
     return AutoModelForImageTextToText if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else AutoModelForCausalLM
 
 
 def from_config(config: PreTrainedConfig, recipe: Recipe, dtype: torch.dtype | None = None) -> PreTrainedModel:
+    """In plain numbers, however the checkpoint is stored."""
+    config = deepcopy(config.get_text_config() if lacks_package_for_towers(config) else config)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
     trust = recipe.model.trust_remote_code
-    model: PreTrainedModel = _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=trust)
+    model: PreTrainedModel = model_class(config).from_config(config, dtype=dtype, trust_remote_code=trust)
     return model
 
 
 def load_weights(folder: str | Path, recipe: Recipe, **options: Any) -> PreTrainedModel:
+    config = read_config(folder, recipe)
+    if quantization := DEQUANTIZABLE.get(quantization_of(config) or ""):
+        options["quantization_config"] = quantization(dequantize=True)
     try:
-        loaded: Any = _auto_class(read_config(folder, recipe)).from_pretrained(
+        loaded: Any = model_class(config).from_pretrained(
             folder,
             trust_remote_code=recipe.model.trust_remote_code,
             output_loading_info=True,
@@ -116,6 +153,12 @@ def towers(model: PreTrainedModel) -> list[str]:
         if weights and not weights & language and not name.startswith(tuple(f"{tower}." for tower in found)):
             found.append(name)
     return found
+
+
+def language_modules(model: PreTrainedModel) -> dict[str, torch.nn.Module]:
+    """All modules outside the towers, by name."""
+    excluded = tuple(f"{tower}." for tower in towers(model))
+    return {name: part for name, part in model.named_modules() if name and not f"{name}.".startswith(excluded)}
 
 
 def unwrap(model: LanguageModel) -> PreTrainedModel:

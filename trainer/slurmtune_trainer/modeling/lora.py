@@ -2,8 +2,10 @@
 
 import logging
 import re
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -11,14 +13,27 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from slurmtune_api.base import Json
 from slurmtune_api.recipe import Lora
-from slurmtune_trainer.modeling.loading import LanguageModel, towers
+from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.modeling.adapter_names import read_adapter
+from slurmtune_trainer.modeling.loading import LanguageModel, towers, unwrap
 
 log = logging.getLogger(__name__)
 _DUPLICATE_COSINE, _NEGLIGIBLE_NORM = 0.999, 0.01
+# PEFT's errors, which list every weight. The last is the KeyError for a trainable token or a module to save.
+_MISFITS = {
+    r"size mismatch for (\S+):": "{} has another size",
+    r"unexpected adapter keys: \['(.+?)'": "the model has no place for {}",
+    r"missing adapter keys: \['(.+?)'": "it lacks {}",
+    r"^'(base_model\..+)'$": "it lacks {}",
+}
 
 
-def lora_config(base: PreTrainedModel, lora: Lora, untrained_token: int | None = None) -> LoraConfig:
+def lora_config(
+    base: PreTrainedModel, lora: Lora, untrained_token: int | None = None, targets: Json | None = None
+) -> LoraConfig:
+    """`targets` are the settings that targets.py chose."""
     settings: dict[str, Any] = {
         "task_type": "CAUSAL_LM",
         "r": lora.rank,
@@ -34,20 +49,50 @@ def lora_config(base: PreTrainedModel, lora: Lora, untrained_token: int | None =
             tokens = [untrained_token]
             tied = base.config.get_text_config().tie_word_embeddings
             settings["trainable_token_indices"] = tokens if tied else dict.fromkeys(embeddings, tokens)
-    return LoraConfig(**settings | lora.overrides)
+    return LoraConfig(**settings | lora.overrides | (targets or {}))
 
 
 def add_adapter(base: PreTrainedModel, config: LoraConfig, seed: int) -> PeftModel:
     torch.manual_seed(seed)
     _unshard_embeddings(base, config)
-    model = get_peft_model(base, config)
+    with _without_needless_bitsandbytes(base):
+        model = get_peft_model(base, config)
     assert isinstance(model, PeftModel)
     return model
 
 
-def load_adapter(base: PreTrainedModel, folder: str | Path, *, trainable: bool = False) -> PeftModel:
-    _unshard_embeddings(base, LoraConfig.from_pretrained(str(folder)))
-    return PeftModel.from_pretrained(base, folder, is_trainable=trainable, torch_device="cpu")
+def load_adapter(
+    model: LanguageModel, folder: str | Path, *, trainable: bool = False, name: str = "default"
+) -> PeftModel:
+    """Adds the adapter to a base model, or to one that has others. Raises unless every one of its weights loads."""
+    base = unwrap(model)
+    config, key_mapping = read_adapter(base, Path(folder))
+    config.inference_mode = not trainable
+    _unshard_embeddings(base, config)
+    options: dict[str, Any] = {"is_trainable": trainable, "key_mapping": key_mapping, "strict_adapter_check": "error"}
+    try:
+        with _without_needless_bitsandbytes(base):
+            if not isinstance(model, PeftModel):
+                return PeftModel.from_pretrained(base, folder, name, config=config, torch_device="cpu", **options)
+            model.add_adapter(name, config)
+            model.load_adapter(str(folder), name, torch_device="cpu", **options)
+            return model
+    except (KeyError, RuntimeError) as error:
+        for pattern, cause in _MISFITS.items():
+            if found := re.search(pattern, str(error)):
+                key = found[1].removeprefix("base_model.model.").replace(f".{name}", "").removesuffix(".weight")
+                what = f"The adapter {folder} is incomplete, or was trained on a model of another shape"
+                raise InputError("InvalidModel", f"{what}: {cause.format(key)}. Check model.source.") from error
+        raise
+
+
+def _without_needless_bitsandbytes(base: PreTrainedModel) -> AbstractContextManager[Any]:
+    """PEFT imports it wherever it is installed, and the import asks the Hub for a kernel. PEFT has no switch."""
+    if getattr(base, "is_quantized", False):
+        return nullcontext()
+    return mock.patch.multiple(
+        "peft.tuners.lora.model", is_bnb_available=lambda: False, is_bnb_4bit_available=lambda: False
+    )
 
 
 def freeze_towers(model: PreTrainedModel) -> PreTrainedModel:

@@ -6,7 +6,7 @@ from shutil import disk_usage
 from slurmtune_api.job_spec import Hardware, JobSpec
 from slurmtune_api.units import format_size
 from slurmtune_trainer.core.errors import InputError
-from slurmtune_trainer.core.records import ModelShape, PlanInputs
+from slurmtune_trainer.core.records import DataSizes, ModelShape, PlanInputs
 from slurmtune_trainer.data.store import DataInfo
 from slurmtune_trainer.planning import memory
 from slurmtune_trainer.planning.plan import Storage, storage_of
@@ -91,3 +91,11 @@ def check_capacity(shape: ModelShape, data: DataInfo) -> None:
     if shape.positions and data.longest > shape.positions:
         message = f"A row has {data.longest} tokens, and the model has only {shape.positions} positions."
         raise InputError("InvalidData", f"{message} Set data.maxLength to {shape.positions}.")
+
+
+def context_warnings(shape: ModelShape, sizes: DataSizes) -> list[str]:
+    """A model with rotary positions takes rows of any length, and is poor beyond the length that it was made for."""
+    if not shape.context or sizes.longest <= shape.context:
+        return []
+    found = f"The longest row has {sizes.longest} tokens, and the model's context is {shape.context}."
+    return [f"{found} Set data.maxLength to {shape.context}."]

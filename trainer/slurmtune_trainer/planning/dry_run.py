@@ -1,67 +1,100 @@
-"""Builds the model and its adapter on the meta device, to find in prepare what would otherwise fail on the GPUs."""
+"""Finds in prepare what would otherwise fail on the GPUs: builds the model on the meta device, and steps a tiny one."""
 
+import json
 import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model_state_dict
-from safetensors import safe_open
-from transformers import PreTrainedModel
+from peft import PeftModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from slurmtune_api.base import Json
 from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.core.errors import InputError, first_line
 from slurmtune_trainer.core.records import ModelShape
 from slurmtune_trainer.engine.compatibility import find_unsupported
 from slurmtune_trainer.hub.model_files import ADAPTER_WEIGHTS, ModelFiles
 from slurmtune_trainer.modeling import loading
+from slurmtune_trainer.modeling.adapter_names import read_adapter
 from slurmtune_trainer.modeling.export import stored_dtype
-from slurmtune_trainer.modeling.loading import LanguageModel, from_config, read_config, unwrap
-from slurmtune_trainer.modeling.lora import add_adapter, freeze_towers, lora_config, without_dropout
+from slurmtune_trainer.modeling.loading import DEQUANTIZABLE, LanguageModel, from_config, read_config, unwrap
+from slurmtune_trainer.modeling.lora import add_adapter, freeze_towers, load_adapter, lora_config, without_dropout
+from slurmtune_trainer.modeling.targets import Targets, choose_targets
+from slurmtune_trainer.planning.trial_step import Trial
 from slurmtune_trainer.tasks.base import task_for
 
 # PEFT checks few of its settings, so a value of the wrong type fails wherever it is first used.
 _PEFT_ERRORS = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, ImportError, NotImplementedError)
 
 
+class _Adapted(NamedTuple):
+    model: LanguageModel
+    targets: Targets = Targets({}, [])
+    fingerprint_parts: Json | None = None
+
+
 def dry_run(files: ModelFiles, recipe: Recipe) -> ModelShape:
-    base = _empty_model(files.model, recipe)
-    sizes = _sizes(base)
-    model: LanguageModel = base
+    config, base = _empty_model(files.model, recipe)
+    quantization, sizes, trial = _quantization(config, recipe), _sizes(base), Trial(base, recipe)
+    adapted = _Adapted(base)
     if files.adapter:
-        model = _with_earlier_adapter(base, files.adapter, str(recipe.model.adapter))
+        adapted = _with_earlier_adapter(base, files.adapter, recipe, trial)
     elif recipe.tuning != "full" and recipe.trains:
-        model = _with_new_adapter(base, recipe)
-    if recipe.tuning == "full":
-        model = freeze_towers(_empty_model(files.model, recipe))
+        adapted = _with_new_adapter(base, recipe, trial)
+    model = freeze_towers(_empty_model(files.model, recipe)[1]) if recipe.tuning == "full" else adapted.model
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad and recipe.trains}
     return ModelShape(
         **sizes,
+        model_class=loading.model_class(config).__name__,
+        dequantized_from=quantization and DEQUANTIZABLE[quantization].__name__,
         trainable=sum(weight.numel() for weight in trained.values()),
         trained_layers=_trained_layer_names(model, list(trained)),
+        lora_targets=adapted.targets.settings,
         unshardable=_unshardable(model, recipe),
         unsupported=find_unsupported(
             model if task_for(recipe).allows_dropout else without_dropout(model),
             trains=recipe.trains,
             longest=recipe.data.max_length,
         ),
+        warnings=adapted.targets.warnings + _tower_warnings(config, recipe),
+        fingerprint_parts=adapted.fingerprint_parts or {},
     )
 
 
-def _empty_model(folder: Path, recipe: Recipe) -> PreTrainedModel:
-    source = recipe.model.source
+def _empty_model(folder: Path, recipe: Recipe) -> tuple[PreTrainedConfig, PreTrainedModel]:
     try:
         config = read_config(folder, recipe)
         with torch.device("meta"):
-            model = from_config(config, recipe, stored_dtype(config))
-    except (ValueError, OSError, ImportError) as error:
+            return config, from_config(config, recipe, stored_dtype(config))
+    except Exception as error:  # a config is checked in many places, each with an error of its own
         cause = "it brings its own code. Set model.trustRemoteCode" if "trust_remote_code" in str(error) else None
-        message = f"Transformers cannot build {source} as a causal language model: {cause or first_line(error)}"
-        raise InputError("InvalidModel", message) from error
-    if getattr(config, "quantization_config", None):
-        raise InputError("InvalidModel", f"{source} is quantised. Use the 16-bit model that it was made from.")
-    return model
+        message = f"Transformers cannot build {recipe.model.source} as a causal language model"
+        raise InputError("InvalidModel", f"{message}: {cause or first_line(error.__cause__ or error)}") from error
+
+
+def _quantization(config: PreTrainedConfig, recipe: Recipe) -> str | None:
+    source, method = recipe.model.source, loading.quantization_of(config)
+    if not method or recipe.model.from_scratch:
+        return None
+    if method not in DEQUANTIZABLE:
+        found = f"{source} is quantised with {method}, and only {' and '.join(DEQUANTIZABLE)} can be dequantised."
+        raise InputError("InvalidModel", f"{found} Use the 16-bit model that it was made from.")
+    if recipe.tuning == "qlora":
+        message = f"{source} is dequantised from {method} on loading, and qlora cannot quantise it again."
+        raise InputError("InvalidModel", f"{message} Use method: lora.")
+    return method
+
+
+def _tower_warnings(config: PreTrainedConfig, recipe: Recipe) -> list[str]:
+    if loading.lacks_package_for_towers(config) and recipe.trains:
+        return ["The model's towers need the package timm. Without it, a merged or fully tuned model takes only text."]
+    return []
 
 
 def _sizes(model: PreTrainedModel) -> dict[str, Any]:
@@ -69,9 +102,9 @@ def _sizes(model: PreTrainedModel) -> dict[str, Any]:
     setting = partial(loading.setting, config)
     heads = setting("num_attention_heads") or 1
     head_width = setting("head_dim") or config.hidden_size // heads
-    decoder = dict(model.get_decoder().named_parameters())
+    decoder = dict(model.get_decoder().base_model.named_parameters())  # Llama 4's decoder includes its LM head
     experts = sum(weight.numel() for name, weight in decoder.items() if ".experts." in name)
-    top_k = setting("num_experts_per_tok") if experts else None
+    top_k = setting("num_experts_per_tok", "top_k_experts") if experts else None
     active_share = top_k / setting("num_experts", "num_local_experts", "n_routed_experts") if top_k else 1
     in_layers = sum(weight.numel() for weight in decoder.values()) - config.vocab_size * config.hidden_size
     linear = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear) and layer is not head]
@@ -89,50 +122,55 @@ def _sizes(model: PreTrainedModel) -> dict[str, Any]:
         "feed_forward": width * (top_k or 1),
         "vocabulary": config.vocab_size,
         "positions": loading.positions_of(config),
+        "context": loading.context_of(config),
     }
 
 
-def _with_new_adapter(base: PreTrainedModel, recipe: Recipe) -> PeftModel:
-    linear = {name.rpartition(".")[2] for name, layer in base.named_modules() if isinstance(layer, torch.nn.Linear)}
-    names = [name for name, _ in (*base.named_modules(), *base.named_parameters())]
-    # PEFT knows the two halves of fused experts by their names from before they were fused.
-    names += [name.replace("gate_up", half) for name in names for half in ("gate", "up") if ".experts." in name]
-    if unknown := [t for t in recipe.lora.targets if not any(name == t or name.endswith(f".{t}") for name in names)]:
-        message = f"{recipe.model.source} has no {', '.join(unknown)}. It has {', '.join(sorted(linear))}."
-        raise InputError("InvalidLora", f"lora.targets: {message}")
+def _with_new_adapter(base: PreTrainedModel, recipe: Recipe, trial: Trial) -> _Adapted:
+    def adapt(model: PreTrainedModel) -> PeftModel:
+        return add_adapter(model, lora_config(model, recipe.lora, targets=targets.settings), seed=0)
+
     try:
+        targets = choose_targets(base, recipe.lora, trial.untrainable)
         with torch.device("meta"):
-            model = add_adapter(base, lora_config(base, recipe.lora), seed=0)
+            model = adapt(base)
     except re.error as error:
         raise InputError("InvalidLora", f"lora.overrides: {_bad_pattern(error, recipe.lora.overrides)}") from error
     except _PEFT_ERRORS as error:
         raise InputError("InvalidLora", f"PEFT refuses lora's settings: {first_line(error)}") from error
     if not any(weight.requires_grad for weight in model.parameters()):
         raise InputError("InvalidLora", "lora.overrides leaves nothing to train. Remove what freezes the adapter.")
-    return model
+    trial.with_adapter(adapt, "lora.targets and lora.overrides")
+    return _Adapted(model, targets, {"loraTargets": targets.settings} if targets.settings else None)
 
 
-def _with_earlier_adapter(base: PreTrainedModel, folder: Path, name: str) -> PeftModel:
-    try:
-        config = PeftConfig.from_pretrained(str(folder))
-        if not isinstance(config, LoraConfig):
-            raise ValueError("it is no LoRA adapter")
+def _with_earlier_adapter(base: PreTrainedModel, folder: Path, recipe: Recipe, trial: Trial) -> _Adapted:
+    with _explaining(folder, str(recipe.model.adapter)), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "for .*copying from a non-meta")
+        config, key_mapping = read_adapter(base, folder)
         config.inference_mode, config.base_model_name_or_path = False, None
         with torch.device("meta"):
-            model = add_adapter(base, config, seed=0)
+            # On the meta device, loading compares the weights' names and shapes, and copies nothing.
+            has_weights = (folder / ADAPTER_WEIGHTS).exists()
+            model = (
+                load_adapter(base, folder, trainable=True) if has_weights else add_adapter(base, deepcopy(config), 0)
+            )
+    trial.with_adapter(partial(add_adapter, config=config, seed=0), "model.adapter")
+    # 0.1.0 took such an adapter of a mixture, and left its weights out.
+    return _Adapted(model, fingerprint_parts={"adapterRenamed": True} if key_mapping else None)
+
+
+@contextmanager
+def _explaining(adapter: Path, name: str) -> Iterator[None]:
+    try:
+        yield
     except re.error as error:
-        message = f"The adapter_config.json of {name}: {_bad_pattern(error, vars(config))}"
-        raise InputError("InvalidModel", message) from error
+        settings = json.loads((adapter / "adapter_config.json").read_bytes())
+        raise InputError(
+            "InvalidModel", f"The adapter_config.json of {name}: {_bad_pattern(error, settings)}"
+        ) from error
     except _PEFT_ERRORS as error:
         raise InputError("InvalidModel", f"{name} does not fit model.source: {first_line(error)}") from error
-    # PEFT converts the adapters of unfused experts as it loads them, so their names say nothing here.
-    if (folder / ADAPTER_WEIGHTS).exists() and not config.target_parameters:
-        with safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
-            stored = {key: file.get_slice(key).get_shape() for key in file.keys() if ".lora_" in key}  # noqa: SIM118
-        wanted = get_peft_model_state_dict(model, save_embedding_layers=False)
-        if stored != {key: list(weight.shape) for key, weight in wanted.items() if ".lora_" in key}:
-            raise InputError("InvalidModel", f"{name} was trained on a model of another shape. Check model.source.")
-    return model
 
 
 def _bad_pattern(error: re.error, settings: dict[str, Any]) -> str:

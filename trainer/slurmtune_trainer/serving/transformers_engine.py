@@ -21,6 +21,7 @@ from slurmtune_trainer.engine.generation import stop_ids
 from slurmtune_trainer.metrics.tool_calls import parse_json
 from slurmtune_trainer.modeling.device import autocast, choose_device
 from slurmtune_trainer.modeling.loading import load_base, setting
+from slurmtune_trainer.modeling.lora import load_adapter
 from slurmtune_trainer.modeling.mesh import RankInfo
 from slurmtune_trainer.runtime.reporter import Reporter
 from slurmtune_trainer.serving.catalog import Catalog
@@ -52,10 +53,7 @@ class TokenStreamer:
         # PEFT takes no dot in an adapter's name.
         self._names = {one.adapter: f"adapter{index}" for index, one in enumerate(catalog.served) if one.adapter}
         for folder, name in self._names.items():
-            if self._tuned:
-                self._tuned.load_adapter(folder, name, torch_device="cpu")
-            else:
-                self._tuned = PeftModel.from_pretrained(self._base, folder, name, torch_device="cpu")
+            self._tuned = load_adapter(self._tuned or self._base, folder, name=name)
         self._base.eval()
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),))
 
@@ -148,7 +146,8 @@ class Completion:
         held, sent, text = max(map(len, self._request.stop_strings), default=0), 0, ""
         async with aclosing(self._texts()) as texts:
             async for text in texts:
-                safe = text[: max(len(text) - held, 0)].rstrip("\ufffd")
+                said = self._codec.content(text) if self._is_chat else text
+                safe = said[: max(len(said) - held, 0)].rstrip("\ufffd")
                 safe = before_any_call(safe).rstrip() if self._tools else safe
                 if len(safe) > sent:
                     yield safe[sent:]
@@ -157,6 +156,8 @@ class Completion:
         calls = calls if self._request.parallel_tool_calls else calls[:1]
         if calls and self._finish == "stop":
             text, self._calls, self._finish = content.rstrip(), list(map(_tool_call, calls)), "tool_calls"
+        elif self._is_chat:
+            text = self._codec.content(text) if calls else content
         if text[sent:]:
             yield text[sent:]
 

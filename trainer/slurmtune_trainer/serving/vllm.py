@@ -35,6 +35,8 @@ _PARSERS = {
     "<|tool_call>": "gemma4",
     "<|channel|>": "openai",
     "[TOOL_CALLS]": "mistral",
+    "<function_calls>": "olmo3",
+    "<|tool_call_start|>": "lfm2",
     "```json": "deepseek_v3",
     "tool▁calls▁begin": "deepseek_v31",
     "Environment: ipython": "llama3_json",

@@ -1,7 +1,10 @@
 """An endpoint's first stage, with no GPU: find the weights, and refuse what could not be served together."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
+
+import torch
 
 from slurmtune_api.base import digest
 from slurmtune_api.job_spec import JobSpec
@@ -12,7 +15,9 @@ from slurmtune_trainer.core.files import atomic_write
 from slurmtune_trainer.data.tokenize.chat_template import training_template
 from slurmtune_trainer.data.tokenize.encoder import Encoder
 from slurmtune_trainer.hub import fingerprint, model_files
+from slurmtune_trainer.modeling.adapter_names import read_adapter, write_renamed
 from slurmtune_trainer.modeling.export import write_end_tokens
+from slurmtune_trainer.modeling.loading import from_config, read_config
 from slurmtune_trainer.planning.memory import weights_bytes
 from slurmtune_trainer.serving import vllm
 from slurmtune_trainer.serving.catalog import Catalog, ServedModel, catalog_file
@@ -45,6 +50,8 @@ def prepare(job: Job) -> None:
     shape = resolve.shape_of(recipe, first.files, cache)
     _check_fits(weights_bytes(shape, recipe, width=2), spec)
 
+    if spec.serving.engine == "vllm":
+        sources = [_with_the_models_names(source, Path(spec.directory)) for source in sources]
     served = [_served(source, Path(spec.directory), cache) for source in sources]
     base = None if spec.serving.runs and any(not one.adapter for one in served) else str(first.recipe.model.source)
     if base and all(one.adapter for one in served):
@@ -88,6 +95,20 @@ def _check_fits(size_bytes: float, spec: JobSpec) -> None:
     if memory and size_bytes > _WEIGHTS_SHARE_OF_MEMORY * memory * spec.hardware.gpus:
         message = f"The weights leave no room for requests on {spec.hardware.gpus} GPUs. Raise resources.gpus."
         raise InputError("ModelTooLarge", message)
+
+
+def _with_the_models_names(source: _Source, directory: Path) -> _Source:
+    """vLLM ignores an adapter's weights for layers that it cannot find, and would serve the untuned model."""
+    if not (adapter := source.files.adapter):
+        return source
+    config = read_config(source.files.model, source.recipe)
+    with torch.device("meta"):
+        renamed, key_mapping = read_adapter(from_config(config, source.recipe), adapter)
+    if not key_mapping:
+        return source
+    with atomic_write(folder := directory / "adapters" / fingerprint.stamp(adapter), with_manifest=True) as draft:
+        write_renamed(renamed, key_mapping, adapter, draft)
+    return source._replace(files=replace(source.files, adapter=folder))
 
 
 def _served(source: _Source, directory: Path, cache: Path) -> ServedModel:

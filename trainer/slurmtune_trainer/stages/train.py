@@ -9,6 +9,7 @@ from slurmtune_api.exits import Exit
 from slurmtune_api.report import Report
 from slurmtune_trainer.core.errors import StageError
 from slurmtune_trainer.core.files import remove
+from slurmtune_trainer.core.garbage import collecting_as_usual
 from slurmtune_trainer.core.records import Prepared
 from slurmtune_trainer.data.sampler import rows_in_use
 from slurmtune_trainer.data.store import TokenizedData
@@ -50,6 +51,7 @@ def train(job: Job) -> None:
         conclude(job, prepared)
 
 
+@collecting_as_usual()
 def _train(job: Job, prepared: Prepared, group: ProcessGroup) -> None:
     spec, workspace, reporter, training = job.spec, job.workspace, job.reporter, prepared.recipe.training
     data, stop = staged_tokens(Path(prepared.tokens_path), spec, group, reporter), job.stop
