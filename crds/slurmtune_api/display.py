@@ -1,6 +1,7 @@
 """The columns of `kubectl get`, which can show a field but not format it."""
 
 import json
+from collections.abc import Sequence
 
 from slurmtune_api.results import LOSSES
 from slurmtune_api.status import Display, RunStatus, WorkloadStatus
@@ -12,6 +13,19 @@ def format_hours(hours: float) -> str:
 
 def format_score(metric: str, value: float) -> str:
     return f"{value:.3f}" if metric in LOSSES else f"{value:.1%}"
+
+
+def format_difference(metric: str, difference: float) -> str:
+    """That of two shares is in percentage points."""
+    return _signed(metric, difference) + ("" if metric in LOSSES else " points")
+
+
+def format_interval(metric: str, ends: Sequence[float] | None) -> str:
+    return " to ".join(_signed(metric, end) for end in ends or [])
+
+
+def _signed(metric: str, value: float) -> str:
+    return f"{value:+z.3f}" if metric in LOSSES else f"{100 * value:+z.1f}"
 
 
 def format_value(value: object) -> str:

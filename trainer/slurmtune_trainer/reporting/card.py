@@ -8,8 +8,10 @@ from huggingface_hub import ModelCardData
 from slurmtune_api.recipe import is_hub_id
 from slurmtune_trainer.core.records import ModelShape
 from slurmtune_trainer.reporting import report_data
+from slurmtune_trainer.reporting.comparisons import score_sheets
 from slurmtune_trainer.reporting.report_data import ReportData
 from slurmtune_trainer.reporting.snippet import loading_snippet, template_switches
+from slurmtune_trainer.reporting.summary import summarize
 
 
 def render_card(run: ReportData, kind: Literal["adapter", "model"], shape: ModelShape | None = None) -> str:
@@ -20,7 +22,7 @@ def render_card(run: ReportData, kind: Literal["adapter", "model"], shape: Model
     sources = [f"[{_escape(source)}](https://huggingface.co/datasets/{source})" for source in _hub_datasets(run)]
     if others := sum(not is_hub_id(dataset.source) for dataset in run.recipe.datasets):
         sources.append(f"{others} source{'s' if others > 1 else ''} not on the Hub")
-    switches = template_switches(run.recipe)
+    switches, sheets = template_switches(run.recipe), score_sheets(run)
     return environment.get_template("card.md.jinja").render(
         run=run,
         recipe=run.recipe,
@@ -31,7 +33,8 @@ def render_card(run: ReportData, kind: Literal["adapter", "model"], shape: Model
         base_on_hub=on_hub,
         sources=sources,
         withheld=[name for name in run.recipe.model.chat_template_kwargs if name not in switches],
-        comparisons=report_data.comparisons(run.scores),
+        summary=summarize(run, sheets),
+        sheets=sheets,
         settings=report_data.settings(run),
     )
 

@@ -1,28 +1,29 @@
 """report.html: a run's results on one page, with no scripts and no external resources."""
 
-import math
+import re
+from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from statistics import fmean
+from typing import NamedTuple
 
 import yaml
 
 from slurmtune_api.evaluation import GateRule
 from slurmtune_api.exits import Exit
 from slurmtune_api.recipe import Recipe
-from slurmtune_trainer.core.records import Attempt, LossHistory
-from slurmtune_trainer.metrics.records import Answer
+from slurmtune_trainer.core.records import Attempt
+from slurmtune_trainer.metrics.graders.marker import column_text
 from slurmtune_trainer.reporting import report_data
-from slurmtune_trainer.reporting.axes import YAxis, round_unit
-from slurmtune_trainer.reporting.report_data import Comparison, ReportData, Score
+from slurmtune_trainer.reporting.comparisons import Comparison, ScoreSheet, score_sheets
+from slurmtune_trainer.reporting.confusion import confusion_matrix
+from slurmtune_trainer.reporting.curves import loss_curves
+from slurmtune_trainer.reporting.report_data import ReportData
+from slurmtune_trainer.reporting.sample_answers import sample_answers
+from slurmtune_trainer.reporting.summary import summarize
 from slurmtune_trainer.tasks.base import task_for
 
-MAX_CHANGED_ANSWERS = 25
-MAX_OTHER_ANSWERS = 10
 LONGEST_TEXT = 4000
 _EXIT_LABELS: dict[int | None, str] = {code: code.name.replace("_", " ").lower().replace("gpu", "GPU") for code in Exit}
-MAX_POINTS = 300
-Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -52,30 +53,37 @@ class JobCost:
         return None if self.attempt.price_per_hour is None else self.gpu_hours * self.attempt.price_per_hour
 
 
-@dataclass(frozen=True)
-class Examples:
-    title: str
-    total: int
-    shown: list[tuple[Answer, Answer]]
+class GateLine(NamedTuple):
+    demand: str
+    breach: str | None
+    score: Comparison | None
 
 
 def render_report(run: ReportData) -> str:
     environment = report_data.templates(autoescape=True)
     environment.filters |= {"clip": _clip, "duration": _duration, "moment": _timestamp, "amount": _amount}
-    charges = _charges(run.attempts)
+    charges, sheets = _charges(run.attempts), score_sheets(run)
     costs = [charge.cost for charge in charges if charge.cost is not None]
-    gate = [(_describe_rule(rule), rule.breach(run.scores)) for rule in run.gate]
+    gate = [GateLine(_describe_rule(rule), rule.breach(run.scores), _judged_by(rule, sheets)) for rule in run.gate]
+    data_warnings = run.contents.warnings if run.contents else []
     page = environment.get_template("report.html.jinja").render(
         run=run,
         task=task_for(run.recipe).title,
+        summary=summarize(run, sheets),
         gate=gate,
-        breaches=sum(breach is not None for _, breach in gate),
-        comparisons=report_data.comparisons(run.scores),
-        bar=_bar,
+        breaches=sum(line.breach is not None for line in gate),
+        warnings=[warning for warning in dict.fromkeys(run.warnings) if warning not in data_warnings],
+        data_warnings=data_warnings,
+        sheets=sheets,
+        graders={grader.name: grader for grader in run.graders},
+        failure_causes=_failure_causes(run),
+        matrices={sheet.dataset: confusion_matrix(run, sheet.dataset) for sheet in sheets},
         curves=loss_curves(run.trained),
         charges=charges,
         cost=sum(costs) if costs else None,
-        examples=_examples(run.answers),
+        groups=sample_answers(run),
+        column_text=column_text,
+        first_row=re.split("(⟦.*?⟧)", run.contents.first_row, flags=re.DOTALL) if run.contents else [],
         settings=report_data.settings(run),
         recipe=_recipe_text(run.recipe),
     )
@@ -88,7 +96,21 @@ def _describe_rule(rule: GateRule) -> str:
     limits += [f"at most {rule.max:g}"] if rule.max is not None else []
     if (margin := rule.worse_by_at_most) is not None:
         limits += [f"at least {-margin:g} better than base" if margin < 0 else f"at most {margin:g} worse than base"]
-    return f"{rule.metric} {' and '.join(limits)}"
+    limits += ["better than base, beyond chance"] if rule.better else []
+    return f"{rule.subject} {' and '.join(limits)}"
+
+
+def _judged_by(rule: GateRule, sheets: list[ScoreSheet]) -> Comparison | None:
+    return next((sheet.rows.get(rule.metric) for sheet in sheets if sheet.dataset == rule.dataset), None)
+
+
+def _failure_causes(run: ReportData) -> dict[str, list[tuple[str, int]]]:
+    """For each grader, over both models' answers, the commonest first."""
+    sides = (0, 1) if run.has_two_models else (1,)
+    return {
+        grader: Counter(error for both in marks for side in sides if (error := both[side].error)).most_common()
+        for grader, marks in run.marks.items()
+    }
 
 
 def _charges(attempts: list[Attempt]) -> list[JobCost]:
@@ -98,19 +120,6 @@ def _charges(attempts: list[Attempt]) -> list[JobCost]:
         return _EXIT_LABELS.get(attempt.exit_code, f"exit code {attempt.exit_code}")
 
     return [JobCost(attempt, ending(attempt)) for attempt in attempts]
-
-
-def _examples(answers: list[tuple[Answer, Answer]]) -> list[Examples]:
-    fixed = [(base, tuned) for base, tuned in answers if tuned.right and not base.right]
-    broken = [(base, tuned) for base, tuned in answers if base.right and not tuned.right]
-    # Those that still differ from the reference say the most.
-    others = sorted((pair for pair in answers if pair[0].right == pair[1].right), key=lambda pair: pair[1].right)
-    groups = [
-        Examples("Fixed", len(fixed), fixed[:MAX_CHANGED_ANSWERS]),
-        Examples("Broken", len(broken), broken[:MAX_CHANGED_ANSWERS]),
-        Examples("Others" if fixed or broken else "Samples", len(others), others[:MAX_OTHER_ANSWERS]),
-    ]
-    return [group for group in groups if group.total]
 
 
 def _recipe_text(recipe: Recipe) -> str:
@@ -138,53 +147,3 @@ def _timestamp(seconds: float) -> str:
 
 def _amount(value: float) -> str:
     return "<0.01" if 0 < value < 0.005 else f"{value:,.2f}"
-
-
-@dataclass(frozen=True)
-class Curves:
-    """Positions are in percent of the plot, so that its text keeps its size on any screen."""
-
-    training: list[Point]
-    spread: list[Point]
-    """The min-max band behind each point, so that downsampling hides no spike."""
-    holdout: list[Point]
-    steps_per_point: int
-    step_ticks: dict[str, float]
-    loss_ticks: dict[str, float]
-
-
-def loss_curves(trained: LossHistory | None) -> Curves | None:
-    if not trained or not trained.losses:
-        return None
-    losses, holdout = trained.losses, sorted(trained.holdout_losses.items())
-    last_step = max([len(losses), *trained.holdout_losses])
-    height = YAxis.around([0, *losses, *trained.holdout_losses.values()])
-
-    def place(step: float, loss: float) -> Point:
-        return round(100 * step / last_step, 2), height.of(loss)
-
-    size = math.ceil(len(losses) / MAX_POINTS)
-    groups = [(start, losses[start : start + size]) for start in range(0, len(losses), size)]
-    middles = [(start + (len(group) + 1) / 2, group) for start, group in groups]
-    outline = [place(step, max(group)) for step, group in middles]
-    outline += [place(step, min(group)) for step, group in reversed(middles)]
-    # Counted from the end, as the last measurement matters most.
-    kept = holdout[:: -max(1, math.ceil(len(holdout) / MAX_POINTS))][::-1]
-    tick_steps = range(0, last_step + 1, math.ceil(round_unit(last_step)))
-    return Curves(
-        training=[place(step, fmean(group)) for step, group in middles],
-        spread=outline if size > 1 else [],
-        holdout=[place(step, loss) for step, loss in kept],
-        steps_per_point=size,
-        step_ticks={f"{step:,}": place(step, 0)[0] for step in tick_steps},
-        loss_ticks=height.ticks,
-    )
-
-
-def _bar(estimate: Score, within: Comparison) -> tuple[float, float, float]:
-    """The length of a score's bar, and the two ends of its interval."""
-    largest = max(max(side.value, *(side.interval or (0,))) for side in (within.base, within.tuned))
-    full = 1 if estimate.is_share else largest or 1
-    low, high = estimate.interval or (estimate.value, estimate.value)
-    length, start, end = (round(100 * min(max(value / full, 0), 1), 2) for value in (estimate.value, low, high))
-    return length, start, end

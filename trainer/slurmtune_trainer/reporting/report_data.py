@@ -1,22 +1,21 @@
 """The data and labels that the report and the model card share."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from importlib.resources import files
-from typing import Literal
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from slurmtune_api.evaluation import GateRule
 from slurmtune_api.graders import Grader
-from slurmtune_api.recipe import Recipe
-from slurmtune_api.results import LOSSES, LOWER_IS_BETTER, DataSummary, Metric, Metrics, Scores
+from slurmtune_api.recipe import Dataset, Recipe
+from slurmtune_api.results import DataSummary, Scores
 from slurmtune_trainer.core.records import Attempt, LossHistory
 from slurmtune_trainer.core.redact import public_name
 from slurmtune_trainer.data.store import DataInfo
 from slurmtune_trainer.metrics.benchmarks.result import BenchmarkResult
 from slurmtune_trainer.metrics.graders.marks import Mark
 from slurmtune_trainer.metrics.records import Answer, SourceRow
-from slurmtune_trainer.metrics.registry import METRICS
 from slurmtune_trainer.tasks.base import task_for
 
 METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "all weights"}
@@ -51,67 +50,14 @@ class ReportData:
     warnings: list[str] = field(default_factory=list)
     contents: DataInfo | None = None
     """Of the training rows. None once the cache has been deleted."""
-
-
-@dataclass(frozen=True)
-class Score:
-    value: float
-    interval: tuple[float, float] | None
-    is_share: bool
+    eval_datasets: list[Dataset] = field(default_factory=list)
+    """Empty if the held-out rows were scored."""
+    has_skipped_file: bool = False
 
     @property
-    def text(self) -> str:
-        return self._format(self.value)
-
-    @property
-    def range(self) -> str:
-        return " to ".join(map(self._format, self.interval or ()))
-
-    def _format(self, value: float) -> str:
-        return f"{value:.1%}" if self.is_share else f"{value:.3f}"
-
-
-@dataclass(frozen=True)
-class Comparison:
-    metric: Metric
-    label: str
-    meaning: str
-    samples: int | None
-    base: Score
-    tuned: Score
-
-    @property
-    def lower_is_better(self) -> bool:
-        return self.metric in LOWER_IS_BETTER
-
-    @property
-    def change(self) -> str:
-        difference = self.tuned.value - self.base.value
-        return f"{100 * difference:+z.1f} points" if self.base.is_share else f"{difference:+z.3f}"
-
-    @property
-    def trend(self) -> Literal["better", "worse", "unclear", "unchanged"]:
-        if self.base.text == self.tuned.text:
-            return "unchanged"
-        base, tuned = self.base.interval, self.tuned.interval
-        if base and tuned and base[0] <= tuned[1] and tuned[0] <= base[1]:
-            return "unclear"
-        return "better" if (self.tuned.value < self.base.value) == self.lower_is_better else "worse"
-
-
-def comparisons(scores: Scores | None) -> list[Comparison]:
-    return [
-        Comparison(metric, definition.label, definition.description, scores.samples.get(metric), base, tuned)
-        for metric, definition in METRICS.items()
-        if scores and (base := _score(scores.base, metric)) and (tuned := _score(scores.tuned, metric))
-    ]
-
-
-def _score(metrics: Metrics, metric: Metric) -> Score | None:
-    value, ends = metrics.value(metric), metrics.intervals.get(metric)
-    if value is None:
-        return None
-    return Score(value, (ends[0], ends[1]) if ends else None, is_share=metric not in LOSSES)
+    def has_two_models(self) -> bool:
+        """The task evaluate, with no adapter, scores one model as both base and tuned."""
+        return self.recipe.trains or bool(self.recipe.model.adapter)
 
 
 def settings(run: ReportData) -> dict[str, str]:
@@ -141,6 +87,7 @@ def public_recipe(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"datasets": datasets})
 
 
+@cache
 def templates(*, autoescape: bool) -> Environment:
     # Not by path: jobs import this package from a zip.
     folder = files("slurmtune_trainer.reporting") / "templates"
