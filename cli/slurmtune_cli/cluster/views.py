@@ -1,21 +1,23 @@
 """A run, a sweep or an endpoint on a terminal. Every value is a Text, so that nothing is taken for markup."""
 
-from typing import get_args
-
 from rich.console import Group, RenderableType
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from slurmtune_api.display import format_hours, format_score, format_value
+from slurmtune_api.display import format_difference, format_hours, format_interval, format_score, format_value
 from slurmtune_api.endpoint import EndpointStatus
+from slurmtune_api.evaluation import Evaluation
+from slurmtune_api.headline import headline, headline_metric
 from slurmtune_api.kinds import Subject
-from slurmtune_api.results import Metric, Progress, Scores
+from slurmtune_api.results import DatasetScores, Progress, Scores
+from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import RunStatus
 from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_api.text import escape_controls
 
 _COLOURS = {"Succeeded": "green", "Serving": "green", "Failed": "red", "Suspended": "yellow", "Pending": "yellow"}
+_VERDICT_COLOURS = {"better": "green", "worse": "red", "unclear": "dim"}
 _BLOCKS, _CURVE_LINES = " ▁▂▃▄▅▆▇█", 4
 
 
@@ -26,8 +28,8 @@ def view(subject: Subject) -> RenderableType:
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="dim", no_wrap=True)
     facts.add_column(overflow="fold")
-    if isinstance(status, RunStatus) and status.progress and status.progress.total_steps:
-        _add_progress(facts, status.progress)
+    if isinstance(subject, FineTuneRun):
+        _add_run(facts, subject)
     cost = "" if status.cost is None else f", cost {status.cost:,.2f}"
     facts.add_row("GPU hours", f"{status.display.gpu_hours or 0}{cost}")
     message = escape_controls(status.message or "No operator has seen this yet.")
@@ -37,7 +39,21 @@ def view(subject: Subject) -> RenderableType:
     for label, value in _facts(subject.status).items():
         if value:
             facts.add_row(label, Text(value))
+    if isinstance(subject, FineTuneRun) and subject.status.scores:
+        parts += _score_tables(subject.status.scores, subject.spec.evaluation)
     return Group(*parts)
+
+
+def _add_run(facts: Table, run: FineTuneRun) -> None:
+    status = run.status
+    if status.scores:  # a status from 0.1.0 has no headline of its own
+        facts.add_row("Headline", Text(escape_controls(status.headline or headline(status.scores)), "bold"))
+    for warning in status.warnings or []:
+        facts.add_row("Warning", Text(escape_controls(warning), "yellow"))
+    if status.progress and status.progress.total_steps:
+        _add_progress(facts, status.progress, "Rows" if run.spec.predicts else "Steps")
+    if status.data and status.data.formats:
+        facts.add_row("Format", Text(escape_controls(", ".join(status.data.formats))))
 
 
 def _facts(status: RunStatus | EndpointStatus) -> dict[str, str | None]:
@@ -45,8 +61,8 @@ def _facts(status: RunStatus | EndpointStatus) -> dict[str, str | None]:
     where = f", on {job.nodes}" if job and job.nodes else ""
     facts = {"Job": f"{job.id}: {job.stage}, attempt {job.attempt}{where}" if job else None}
     if isinstance(status, RunStatus):
-        scores = _scores(status.scores) if status.scores else None
-        facts |= {"Scores": scores, "Adapter": status.adapter_path, "Model": status.model_path}
+        facts |= {"Adapter": status.adapter_path, "Model": status.model_path, "Report": status.report_path}
+        facts |= {"Answers": status.answers_path, "Predictions": status.predictions_path}
     else:
         facts |= {"URL": status.url, "Address": status.address, "Models": ", ".join(status.models)}
     return facts | {"Log": status.log_path if status.state == "Failed" else None}
@@ -55,22 +71,22 @@ def _facts(status: RunStatus | EndpointStatus) -> dict[str, str | None]:
 def _leaderboard(sweep: FineTuneSweep) -> Table:
     paths, objective = [parameter.path for parameter in sweep.spec.parameters], sweep.spec.objective
     table = Table(box=None, pad_edge=False, header_style="dim")
-    for heading in ["Run", *(path.rpartition(".")[2] for path in paths), objective, "State", "GPU hours"]:
+    for heading in ["Run", *(path.rpartition(".")[2] for path in paths), objective, "Headline", "State", "GPU hours"]:
         table.add_column(Text(heading), overflow="fold")
     for place in sweep.status.leaderboard:
         score = "" if place.objective is None else format_score(objective, place.objective)
         state = place.reason if place.state in ("Failed", "Suspended") else place.state
         values = [format_value(place.values.get(path, "")) for path in paths]
-        cells = [place.name, *values, score, state or "Pending", format_hours(place.gpu_hours)]
+        cells = [place.name, *values, score, place.headline or "", state or "Pending", format_hours(place.gpu_hours)]
         table.add_row(*map(Text, cells), style="bold green" if place.name == sweep.status.best else None)
     return table
 
 
-def _add_progress(facts: Table, progress: Progress) -> None:
+def _add_progress(facts: Table, progress: Progress, unit: str) -> None:
     bar = Table.grid(padding=(0, 1))
     steps = f"{progress.step}/{progress.total_steps}{f', {progress.eta} left' if progress.eta else ''}"
     bar.add_row(ProgressBar(progress.total_steps, progress.step, width=36), steps)
-    facts.add_row("Steps", bar)
+    facts.add_row(unit, bar)
     if progress.curve and len(progress.curve) > 1:
         facts.add_row("Loss", Text(_curve(progress.curve)))
     speed = [f"{progress.tokens_per_second:,} tokens/s"] if progress.tokens_per_second else []
@@ -90,10 +106,36 @@ def _curve(losses: list[float]) -> str:
     return "\n".join([f"{lines[0]} {high:g}", *lines[1:-1], f"{lines[-1]} {low:g}"])
 
 
-def _scores(scores: Scores) -> str:
-    pairs = {metric: (scores.base.value(metric), scores.tuned.value(metric)) for metric in get_args(Metric)}
-    return "\n".join(
-        f"{metric} {format_score(metric, base)} -> {format_score(metric, tuned)}"
-        for metric, (base, tuned) in pairs.items()
-        if base is not None and tuned is not None
-    )
+def _score_tables(scores: Scores, evaluation: Evaluation) -> list[RenderableType]:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column("Score", overflow="fold")
+    for heading in ("Base", "Tuned"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    if any(part.changes for part in (scores, *scores.datasets.values())):
+        table.add_column("Verdict", no_wrap=True)
+        table.add_column("Change (95% interval)", overflow="fold")
+    _add_scores(table, scores, indent="")
+    for name, part in scores.datasets.items():
+        table.add_row(Text(escape_controls(f"On {name}"), "bold"))
+        _add_scores(table, part, indent="  ")
+    asked_for = {*(grader.name for grader in evaluation.graders), *(one.task for one in evaluation.benchmarks)}
+    is_whole = asked_for <= scores.tuned.measured().keys() and set(evaluation.dataset_names) <= scores.datasets.keys()
+    return [Text(), table, *([] if is_whole else [Text("The report has the scores that are not here.", "dim")])]
+
+
+def _add_scores(table: Table, scores: DatasetScores, indent: str) -> None:
+    base, tuned = scores.base, scores.tuned
+    before, after = base.measured(), tuned.measured()
+    order = [headline_metric(scores), *tuned.graders, *tuned.failed_marks, *after]
+    for metric in dict.fromkeys(order):
+        values = [format_score(metric, side[metric]) if metric in side else "none" for side in (before, after)]
+        cells = [Text(indent + escape_controls(metric)), *map(Text, values)]
+        if change := scores.changes.get(metric):
+            interval = f" ({format_interval(metric, change.interval)})" if change.interval else ""
+            cells.append(Text(change.verdict, _VERDICT_COLOURS[change.verdict]))
+            cells.append(Text(format_difference(metric, change.difference) + interval))
+        table.add_row(*cells)
+        if any(failed := [side.failed_marks.get(metric, 0) for side in (base, tuned)]):
+            table.add_row(Text(f"{indent}  failed marks"), *(Text(str(count)) for count in failed), style="yellow")
+    if scores.majority is not None:
+        table.add_row(Text(f"{indent}majority label"), "", Text(f"{scores.majority:.1%}"), style="dim")
