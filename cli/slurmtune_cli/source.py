@@ -2,12 +2,13 @@
 
 import argparse
 import os
+import re
 from pathlib import Path
 from typing import get_args
 
 from pydantic import ValidationError
 
-from slurmtune_api.recipe import DataFormat, Dataset
+from slurmtune_api.recipe import DataFormat, Dataset, RowTemplate
 from slurmtune_trainer.core.errors import InputError
 
 
@@ -20,6 +21,17 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         type=_column,
         metavar="KEY=NAME",
         help="the source's name for a column, such as prompt=Q; may be repeated",
+    )
+    parser.add_argument(
+        "--template",
+        action="append",
+        default=[],
+        type=_template,
+        metavar="KEY=TEXT",
+        help=r"make the system, prompt or completion from columns, such as 'prompt=Translate:\n{en}'; may be repeated",
+    )
+    parser.add_argument(
+        "--ignore", action="append", default=[], metavar="FIELD", help="a field to leave out; may be repeated"
     )
     parser.add_argument("--format", choices=get_args(DataFormat), help="the shape of the rows (default: detected)")
     parser.add_argument("--split", default="train", help="the split and slice, such as 'train[:64]'")
@@ -34,13 +46,22 @@ def _column(text: str) -> tuple[str, str]:
     return key, name
 
 
+def _template(text: str) -> tuple[str, str]:
+    """A shell passes no line break easily, so `\\n` is one, and `\\\\n` is the two characters."""
+    key, _, template = text.partition("=")
+    if not (key in RowTemplate.model_fields and template):
+        raise argparse.ArgumentTypeError("write system=TEXT, prompt=TEXT or completion=TEXT")
+    return key, re.sub(r"\\?\\n", lambda found: found[0][1:] if len(found[0]) == 3 else "\n", template)
+
+
 def dataset_of(arguments: argparse.Namespace) -> Dataset:
-    fields = {name: getattr(arguments, name) for name in ("format", "split", "config", "revision")}
-    columns = dict(arguments.column)
-    if len(columns) < len(arguments.column):
-        raise InputError("InvalidDataset", "--column gives the same key twice. Keep one.")
+    fields = {name: getattr(arguments, name) for name in ("format", "split", "config", "revision", "ignore")}
+    for flag in ("column", "template"):
+        if len(dict(pairs := getattr(arguments, flag))) < len(set(pairs)):
+            raise InputError("InvalidDataset", f"--{flag} gives the same key twice. Keep one.")
+    fields |= {"columns": dict(arguments.column), "template": dict(arguments.template) or None}
     try:
-        return Dataset(source=resolve_source(arguments.source, Path.cwd()), columns=columns, **fields)
+        return Dataset(source=resolve_source(arguments.source, Path.cwd()), **fields)
     except ValidationError as error:
         first = error.errors()[0]
         words = [*map(str, first["loc"][:1]), first["msg"].removeprefix("Value error, ")]

@@ -11,6 +11,7 @@ from slurmtune_cli import convert
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.data.formats.openai_rows import to_openai
 from slurmtune_trainer.data.formats.registry import to_example
+from slurmtune_trainer.data.sources import dataset
 
 
 def run(*words):
@@ -38,6 +39,17 @@ def test_a_relative_source_is_converted(faq, capsys, source):
 def test_wrong_input_is_named(faq, command, words):
     with pytest.raises(InputError, match=words):
         run(*command.split())
+
+
+def test_a_template_and_ignore_have_flags_and_what_is_left_out_is_a_warning(tmp_path, capsys, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(dataset.log, "warning", lambda text, *values: warnings.append(text % values))
+    (tmp_path / "d.csv").write_text("id,en,fr,by\n1,cat,chat,me\n")
+    flags = ["--template", r"prompt=In French:\n{en}\\n", "--template", "completion={fr}", "--ignore", "by"]
+    assert run(str(tmp_path / "d.csv"), *flags) == 0
+    messages = json.loads(capsys.readouterr().out)["messages"]
+    assert [turn["content"] for turn in messages] == ["In French:\ncat\\n", "chat"]
+    assert warnings == ["d.csv: fields left out: id."]
 
 
 def test_a_closed_pipe_is_no_error(faq, monkeypatch):

@@ -2,8 +2,10 @@ import json
 
 import pytest
 
+from slurmtune_api.recipe import Dataset
 from slurmtune_trainer.data.examples import Conversation, Document, MalformedRowError, Pair
 from slurmtune_trainer.data.formats.registry import to_example
+from slurmtune_trainer.data.formats.row_reader import RowReader
 
 USER = {"role": "user", "content": "Hi"}
 
@@ -151,7 +153,6 @@ def test_mapped_columns_decide_the_format():
         ({"Q": "a"}, {"promt": "Q"}, "unknown key promt"),
         ({"Q": "a"}, {"text": "T"}, "names T, which is not among the columns Q"),
         ({"problem": "a", "solution": "b", "answer": "c"}, {}, "could each be the completion"),
-        ({"prompt": "a", "completion": "b", "label": False}, {}, "label is false"),
         ({"text": "a", "images": ["a.png"]}, {}, "has images"),
         ({"messages": [ANSWER | {"weight": 0.5}]}, {}, "0 or 1"),
         ({"chosen": "a", "rejected": "b"}, {}, "no prompt"),
@@ -160,4 +161,4 @@ def test_mapped_columns_decide_the_format():
 )
 def test_a_row_that_would_be_misread_is_refused(row, columns, words):
     with pytest.raises(MalformedRowError, match=words):
-        to_example(row, columns=columns)
+        RowReader(Dataset(source="/d", columns=columns), list).read(row)

@@ -80,7 +80,7 @@ BROKEN = {
     "no rows": ("d.jsonl", "\n", "has no rows"),
     "other columns": ("d.jsonl", '{"Q": "secret", "A": "b"}', "line 1: the columns Q, A fit no format"),
     "broken arguments": ("d.jsonl", json.dumps(calling('{"secret": ')), "line 1: a tool call's arguments is not valid"),
-    "args": ("d.jsonl", json.dumps(calling({})).replace("arguments", "args"), "no field named arguments"),
+    "args": ("d.jsonl", json.dumps(calling({})).replace("arguments", "argv"), "no field named arguments"),
     "no content": ("d.jsonl", '{"messages": [{"role": "user", "words": "secret"}]}', "has no content"),
     "NaN": ("d.jsonl", json.dumps(calling({"a": float("nan")})), "such as NaN"),
     "no role": ("d.jsonl", '{"messages": [{"content": "secret"}]}', "needs a role"),
@@ -117,9 +117,9 @@ def test_a_split_slices_a_file(tmp_path, split, expected):
     assert conversations(path, split=f"train{split}") == conversations(path)[expected]
 
 
-def test_a_named_format_wins_over_detection(tmp_path):
+def test_a_named_format_chooses_between_two_that_fit(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", [ROWS[0] | alpaca_rows()[0]])
-    assert calls_of(conversations(path)[0].messages[-1])
+    assert calls_of(conversations(path, format="xlam")[0].messages[-1])
     assert not calls_of(conversations(path, format="alpaca")[0].messages[-1])
 
 

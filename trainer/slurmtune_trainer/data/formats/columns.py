@@ -1,18 +1,18 @@
-"""Column aliases, the `columns` mapping, and the error for columns that fit no format."""
+"""A row's columns under the names that formats read, with a record of which were read."""
 
-import json
-import re
-from collections.abc import Mapping
 from typing import Any
 
-from slurmtune_trainer.data.examples import Json, MalformedRowError
-from slurmtune_trainer.data.formats.messages import is_blank, lower_case_keys
+from slurmtune_api.recipe import Dataset
+from slurmtune_trainer.data.examples import Json
+from slurmtune_trainer.data.formats.advice import SourceError, columns_line, listed
+from slurmtune_trainer.data.formats.left_out import LeftOut
+from slurmtune_trainer.data.formats.values import is_blank
 
 # Each column that some format reads, with the other names that it is found under.
 ALIASES: dict[str, tuple[str, ...]] = {
     "messages": (),
     "conversations": ("conversation",),
-    "system": ("system_prompt",),
+    "system": ("system_prompt", "system_message", "system_instruction", "systeminstruction"),
     "tools": ("functions",),
     "query": (),
     "answers": (),
@@ -25,84 +25,98 @@ ALIASES: dict[str, tuple[str, ...]] = {
     "completion": ("response", "output", "answer", "solution"),
     "reasoning": ("reasoning_content", "thinking"),
     "chosen": ("preferred_output", "chosen_response", "response_chosen"),
-    "rejected": ("non_preferred_output", "rejected_response", "response_rejected"),
+    "rejected": ("non_preferred_output", "rejected_response", "response_rejected", "rejected_messages"),
     "text": (),
 }
 KNOWN_NAMES = frozenset(ALIASES).union(*ALIASES.values())
+_OF_ANSWERS = ("completion", "output", "answers", "reasoning", "chosen", "rejected")
+_NAMES = {column: (column, *aliases) for column, aliases in ALIASES.items()}
 
 
-class ColumnsError(MalformedRowError):
-    """The fault is with the source as a whole, so the message has its own advice."""
+class Columns:
+    def __init__(self, given: Json, dataset: Dataset, *, need_answer: bool = True) -> None:
+        self.given, self.dataset = given, dataset
+        # If a row has both `Text` and `text`, the lower-case one wins.
+        self.sources = {name.strip().lower(): name for name in given}
+        if len(self.sources) < len(given):
+            self.sources |= {name: name for name in given if name in self.sources}
+        self.ignored = {name.strip().lower() for name in dataset.ignore}
+        nested = {name.rpartition(".")[2] for name in self.ignored}
+        # Ignoring a column named `weight` must not unmask the messages.
+        self.left_out = LeftOut(nested, {name.rpartition(".")[2] for name in self.ignored - self.sources.keys()})
+        self.need_answer = need_answer
+        self.mapped = self._map() if dataset.columns else set()
+        """The columns that the user has chosen, by `columns` or `template`."""
+        self.values = {key: given[name] for key, name in self.sources.items() if self._is_wanted(key)}
+        self.taken: set[str] = set()
+        self.used_sources: set[str] = set()
 
+    def _is_wanted(self, key: str) -> bool:
+        return key not in self.ignored or key in self.mapped
 
-def rename_columns(given: Json, columns: Mapping[str, str]) -> Json:
-    """The row with lower-case keys, renamed as `columns` says."""
-    row = lower_case_keys(given)
-    mapped = {}
-    for key, name in lower_case_keys(dict(columns)).items():
-        if key not in ALIASES:
-            raise ColumnsError(f"columns has the unknown key {key[:30]}. Its keys may be {', '.join(ALIASES)}")
-        if name.strip().lower() not in row:
-            raise ColumnsError(f"columns names {name}, which is not among the columns {_names(given)}. Correct it")
-        mapped[key] = given[name] if name in given else row[name.strip().lower()]
-    taken = {name.strip().lower() for name in columns.values()}
-    return {key: value for key, value in row.items() if key not in taken} | mapped if mapped else row
+    def _map(self) -> set[str]:
+        chosen = {}
+        for key, name in self.dataset.columns.items():
+            if key.strip().lower() not in ALIASES:
+                raise SourceError(f"columns has the unknown key {key[:30]}. Its keys may be {', '.join(ALIASES)}")
+            if name.strip().lower() not in self.sources:
+                if not self.need_answer and key.strip().lower() in _OF_ANSWERS:
+                    continue
+                names = listed(self.given)
+                raise SourceError(f"columns names {name}, which is not among the columns {names}. Correct it")
+            chosen[key.strip().lower()] = name if name in self.given else self.sources[name.strip().lower()]
+        self.sources = {key: name for key, name in self.sources.items() if name not in chosen.values()} | chosen
+        return set(chosen)
 
+    def has(self, column: str) -> bool:
+        return not self.values.keys().isdisjoint(_NAMES[column])
 
-def has(row: Json, column: str) -> bool:
-    return column in row or not row.keys().isdisjoint(ALIASES.get(column, ()))
+    def is_filled(self, column: str) -> bool:
+        return any(not is_blank(self.values.get(name)) for name in self._names(column))
 
+    def is_mapped(self, column: str) -> bool:
+        return not self.mapped.isdisjoint(_NAMES[column])
 
-def is_filled(row: Json, column: str) -> bool:
-    return any(not is_blank(row.get(name)) for name in (column, *ALIASES.get(column, ())))
+    def peek(self, column: str) -> Any:
+        return self.values.get(self._key_of(column))
 
+    def take(self, column: str) -> Any:
+        key = self._key_of(column)
+        self.taken.add(key)
+        if key in self.values:
+            self.used_sources.add(self.sources[key])
+        return self.values.get(key)
 
-def cell(row: Json, column: str) -> Any:
-    if not is_blank(row.get(column)):
-        return row[column]
-    names = [name for name in ALIASES.get(column, ()) if not is_blank(row.get(name))]
-    if len(names) > 1 and any(row[name] != row[names[0]] for name in names):
-        raise ColumnsError(
-            f"{' and '.join(names)} could each be the {column}. Choose, as in {_as_setting({column: names[0]})}"
-        )
-    return row[names[0]] if names else None
+    def source_of(self, column: str) -> str | None:
+        """Its name in the file."""
+        return self.sources.get(self._key_of(column))
 
+    def put(self, column: str, value: Any, source: str | None = None) -> None:
+        """Gives a column a value that was made from others, or found inside one."""
+        self.values[column] = value
+        self.sources[column] = source or ""
 
-def _names(row: Json) -> str:
-    return ", ".join(name[:30] for name in list(row)[:20]) + (", ..." if len(row) > 20 else "")
+    def remove(self, key: str) -> Any:
+        """For a column whose content is put elsewhere."""
+        self.used_sources.add(self.sources[key])
+        return self.values.pop(key)
 
+    def unused(self) -> Json:
+        """By their names in the file, without those that the user ignores."""
+        rest = {name: value for name, value in self.given.items() if name not in self.used_sources}
+        return {name: rest[name] for name in rest if name.strip().lower() not in self.ignored} if self.ignored else rest
 
-def columns_error(given: Json, wanted: str | None, needs: tuple[str, ...]) -> ColumnsError:
-    """`wanted` is the format that the user named, if any, and `needs` are its columns."""
-    if "ground_truth" in given and len(given) == 2:
-        return ColumnsError("this is a BFCL answer file, which holds no questions. Give those to `slurmtune score`")
-    if "function" in given and isinstance(given.get("question"), list):
-        return ColumnsError("this is a BFCL question file, which holds no answers. Give it to `slurmtune score`")
-    problem = f"the columns {_names(given)} " + (f"do not fit the format {wanted}" if wanted else "fit no format")
-    lists = {name: value[0] for name, value in given.items() if isinstance(value, list) and value}
-    lists = {name: lower_case_keys(first) for name, first in lists.items() if isinstance(first, dict)}
-    chats = [name for name, first in lists.items() if "role" in first or "from" in first]
-    if wrappers := [name for name in lists if name not in chats and KNOWN_NAMES & lists[name].keys()]:
-        return ColumnsError(f"{problem}. If the rows are inside {wrappers[0][:30]}, save that list as the whole file")
-    texts = [name for name, value in given.items() if isinstance(value, str) and not _is_id(name)]
-    row = lower_case_keys(given)
-    is_text = len(texts) == 1 and not (has(row, "prompt") or has(row, "completion"))
-    needs = needs or (("messages",) if chats else ("text",) if is_text else ("prompt", "completion"))
-    used = {name for column in needs for name in (column, *ALIASES.get(column, ()))}
-    spare = iter(name[:30] for name in chats + texts if name.strip().lower() not in used)
-    guess = {column: next(spare, "COLUMN") for column in needs if not has(row, column)}
-    return ColumnsError(f"{problem}. Say which is which, as in {_as_setting(guess)}")
+    def _names(self, column: str) -> tuple[str, ...]:
+        chosen = self.mapped and tuple(name for name in _NAMES[column] if name in self.mapped)
+        return chosen or _NAMES[column]
 
-
-def _is_id(name: str) -> bool:
-    return bool(re.fullmatch(r"(.*[_ ])?(id|uuid|idx|index)", name.strip().lower()))
-
-
-def _as_setting(columns: dict[str, str]) -> str:
-    quoted = {
-        key: name if re.fullmatch(r"[^\W\d]\w*", name) else json.dumps(name, ensure_ascii=False)
-        for key, name in columns.items()
-    }
-    in_yaml = ", ".join(f"{key}: {name}" for key, name in quoted.items())
-    flags = " ".join(f"--column {key}={name}" for key, name in quoted.items())
-    return f"`columns: {{{in_yaml}}}` (on the command line, {flags})"
+    def _key_of(self, column: str) -> str:
+        names = self._names(column)
+        filled = [name for name in names if not is_blank(self.values.get(name))]
+        if len(filled) > 1 and filled[0] != column and any(self.values[n] != self.values[filled[0]] for n in filled):
+            if not self.need_answer and column in _OF_ANSWERS:
+                return ""
+            sources = [self.sources[name] for name in filled]
+            line = columns_line(self.dataset.columns | {column: sources[0]})
+            raise SourceError(f"{' and '.join(sources)} could each be the {column}. Choose, as in {line}")
+        return filled[0] if filled else next((name for name in names if name in self.values), column)

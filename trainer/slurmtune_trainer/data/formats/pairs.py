@@ -1,9 +1,9 @@
-"""Preference rows, in the shapes of OpenAI, TRL, LLaMA-Factory and Anthropic's hh-rlhf."""
+"""Preference rows, in the shapes of OpenAI, TRL, LLaMA-Factory, ms-swift and Anthropic's hh-rlhf."""
 
 import re
 
-from slurmtune_trainer.data.examples import Json, MalformedRowError, Pair
-from slurmtune_trainer.data.formats.columns import cell, is_filled
+from slurmtune_trainer.data.examples import Conversation, Json, MalformedRowError, Pair
+from slurmtune_trainer.data.formats.columns import Columns
 from slurmtune_trainer.data.formats.hermes import parse_tags
 from slurmtune_trainer.data.formats.messages import read_messages, turn
 from slurmtune_trainer.data.formats.prompts import common_prefix, holds_messages, read_answer, read_prompt, with_system
@@ -16,43 +16,62 @@ _NO_PROMPT = "the pair has no prompt: there is no such column, and chosen and re
 _Parts = tuple[list[Json], list[Json], list[Json]]
 
 
-def read_pair(row: Json) -> Pair:
-    if isinstance(request := row.get("input"), dict):  # OpenAI's
-        row = row | {"input": None, "prompt": request.get("messages"), "tools": request.get("tools", row.get("tools"))}
+def read_pair(row: Columns) -> Pair:
     prompt, chosen, rejected = _parts(row)
+    return _pair(row, with_system(row, prompt), chosen, rejected, read_tools(row.take("tools"), row.left_out))
+
+
+def with_rejected(row: Columns, conversation: Conversation) -> Pair:
+    """The chosen answer is all that follows the conversation's last user message."""
+    messages = conversation.messages
+    start = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1) + 1
+    rejected = read_answer(row, "rejected", as_messages=holds_messages(row.peek("rejected")))
+    # It may repeat the prompt.
+    asked = [index for index, message in enumerate(rejected) if message["role"] == "user"]
+    if asked and rejected[asked[-1]] not in messages[:start]:
+        raise MalformedRowError("the rejected messages answer another prompt")
+    rejected = rejected[max(asked, default=-1) + 1 :]
+    return _pair(row, messages[:start], messages[start:], rejected, conversation.tools)
+
+
+def _pair(row: Columns, prompt: list[Json], chosen: list[Json], rejected: list[Json], tools: list[Json]) -> Pair:
     if not (chosen and rejected):
         raise MalformedRowError("chosen and rejected must each hold an answer")
-    parts, tools = parse_tags([with_system(row, prompt), chosen, rejected], read_tools(cell(row, "tools")))
+    parts, tools = parse_tags([prompt, chosen, rejected], tools, row.left_out)
     return Pair(parts[0], parts[1], parts[2], tools)
 
 
-def _parts(row: Json) -> _Parts:
-    better, worse = cell(row, "chosen"), cell(row, "rejected")
-    as_json = holds_messages(better, worse)
-    prompt = _explicit_prompt(row, as_json)
-    if isinstance(better, str) and isinstance(worse, str) and not as_json:
+def _parts(row: Columns) -> _Parts:
+    better, worse = row.take("chosen"), row.take("rejected")
+    as_messages = holds_messages(better, worse)
+    prompt = _explicit_prompt(row, as_messages)
+    if isinstance(better, str) and isinstance(worse, str) and not as_messages:
         opening = prompt[0]["content"] if len(prompt) == 1 else ""
         if len(prompt) <= 1 and _is_transcript(opening + better) and _is_transcript(opening + worse):
             return _split_messages(_transcript(opening + better), _transcript(opening + worse))
         if not prompt:
             return _split_texts(better, worse)
-    chosen, rejected = read_answer(better, "chosen", as_json=as_json), read_answer(worse, "rejected", as_json=as_json)
+    chosen, rejected = (read_answer(row, column, as_messages=as_messages) for column in ("chosen", "rejected"))
     if not prompt or (chosen and chosen[:1] == rejected[:1] and chosen[0]["role"] in ("system", "user")):
         # The answers repeat the prompt, though often without its system message.
         shared, chosen, rejected = _split_messages(chosen, rejected)
         system = [message for message in prompt[:1] if message["role"] == "system" != shared[0]["role"]]
+        # A prompt that the user has chosen replaces the one that the answers repeat.
+        if "prompt" in row.mapped and len(asked := [one for one in shared if one["role"] != "system"]) == 1:
+            shared = [one for one in shared if one not in asked] + [one for one in prompt if one["role"] != "system"]
         return system + shared, chosen, rejected
     # A conversation that also serves for supervised training ends in an answer of its own.
-    if prompt[-1]["role"] == "assistant" and not is_filled(row, "prompt"):
+    if prompt[-1]["role"] == "assistant" and not row.is_filled("prompt"):
         prompt = prompt[:-1]
     return prompt, chosen, rejected
 
 
-def _explicit_prompt(row: Json, as_json: bool) -> list[Json]:
-    column = next((column for column in _PROMPT_COLUMNS if is_filled(row, column)), None)
+def _explicit_prompt(row: Columns, as_messages: bool) -> list[Json]:
+    chosen = [column for column in _PROMPT_COLUMNS[:-1] if row.is_mapped(column)]
+    column = next(filter(row.is_filled, [*chosen, *_PROMPT_COLUMNS]), None)
     if column in ("conversations", "messages"):
-        return read_messages(cell(row, column), column)
-    return read_prompt(row, column, as_json=as_json and holds_messages(cell(row, column))) if column else []
+        return read_messages(row.take(column), column, row.left_out)
+    return read_prompt(row, column, as_messages=as_messages and holds_messages(row.peek(column))) if column else []
 
 
 def _split_messages(chosen: list[Json], rejected: list[Json]) -> _Parts:

@@ -1,11 +1,11 @@
 """Normalizes tool definitions and tool calls to OpenAI's schema."""
 
-import json
 import re
 from typing import Any
 
 from slurmtune_trainer.data.examples import Json, MalformedRowError
-from slurmtune_trainer.data.formats.row_limits import check_depth, parser_limits
+from slurmtune_trainer.data.formats.left_out import LeftOut
+from slurmtune_trainer.data.formats.values import decoded, objects
 
 _JSON_TYPES = {
     "string": ("str", "string"),
@@ -16,61 +16,60 @@ _JSON_TYPES = {
     "object": ("dict", "object"),
 }
 _BY_PYTHON_NAME = {name: json_type for json_type, names in _JSON_TYPES.items() for name in names}
-_ARGUMENT_FIELDS = ("arguments", "parameters", "input")  # OpenAI's, Llama's and Anthropic's
+_ARGUMENT_FIELDS = ("arguments", "parameters", "input", "args")  # OpenAI's, Llama's, Anthropic's and Vertex AI's
+_SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema")
 
 
-def decoded(value: Any, field: str) -> Any:
-    """Data sets often keep nested JSON as a string."""
-    if not isinstance(value, str):
-        return value
-    try:
-        with parser_limits(field):
-            parsed = json.loads(value) if value.strip() else None
-    except json.JSONDecodeError as error:
-        raise MalformedRowError(f"{field} is not valid JSON ({error.msg}, at character {error.pos + 1})") from error
-    check_depth(parsed, value, field)
-    return parsed
+def read_tools(value: Any, left_out: LeftOut | None = None) -> list[Json]:
+    left_out = left_out or LeftOut()
+    tools = [declared for tool in objects(value, "tools") for declared in _declared(tool, left_out)]
+    return [_tool(_function(tool, "tool", left_out), left_out) for tool in tools]
 
 
-def objects(value: Any, field: str) -> list[Json]:
-    value = decoded(value, field)
-    items = [] if value is None else value if isinstance(value, list) else [value]
-    items = [decoded(item, field) for item in items]
-    if not all(isinstance(item, dict) for item in items):
-        raise MalformedRowError(f"{field} must be a list of objects")
-    return items
+def read_calls(value: Any, field: str, left_out: LeftOut | None = None) -> list[Json]:
+    return [_call(call, left_out or LeftOut()) for call in objects(value, field)]
 
 
-def read_tools(value: Any) -> list[Json]:
-    return [_tool(_function(tool, "a tool")) for tool in objects(value, "tools")]
+def _declared(tool: Json, left_out: LeftOut) -> list[Json]:
+    """Vertex AI and Bedrock wrap their tools."""
+    for key in ("functionDeclarations", "function_declarations", "toolSpec"):
+        if key in tool:
+            left_out.add("tool", tool | {key: None})
+            return objects(tool[key], key)
+    return [tool]
 
 
-def read_calls(value: Any, field: str) -> list[Json]:
-    return [_call(call) for call in objects(value, field)]
-
-
-def _function(item: Json, what: str) -> Json:
+def _function(item: Json, what: str, left_out: LeftOut) -> Json:
+    """A copy, from which its reader takes fields."""
     function = item.get("function", item)
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise MalformedRowError(f"{what} has no name")
-    return function
+        raise MalformedRowError(f"a {'tool call' if what == 'call' else what} has no name")
+    if function is not item:
+        read = ("function", "type", "id") if what == "call" else ("function", "type")
+        left_out.add(what, {key: value for key, value in item.items() if key not in read})
+    return {key: value for key, value in function.items() if key != "type"}
 
 
-def _call(call: Json) -> Json:
-    function = _function(call, "a tool call")
+def _call(call: Json, left_out: LeftOut) -> Json:
+    function = _function(call, "call", left_out)
+    name, _ = function.pop("name"), function.pop("id", None)
     field = next((field for field in _ARGUMENT_FIELDS if field in function), "")
-    if not field and function.keys() - {"name", "id", "type"}:
+    if not field and any(value is not None for value in function.values()):
         raise MalformedRowError("a tool call has no field named arguments")
-    arguments = decoded(function.get(field), "a tool call's arguments")
+    arguments = decoded(function.pop(field, None), "a tool call's arguments")
     if not isinstance(arguments, dict | None):
         raise MalformedRowError("a tool call's arguments must be an object")
-    read = {"type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
+    left_out.add("call", function)
+    read = {"type": "function", "function": {"name": name, "arguments": arguments or {}}}
     return read | ({"id": str(call["id"])} if call.get("id") else {})
 
 
-def _tool(function: Json) -> Json:
-    given = function.get("parameters") or function.get("input_schema") or function.get("inputSchema")
-    parameters = decoded(given, "a tool's parameters") or {}
+def _tool(function: Json, left_out: LeftOut) -> Json:
+    field = next((field for field in _SCHEMA_FIELDS if function.get(field)), "")
+    field = field or next((field for field in ("arguments", "args") if isinstance(function.get(field), dict)), "")
+    parameters = decoded(function.pop(field, None), "a tool's parameters") or {}
+    if field == "inputSchema" and isinstance(parameters, dict) and list(parameters) == ["json"]:  # Bedrock's
+        parameters = decoded(parameters["json"], "a tool's parameters")
     if not isinstance(parameters, dict):
         raise MalformedRowError("a tool's parameters must be an object")
     # xLAM maps each parameter's name to its description, with no schema around them.
@@ -78,8 +77,10 @@ def _tool(function: Json) -> Json:
         parameters = _schema_from_xlam(parameters)
     else:
         parameters = _with_json_types(parameters)
-    described = {"description": function["description"]} if function.get("description") else {}
-    return {"type": "function", "function": {"name": function["name"], **described, "parameters": parameters}}
+    name, description = function.pop("name"), function.pop("description", None)
+    left_out.add("tool", function)
+    described = {"description": description} if description else {}
+    return {"type": "function", "function": {"name": name, **described, "parameters": parameters}}
 
 
 def _with_json_types(schema: Any) -> Any:

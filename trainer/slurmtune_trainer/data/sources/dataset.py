@@ -2,37 +2,79 @@
 
 import hashlib
 import json
+import logging
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from slurmtune_api.recipe import Dataset, is_hub_id
 from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.core.records import RowKind
 from slurmtune_trainer.core.redact import public_name
-from slurmtune_trainer.data.examples import Example, MalformedRowError
-from slurmtune_trainer.data.formats.columns import ColumnsError
-from slurmtune_trainer.data.formats.registry import to_example
+from slurmtune_trainer.data.examples import Example, Json, MalformedRowError, UnusableRowError
+from slurmtune_trainer.data.formats.advice import SourceError
+from slurmtune_trainer.data.formats.row_reader import RowReader
+from slurmtune_trainer.data.formats.row_template import columns_named
+from slurmtune_trainer.data.sources.findings import Findings
 from slurmtune_trainer.data.sources.locations import DataFile, hub_files, local_files
 from slurmtune_trainer.data.sources.readers import LocatedRow, read_rows
 from slurmtune_trainer.data.sources.urls import http_files, s3_files
 
+log = logging.getLogger(__name__)
+_SAMPLED_ROWS = 20_000
+
 
 def examples_of(dataset: Dataset, *, prefer_pairs: bool = False) -> Iterator[tuple[str, Example]]:
-    """Yields each example with its file and line. A file is downloaded only when its rows are reached."""
-    location = None
-    for location, row in rows_of(dataset):
-        try:
-            example = to_example(row, dataset.format, dataset.columns, prefer_pairs)
-        except MalformedRowError as error:
-            advice = "" if isinstance(error, ColumnsError) else " Fix or remove this row."
-            raise InputError("InvalidData", f"{error}.{advice}", location=location) from error
-        yield location, example
+    return ((location, example) for location, _, example in items_of(dataset, prefer_pairs=prefer_pairs))
+
+
+def items_of(
+    dataset: Dataset,
+    kind: RowKind | None = None,
+    *,
+    need_answer: bool = True,
+    prefer_pairs: bool = False,
+    findings: Findings | None = None,
+) -> Iterator[tuple[str, Json, Example]]:
+    """Yields each row's file and line, the row as it stands there, and its example.
+
+    `kind` is what the run's task trains on. Without `need_answer`, no row is skipped, and one with no answer is a
+    conversation that ends with its prompt. Without `findings`, they are logged. A file is downloaded only when its rows
+    are reached.
+    """
+    reader = RowReader(dataset, partial(_sample, dataset), kind, need_answer=need_answer, prefer_pairs=prefer_pairs)
+    found, location = findings or Findings(dataset), None
+    found.notes = reader.notes
+    try:
+        for location, row in rows_of(dataset, keep_empty=not need_answer):
+            try:
+                example, format, left_out = reader.read(row)
+            except UnusableRowError as cause:
+                found.on_skip(location, str(cause))
+                continue
+            except MalformedRowError as error:
+                advice = "" if isinstance(error, SourceError) else " Fix or remove this row."
+                raise InputError("InvalidData", f"{error}.{advice}", location=location) from error
+            found.add_row(format, left_out)
+            yield location, row, example
+    finally:  # also for a caller that stops early
+        for warning in [] if findings else found.warnings():
+            log.warning("%s", warning)
     if location is None:
         name = public_name(dataset.source)
         raise InputError("InvalidData", f"{name} has no rows in {dataset.split}. Check file and split.")
+
+
+def _sample(dataset: Dataset) -> Iterator[Json]:
+    """The first rows, whatever the slice. A broken one is reported when its turn comes, if it is in the slice."""
+    whole = dataset.model_copy(update={"split": dataset.split.partition("[")[0]})
+    with suppress(InputError):
+        yield from (row for _, row in islice(rows_of(whole), _SAMPLED_ROWS))
 
 
 def stamp_of(dataset: Dataset) -> str | None:
@@ -43,15 +85,15 @@ def stamp_of(dataset: Dataset) -> str | None:
     return hashlib.sha256(json.dumps(versions).encode()).hexdigest()
 
 
-def rows_of(dataset: Dataset) -> Iterator[LocatedRow]:
+def rows_of(dataset: Dataset, *, keep_empty: bool = False) -> Iterator[LocatedRow]:
     bounds = dataset.split.removesuffix("]").partition("[")[2]
     start, _, stop = bounds.partition(":")
-    files = _files_of(dataset)
+    files, named = _files_of(dataset), [*dataset.columns.values(), *columns_named(dataset.template)]
 
     def rows() -> Iterator[LocatedRow]:
         for file in files:
             with TemporaryDirectory(prefix="slurmtune-") as scratch:
-                yield from read_rows(file.fetch(Path(scratch, "download")), file.name, dataset.columns.values())
+                yield from read_rows(file.fetch(Path(scratch, "download")), file.name, named, keep_empty=keep_empty)
 
     # Only a percentage or a negative index needs the row count, and with it a second pass.
     total = sum(1 for _ in rows()) if re.search("[%-]", bounds) else 0

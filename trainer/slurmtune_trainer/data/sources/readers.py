@@ -40,7 +40,9 @@ def kind_of(name: str) -> str:
     return (path.with_suffix("") if path.suffix in _OPENERS else path).suffix
 
 
-def read_rows(path: Path, name: str, columns: Collection[str] = ()) -> Iterator[LocatedRow]:
+def read_rows(
+    path: Path, name: str, columns: Collection[str] = (), *, keep_empty: bool = False
+) -> Iterator[LocatedRow]:
     """`name` is the user's name for the file, and its extension picks the reader. `columns` are the mapped ones."""
     if (kind := kind_of(name)) in _REFUSED:
         advice = "Save or unpack it as JSON, JSON Lines, CSV, Parquet or text"
@@ -49,7 +51,7 @@ def read_rows(path: Path, name: str, columns: Collection[str] = ()) -> Iterator[
         for location, row in _rows(path, name, kind, columns):
             if not isinstance(row, dict):
                 raise InputError("InvalidData", "each row must be a JSON object. Fix or remove it.", location=location)
-            if not all(map(_is_empty, row.values())):
+            if (keep_empty and row and kind != ".txt") or not all(map(_is_empty, row.values())):
                 yield location, row
     except UnicodeDecodeError as error:
         raise InputError("InvalidData", f"{name} is not UTF-8 text. Save it as UTF-8.") from error

@@ -1,0 +1,162 @@
+"""Turns the rows of one source into examples, and sees to it that each of their fields is used or named."""
+
+import json
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any, NamedTuple
+
+from slurmtune_api.recipe import Dataset
+from slurmtune_trainer.core.records import RowKind
+from slurmtune_trainer.data.examples import Conversation, Example, Json, MalformedRowError, Pair, UnusableRowError
+from slurmtune_trainer.data.formats import marks, refusals
+from slurmtune_trainer.data.formats.columns import Columns
+from slurmtune_trainer.data.formats.guesses import no_pair_error
+from slurmtune_trainer.data.formats.messages import refuse_media
+from slurmtune_trainer.data.formats.registry import read_format
+from slurmtune_trainer.data.formats.row_limits import check_depth, check_size
+from slurmtune_trainer.data.formats.row_template import CompiledTemplate
+from slurmtune_trainer.data.formats.values import holds_nothing
+from slurmtune_trainer.data.formats.vendors import unwrap
+
+_STRICT_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
+
+
+class ReadRow(NamedTuple):
+    example: Example
+    format: str
+    left_out: list[str]
+
+
+class RowReader:
+    def __init__(
+        self,
+        dataset: Dataset,
+        sample: Callable[[], Iterable[Json]],
+        kind: RowKind | None = None,
+        *,
+        need_answer: bool = True,
+        prefer_pairs: bool = False,
+    ) -> None:
+        """`sample` reads the source's first rows again, for the few questions that one row cannot answer."""
+        self._dataset, self._sample, self._kind, self._need_answer = dataset, sample, kind, need_answer
+        self._prefer_pairs = prefer_pairs or kind == "pairs"
+        self._is_templated = bool(dataset.template and dataset.template.prompt)
+        self._is_chosen = bool(dataset.format or dataset.columns or self._is_templated) or kind == "blocks"
+        self._template: CompiledTemplate | None = None
+        self._is_two_valued = cache(self._look_at_column)
+        self.notes: dict[str, None] = {}
+        """Warnings about the source, besides the fields that are left out."""
+
+    def read(self, given: Json) -> ReadRow:
+        """The example is checked to be strict JSON in UTF-8. Raises UnusableRowError for a row to skip."""
+        try:
+            row = self._columns(given)
+            # With no task to choose, as in `convert`, ms-swift's rejected answer is kept.
+            prefer_pairs = self._prefer_pairs or (self._kind is None and _has_only_rejected(row))
+            format, example = read_format(row, prefer_pairs=prefer_pairs, need_pairs=self._kind == "pairs")
+            written = _STRICT_JSON.encode(vars(example))
+            written.encode()
+        except UnicodeEncodeError as error:
+            raise MalformedRowError("the row holds half a character (a lone surrogate)") from error
+        except (ValueError, TypeError) as error:
+            raise MalformedRowError("the row holds a value that JSON lacks, such as NaN, a date or bytes") from error
+        check_size(len(written))
+        check_depth(vars(example), written, "the row")
+        if self._kind == "pairs" and not isinstance(example, Pair):
+            raise no_pair_error(row, "the task dpo needs a chosen and a rejected answer in each row")
+        if not self._need_answer and isinstance(example, Conversation):
+            example = _without_empty_answer(example)
+        unused = {name: value for name, value in row.unused().items() if not holds_nothing(value)}
+        if unused and not self._is_chosen:
+            refusals.check_unused(row, unused, example, format)
+        if row.mapped:
+            refusals.check_obeyed(row, format)
+        refusals.check_nested(row)
+        if unused and isinstance(example, Conversation):
+            example = self._heed_marks(row, unused, example)
+        # Where nothing is learned, only what a prompt may lack is of interest.
+        names = list(unused) if self._need_answer else refusals.of_prompts(row, unused)
+        return ReadRow(example, "template" if self._is_templated else format, names + row.left_out.names)
+
+    def _columns(self, given: Json) -> Columns:
+        row = Columns(given, self._dataset, need_answer=self._need_answer)
+        if template := self._dataset.template:
+            if not self._template:
+                self._template = CompiledTemplate(template, given, self._all_columns, self._need_answer)
+                self.notes.update(dict.fromkeys(self._template.notes))
+            self._template.apply(row)
+        unwrap(row)
+        refuse_media(
+            {key: row.values[key] for key in row.values if row.sources[key] not in row.used_sources}, "the row"
+        )
+        if not self._need_answer and self._dataset.format != "text" and not row.is_mapped("text"):
+            _allow_no_answer(row)
+        return row
+
+    def _heed_marks(self, row: Columns, unused: Json, example: Conversation) -> Conversation:
+        for name in [name for name in unused if marks.is_mark(name) and not _restates_answer(row, name, example)]:
+            value = unused[name]
+            if marks.says_bad(name, value) or (marks.may_say_bad(name, value) and self._is_two_valued(name)):
+                if not self._need_answer:
+                    return _without_answer(example)
+                self.notes[f"rows whose {name[:30]} marks the answer as bad are skipped"] = None
+                raise UnusableRowError(
+                    f"its {name[:30]} marks the answer as bad (if it means something else, ignore it)"
+                )
+            if self._need_answer and marks.is_rating(name) and marks.spelling(value) not in ("1", "true"):
+                self.notes[f"answers are learned whatever their {name[:30]}, so remove rows with poor ones"] = None
+            elif marks.spelling(value) in ("true", "false"):
+                del unused[name]  # it was heeded
+        return example
+
+    def _look_at_column(self, name: str) -> bool:
+        values = set()
+        for row in self._sample():
+            values.add(marks.spelling(None if holds_nothing(row.get(name)) else row[name]))
+            if not values <= marks.TWO_VALUED | {""}:
+                return False
+        # In a table of the user's own, a column that holds one value is more likely the first of several classes.
+        return len(values - {""}) > 1 or not self._dataset.columns
+
+    def _all_columns(self) -> list[str]:
+        return list({name: None for row in self._sample() for name in row})
+
+
+def _has_only_rejected(row: Columns) -> bool:
+    return (
+        row.has("rejected") and not row.has("chosen") and marks.spelling(row.peek("rejected")) not in ("true", "false")
+    )
+
+
+def _restates_answer(row: Columns, name: str, example: Conversation) -> bool:
+    """A label of False beside the answer "False", or of 0 beside its label_text, is the answer and no verdict."""
+    answer: Any = example.messages[-1]["content"] if example.messages else None
+    if name.lower() in ("chosen", "rejected") and row.has("chosen") and row.has("rejected"):
+        return True
+    sources = (source.lower() for source in row.used_sources)
+    return marks.spelling(answer) == marks.spelling(row.given[name]) or any(
+        source.startswith(name.lower()) for source in sources
+    )
+
+
+def _allow_no_answer(row: Columns) -> None:
+    """An empty answer lets a prompt fit the format that it would have with one."""
+    if any(map(row.has, ("messages", "conversations", "chosen"))) or (row.has("answers") and row.has("tools")):
+        return
+    if not any(map(row.has, ("instruction", "prompt", "input"))) and row.has("text"):
+        row.put("prompt", row.values.pop("text"), row.sources["text"])
+    if not row.has("completion"):
+        row.put("completion", "")
+
+
+def _without_empty_answer(example: Conversation) -> Conversation:
+    last = example.messages[-1] if example.messages else {}
+    is_empty = last.get("role") == "assistant" and not (last["content"].strip() or last.get("tool_calls"))
+    return _without_answer(example) if is_empty else example
+
+
+def _without_answer(example: Conversation) -> Conversation:
+    messages = list(example.messages)
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    return Conversation(messages, example.tools)
