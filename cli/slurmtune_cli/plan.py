@@ -33,7 +33,11 @@ def execute(arguments: argparse.Namespace) -> int:
                 from slurmtune_trainer.stages.preview import preview  # the Hub's client reads env as it is imported
 
                 found = preview(_job_spec(run, all_runs, arguments, folder), max(arguments.show, 0))
-            results[run.metadata.name] = {"data": found.data.wire(), "plan": found.plan.wire()}
+            results[run.metadata.name] = {
+                "data": found.data.wire(),
+                "plan": found.plan.wire(),
+                "warnings": found.warnings,
+            }
             if found.rows and arguments.output == "json":
                 results[run.metadata.name]["rows"] = found.rows
             else:
@@ -68,9 +72,11 @@ def _without_parent(run: FineTuneRun, by_name: dict[str, FineTuneRun]) -> Recipe
     recipe, name = Recipe.model_validate(run.spec.choices(Recipe)), run.spec.model.from_run
     if name in by_name:
         from slurmtune_trainer.stages.lineage import inherit_from_parent
+        from slurmtune_trainer.stages.predict_prepare import asked_like
 
         parent = _without_parent(by_name[str(name)], by_name)
-        return inherit_from_parent(recipe, parent, parent.model.choices() | {"fromScratch": False, "fromRun": None})
+        recipe = inherit_from_parent(recipe, parent, parent.model.choices() | {"fromScratch": False, "fromRun": None})
+        return asked_like(recipe, parent) if recipe.predicts else recipe
     if not recipe.model.source:
         raise ManifestError(f"to plan {run.metadata.name}, put the run {name} in the same file, or set model.source")
     return recipe

@@ -3,12 +3,13 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy
 import pyarrow
+from numpy.typing import NDArray
 
 from slurmtune_trainer.core.records import DataSizes
 from slurmtune_trainer.data.examples import Json
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
 
 CallSyntax = Literal["native", "hermes", "json"]
 ROWS_FILE, ORDER_FILE, CONTENTS_FILE = "rows.arrow", "train_rows.npy", "contents.json"
+ITEMS_FILE, PROMPT_KEYS_FILE, SKIPPED_FILE = "holdout_items.jsonl", "prompt_keys.npy", "skipped.jsonl"
 
+_ITEM_JSON = json.JSONEncoder(default=str)  # Parquet has dates, decimals and bytes
 _SCHEMA = pyarrow.schema(
     {
         "tokens": pyarrow.list_(pyarrow.list_(pyarrow.int32())),
@@ -57,6 +60,14 @@ class Row:
     rejected: list[TokenSequence] = field(default_factory=list)
 
 
+class Item(NamedTuple):
+    """A row as in its file, with every column."""
+
+    source: int
+    location: str
+    row: Json
+
+
 class DataInfo(DataSizes):
     """contents.json"""
 
@@ -74,6 +85,14 @@ class DataInfo(DataSizes):
     call_syntax: CallSyntax
     stop_token: str
     stop_token_id: int
+    has_thinking: bool = False
+    """Whether the template was chosen for answers that think."""
+    first_row: str = ""
+    """The first row as the model sees it, cut short. It is the user's text, so no job reports it."""
+
+
+def item_line(source: int, location: str, row: Json) -> bytes:
+    return _ITEM_JSON.encode([source, location, row]).encode() + b"\n"
 
 
 def write_rows(folder: Path, rows: Iterable[Row]) -> None:
@@ -113,3 +132,36 @@ class TokenizedData:
         sequences = list(map(TokenSequence, tokens, trained))
         prompt = question and EvalPrompt(**json.loads(question))
         return Row(sequences[:rejected_from], prompt, sequences[rejected_from:])
+
+    def holdout_items(self) -> list[Item] | None:
+        """In the order of `contents.holdout`. None for packed blocks, and in tokens from 0.1.0."""
+        if not (self.folder / ITEMS_FILE).exists():
+            return None
+        with (self.folder / ITEMS_FILE).open("rb") as lines:
+            return [Item(*json.loads(line)) for line in lines]
+
+    def trained_prompt_keys(self) -> NDArray[numpy.uint64] | None:
+        """For each row of an epoch, a hash of its user messages. None in tokens from 0.1.0."""
+        return self._prompt_keys(self.train_rows)
+
+    def holdout_prompt_keys(self) -> NDArray[numpy.uint64] | None:
+        return self._prompt_keys(numpy.array(self.contents.holdout, int))
+
+    def _prompt_keys(self, rows: NDArray[numpy.int_]) -> NDArray[numpy.uint64] | None:
+        file = self.folder / PROMPT_KEYS_FILE
+        return numpy.load(file)[rows] if file.exists() else None
+
+
+def shown_row(tokens: TokenizedData, tokenizer: "PreTrainedTokenizerBase", index: int) -> str:
+    return as_the_model_sees_it(tokens.row(index), tokenizer)
+
+
+def as_the_model_sees_it(row: Row, tokenizer: "PreTrainedTokenizerBase") -> str:
+    """Trained text stands in ⟦ ⟧."""
+
+    def marked(sequence: TokenSequence) -> str:
+        runs = groupby(zip(sequence.tokens, sequence.trained, strict=True), key=lambda pair: pair[1])
+        texts = ((trained, tokenizer.decode([token for token, _ in run])) for trained, run in runs)
+        return "".join(f"⟦{text}⟧" if trained else str(text) for trained, text in texts)
+
+    return "\n(then)\n".join(map(marked, row.sequences)) + "".join(f"\n(rejected)\n{marked(s)}" for s in row.rejected)

@@ -6,7 +6,8 @@ from itertools import chain, islice, repeat, zip_longest
 
 from slurmtune_api.recipe import Dataset, Recipe
 from slurmtune_trainer.data.examples import Example, UnusableRowError
-from slurmtune_trainer.data.sources.dataset import examples_of
+from slurmtune_trainer.data.sources.dataset import items_of
+from slurmtune_trainer.data.sources.findings import Findings
 from slurmtune_trainer.data.tokenize.holdout import holdout_size
 from slurmtune_trainer.data.tokenize.row_counter import RowCounter
 
@@ -22,11 +23,15 @@ def blocks_needed(recipe: Recipe) -> int | None:
 
 
 def blocks_of(
-    recipe: Recipe, limit: int | None, as_text: Callable[[Example], list[int]], counter: RowCounter
+    recipe: Recipe,
+    limit: int | None,
+    as_text: Callable[[Example], list[int]],
+    counter: RowCounter,
+    findings: list[Findings],
 ) -> Iterator[tuple[int, list[int]]]:
     """Yields (source index, block). Sources without a share are interleaved, since their sizes are not known."""
     streams = [
-        zip(repeat(source), _packed(dataset, recipe.data.max_length, as_text, counter))
+        zip(repeat(source), _packed(dataset, recipe.data.max_length, as_text, counter, findings[source]))
         for source, dataset in enumerate(recipe.datasets)
     ]
     shares = [dataset.share or 0 for dataset in recipe.datasets]
@@ -39,10 +44,10 @@ def blocks_of(
 
 
 def _packed(
-    dataset: Dataset, length: int, as_text: Callable[[Example], list[int]], counter: RowCounter
+    dataset: Dataset, length: int, as_text: Callable[[Example], list[int]], counter: RowCounter, findings: Findings
 ) -> Iterator[list[int]]:
     buffer: list[int] = []
-    for location, example in examples_of(dataset):
+    for location, _, example in items_of(dataset, "blocks", findings=findings):
         counter.read += 1
         try:
             buffer += as_text(example)

@@ -4,6 +4,7 @@ import logging
 import tempfile
 import uuid
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 from slurmtune_api.base import digest
@@ -20,6 +21,8 @@ from slurmtune_trainer.hub import fingerprint
 from slurmtune_trainer.hub.model_files import ModelFiles
 
 log = logging.getLogger(__name__)
+# In a folder's name, not in fingerprints. Raise it when the same inputs would give a folder other files or tokens.
+_FOLDER_VERSION = 2
 
 
 def tokenized(
@@ -31,8 +34,9 @@ def tokenized(
     *,
     scoring_only: bool = False,
     max_blocks: int | None = None,
+    has_thinking: bool | None = None,
 ) -> TokenizedData:
-    """With `scoring_only`, all rows are held out."""
+    """With `scoring_only`, all rows are held out. `has_thinking` overrides what the rows say of it."""
     scoring_only = scoring_only or not recipe.trains
     settings = fingerprint.settings_digest(files, cache)
 
@@ -40,15 +44,21 @@ def tokenized(
         return fingerprint.data_key(recipe, kind, rows, settings, scoring_only)
 
     def written(key: str, spool: Spool | None, blocks: int | None = None) -> Path:
-        if not is_intact(folder := cache / "tokens" / key, "tokens"):
+        found = spool and [spool.items_digest, [[one.format, one.warnings()] for one in spool.findings]]
+        thinking = bool(spool and spool.has_thinking) if has_thinking is None else has_thinking
+        if not is_intact(folder := cache / "tokens" / digest([_FOLDER_VERSION, key, found, thinking]), "tokens"):
             set_activity("tokenising")
             from slurmtune_trainer.data.tokenize.writer import DataWriter  # tokens that are cached need no Transformers
 
-            with atomic_write(folder, with_manifest=True) as draft:
-                writer = DataWriter(draft, recipe, kind, files, bool(spool and spool.has_tools), scoring_only)
+            has_tools = bool(spool and spool.has_tools)
+            with (
+                atomic_write(folder, with_manifest=True) as draft,
+                closing(DataWriter(draft, recipe, kind, files, has_tools, thinking, scoring_only)) as writer,
+            ):
                 if spool:
-                    writer.write_examples(spool)
-                writer.finish(key if spool else key_of(writer.write_blocks(blocks)))
+                    writer.write_examples(spool, key)
+                else:
+                    writer.write_blocks(blocks, key_of)
         return folder
 
     set_activity("reading the data")
@@ -59,8 +69,10 @@ def tokenized(
         tokens = TokenizedData(written(key_of(digest([sources, blocks])), None, blocks))
     else:
         with tempfile.TemporaryFile(dir=cache) as file:
-            need_pairs, prefer_pairs = kind == "pairs" and not scoring_only, kind == "pairs" or scoring_only
-            spool = spool_examples(recipe.datasets, file, prefer_pairs=prefer_pairs, need_pairs=need_pairs)
+            # A run of any task is scored on conversations and on pairs.
+            spool = spool_examples(
+                recipe.datasets, file, "conversations" if scoring_only else kind, prefer_pairs=scoring_only
+            )
             tokens = TokenizedData(written(key_of(_rows_digest(recipe, spool)), spool))
     for cause, count in tokens.contents.skipped.items():
         log.warning("Skipped %d rows, the first at %s: %s", count, tokens.contents.first_skipped[cause], cause)

@@ -1,10 +1,14 @@
 """Counts the rows that are kept and skipped on their way to disk, and refuses data of which too little is usable."""
 
+import json
 import logging
+import math
 from array import array
 from collections import Counter
+from typing import IO
 
 import numpy
+from numpy.typing import NDArray
 
 from slurmtune_api.recipe import Data, Recipe
 from slurmtune_api.results import DataSummary
@@ -18,8 +22,8 @@ _LOGGED_ROWS = 100
 
 
 class RowCounter:
-    def __init__(self, recipe: Recipe, kind: RowKind) -> None:
-        self._recipe, self._kind = recipe, kind
+    def __init__(self, recipe: Recipe, kind: RowKind, skipped_file: IO[str]) -> None:
+        self._recipe, self._kind, self._skipped_file = recipe, kind, skipped_file
         self._too_long = f"it is longer than data.maxLength, {recipe.data.max_length} tokens"
         self.read = self._longest_seen = self.longest = self.longest_answer = self.largest_token = 0
         self._longest_is_exact = True
@@ -44,7 +48,8 @@ class RowCounter:
         self._trained.append(sum(sum(sequence.trained) for sequence in learned))
         return True
 
-    def skip(self, location: str, cause: str) -> None:
+    def skip(self, location: str, cause: str, detail: str = "") -> None:
+        print(json.dumps({"location": location, "cause": cause + detail}), file=self._skipped_file)
         self._skipped[cause] += 1
         self._first_skipped.setdefault(cause, location)
         if self._skipped.total() <= _LOGGED_ROWS:
@@ -53,7 +58,10 @@ class RowCounter:
     def skip_too_long(self, location: str, tokens: int, *, is_exact: bool = True) -> None:
         self._longest_seen = max(self._longest_seen, tokens)
         self._longest_is_exact &= is_exact
-        self.skip(location, self._too_long)
+        self.skip(location, self._too_long, f" (it has {'' if is_exact else 'at least '}{tokens})")
+
+    def prompt_keys(self) -> NDArray[numpy.uint64]:
+        return numpy.fromiter((int.from_bytes(keys.all_questions) for keys in self._keys), numpy.uint64)
 
     def causes(self) -> tuple[dict[str, int], dict[str, str]]:
         """The number of rows skipped for each cause, and the location of the first."""
@@ -90,10 +98,12 @@ def check_enough(contents: DataInfo, data: Data, scoring_only: bool) -> None:
     nothing_usable = summary.skipped_rows == contents.read
     if nothing_usable or summary.skipped_rows > data.max_skipped * contents.read:
         cause = max(contents.skipped, key=contents.skipped.__getitem__)
+        share = math.ceil(100 * summary.skipped_rows / contents.read + 1e-9) / 100
+        go_on = f", or raise data.maxSkipped to go on without them: `data: {{maxSkipped: {min(share, 1):g}}}`"
         raise InputError(
             "NoTrainableTokens" if nothing_usable else "TooManySkippedRows",
             f"{cause}. {summary.skipped_rows} of {contents.read} rows cannot be used, {contents.skipped[cause]} for "
-            f"this cause. Fix that{'' if nothing_usable else ', or raise data.maxSkipped to go on without them'}.",
+            f"this cause. Fix that{'' if nothing_usable else go_on}.",
             location=contents.first_skipped[cause],
         )
     if not (summary.train_rows or scoring_only):

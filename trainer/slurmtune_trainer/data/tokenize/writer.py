@@ -2,15 +2,19 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy
 
+from slurmtune_api.base import digest
 from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.core.records import RowKind
+from slurmtune_trainer.data import store
 from slurmtune_trainer.data.examples import Document, Example, TooLongError, UnusableRowError
-from slurmtune_trainer.data.store import CONTENTS_FILE, ORDER_FILE, DataInfo, Row, write_rows
+from slurmtune_trainer.data.sources.findings import Findings, warnings_of
+from slurmtune_trainer.data.store import DataInfo, Row, write_rows
 from slurmtune_trainer.data.tokenize.blocks import blocks_of
 from slurmtune_trainer.data.tokenize.chat_template import training_template
 from slurmtune_trainer.data.tokenize.encoder import Encoder, train_on_all
@@ -19,19 +23,40 @@ from slurmtune_trainer.data.tokenize.row_counter import RowCounter, check_enough
 from slurmtune_trainer.data.tokenize.spool import Spool
 from slurmtune_trainer.hub.model_files import ModelFiles
 
+_SHOWN_CHARACTERS = 6000
+
 
 class DataWriter:
     def __init__(
-        self, folder: Path, recipe: Recipe, kind: RowKind, files: ModelFiles, has_tools: bool, scoring_only: bool
+        self,
+        folder: Path,
+        recipe: Recipe,
+        kind: RowKind,
+        files: ModelFiles,
+        has_tools: bool,
+        has_thinking: bool,
+        scoring_only: bool,
     ) -> None:
         folder.mkdir()
         self._folder, self._recipe, self._kind, self._scoring_only = folder, recipe, kind, scoring_only
-        self._template = training_template(files, recipe, has_tools or kind == "blocks")
-        self._encoder, self._counter = Encoder(self._template), RowCounter(recipe, kind)
+        self._template = training_template(files, recipe, has_tools or kind == "blocks", has_thinking)
+        self._has_thinking = has_thinking
+        self._encoder = Encoder(self._template, reasoning=recipe.data.reasoning)
+        self._skipped_file = (folder / store.SKIPPED_FILE).open("w", encoding="utf-8")
+        self._counter = RowCounter(recipe, kind, self._skipped_file)
+        self._first_row = ""
 
-    def write_examples(self, spool: Spool) -> None:
+    def close(self) -> None:
+        self._skipped_file.close()
+
+    def write_examples(self, spool: Spool, key: str) -> None:
+        offsets = array("q")
+
         def rows() -> Iterator[Row]:
-            for source, location, example in spool:
+            for offset, (source, location, example, _) in spool:
+                if isinstance(example, str):
+                    self._skip_unread(location, example)
+                    continue
                 self._counter.read += 1
                 try:
                     row = self._encode(example)
@@ -42,9 +67,18 @@ class DataWriter:
                     self._counter.skip(location, str(cause))
                     continue
                 if self._counter.add_row(source, location, row, prompt_keys(example)):
+                    offsets.append(offset)
                     yield row
 
-        write_rows(self._folder, rows())
+        self._write(rows())
+        corrections = self._encoder.corrections
+        contents = self._finish(digest([key, corrections]) if corrections else key, spool.findings)
+        with (self._folder / store.ITEMS_FILE).open("wb") as file:
+            file.writelines(spool.at(offsets[row]).item for row in contents.holdout)
+
+    def _skip_unread(self, location: str, cause: str) -> None:
+        self._counter.read += 1
+        self._counter.skip(location, cause)
 
     def _encode(self, example: Example) -> Row:
         if not (self._scoring_only and isinstance(example, Document)):
@@ -53,28 +87,37 @@ class DataWriter:
         tokens, length = self._encoder.as_text(example), self._recipe.data.max_length
         return Row([train_on_all(tokens[at : at + length]) for at in range(0, len(tokens) - 1, length - 1)])
 
-    def write_blocks(self, limit: int | None) -> str:
-        """Returns their digest."""
+    def write_blocks(self, limit: int | None, key_of: Callable[[str], str]) -> None:
+        """`key_of` makes the data's part of the fingerprint from a digest of the blocks."""
         content = hashlib.sha256()
+        findings = [Findings(dataset, self._skip_unread) for dataset in self._recipe.datasets]
 
         def rows() -> Iterator[Row]:
-            for source, block in blocks_of(self._recipe, limit, self._encoder.as_text, self._counter):
+            for source, block in blocks_of(self._recipe, limit, self._encoder.as_text, self._counter, findings):
                 key = hashlib.sha256(array("i", block)).digest()[:8]
                 content.update(bytes([source]) + key)
                 if self._counter.add_row(source, "", row := Row([train_on_all(block)]), PromptKeys(key, key)):
                     yield row
 
-        write_rows(self._folder, rows())
-        return content.hexdigest()
+        self._write(rows())
+        self._finish(key_of(content.hexdigest()), findings)
 
-    def finish(self, digest: str) -> None:
+    def _write(self, rows: Iterator[Row]) -> None:
+        first = list(islice(rows, 1))
+        self._first_row = "".join(_cut(store.as_the_model_sees_it(row, self._template.tokenizer)) for row in first)
+        write_rows(self._folder, chain(first, rows))
+
+    def _finish(self, key: str, findings: list[Findings]) -> DataInfo:
         counter, tokenizer = self._counter, self._template.tokenizer
         train_rows, holdout, summary = counter.split(self._scoring_only)
         skipped, first_skipped = counter.causes()
         stop_token = str(tokenizer.eos_token) if self._kind == "blocks" else self._encoder.stop_token
         contents = DataInfo(
-            digest=digest,
-            summary=summary,
+            digest=key,
+            summary=summary.model_copy(update={"formats": [found.format for found in findings]}),
+            warnings=warnings_of(findings) + self._encoder.warnings(),
+            has_thinking=self._has_thinking,
+            first_row=self._first_row,
             read=counter.read,
             holdout=holdout,
             longest=counter.longest,
@@ -88,5 +131,13 @@ class DataWriter:
         )
         check_enough(contents, self._recipe.data, self._scoring_only)
         tokenizer.save_pretrained(self._folder / "tokenizer")
-        numpy.save(self._folder / ORDER_FILE, train_rows)
-        (self._folder / CONTENTS_FILE).write_text(contents.model_dump_json(), encoding="utf-8")
+        numpy.save(self._folder / store.ORDER_FILE, train_rows)
+        numpy.save(self._folder / store.PROMPT_KEYS_FILE, counter.prompt_keys())
+        (self._folder / store.CONTENTS_FILE).write_text(contents.model_dump_json(), encoding="utf-8")
+        return contents
+
+
+def _cut(text: str) -> str:
+    """Keeps both ends, since the answer comes last."""
+    half = _SHOWN_CHARACTERS // 2
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]}\n(...)\n{text[-half:]}"
