@@ -22,8 +22,8 @@ NO_CACHE = Path(os.devnull)
 FINAL = {"extract": "#### (.*)"}
 
 
-@pytest.fixture(autouse=True)
-def short_limits(monkeypatch):
+@pytest.fixture
+def short_limit(monkeypatch):
     monkeypatch.setattr(marker, "MATCH_SECONDS", 1)
 
 
@@ -167,7 +167,7 @@ def test_a_failure_on_one_answer_is_an_error_and_loses_no_other():
         assert mark.value is None and words in mark.error
 
 
-def test_a_pattern_that_hangs_on_answer_after_answer_is_given_up(monkeypatch):
+def test_a_pattern_that_hangs_on_answer_after_answer_is_given_up(monkeypatch, short_limit):
     monkeypatch.setattr(grading, "_MOST_HANGS_IN_A_ROW", 1)
     grader = a_grader("json", schema={"pattern": "^(a+)+$"})
     right, hung, rest = marks(grader, '"aa"', f'"{"a" * 60}!"', '"aa"')
@@ -233,7 +233,7 @@ INVALID = {
 
 
 @pytest.mark.parametrize(("words", "grader"), INVALID.items(), ids=INVALID)
-def test_a_bad_grader_fails_its_check_and_quotes_no_row(words, grader):
+def test_a_bad_grader_fails_its_check_and_quotes_no_row(words, grader, short_limit):
     with pytest.raises(InputError, match=words) as caught:
         check(grader, "private", "words")
     assert caught.value.reason == "InvalidGrader" and "private" not in str(caught.value)
