@@ -70,6 +70,11 @@ FOLLOWED = {
     "names that say nothing": ({"Nr": 1, "Frage": "Q", "Antwort": "A", "Thema": "T"}, ["Q", "A"]),
     "messages under another name": ({"id": 1, "dialog": [USER, ANSWER]}, ["Why?", "Because."]),
     "a transcript": ({"sample": "SYSTEM: S\n\nUSER: Q\n\nASSISTANT: A <|endoftext|>"}, ["S", "Q", "A"]),
+    "bare turns": ({"id": "1", "data": ["Q", "A", "R", "B"]}, ["Q", "A", "R", "B"]),
+    "earlier turns": (QA | {"chat_history": [["Q", "A"]]}, ["Q", "A", "Why?", "Because."]),
+    "a system prompt": (QA | {"sys_prompt": "S"}, ["S", "Why?", "Because."]),
+    "options and a number": ({"question": "Q", "opa": "x", "opb": "y", "cop": 1}, ["Q\n\nopa: x\nopb: y", "1"]),
+    "a label of two texts": ({"query": "Q", "product": "P", "label": 2}, ["Q\n\nP", "2"]),
     "a flag": ({"messages": [USER, ANSWER | {"redacted": False}]}, ["Why?", "Because."]),
 }
 
@@ -85,6 +90,30 @@ def test_following_a_refusal_gives_the_right_rows(file, row, texts):
 def test_thinking_under_another_name_is_asked_for(file):
     path = file({"Question": "Q", "Complex_CoT": "Hm.", "Response": "A"})
     assert read(path, **advice_for(path)[0]).examples[0].messages[1]["reasoning_content"] == "Hm."
+
+
+def test_tools_under_another_name_are_asked_for(file):
+    path = file({"messages": [USER, ANSWER], "available_tools": [{"name": "f"}]})
+    assert read(path, **advice_for(path)[0]).examples[0].tools
+
+
+def test_a_csv_column_with_no_name_is_not_lost(tmp_path):
+    (path := tmp_path / "d.csv").write_text(",text,\n0,T,spam\n")
+    assert read(path, **advice_for(path)[0]).texts == [["T", "spam"]]
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"prompt": "Q", "response_a": "A", "response_b": "B", "winner": "b"}, "rival answers"),
+        ({"custom_id": "1", "body": {"messages": [USER, ANSWER]}}, "inside body"),
+        ({"text": "T", "parent_id": None, "role": "prompter"}, "one message"),
+        (QA | {"tool_calls": [{"name": "f"}]}, "would leave out tool_calls"),
+    ],
+)
+def test_what_no_setting_can_read_is_explained(file, row, words):
+    with pytest.raises(InputError, match=words):
+        read(file(row))
 
 
 def test_advice_keeps_the_mapping_so_far(file):
@@ -163,6 +192,13 @@ def test_a_mapping_that_cannot_be_obeyed_is_refused(file, row, columns):
         read(file(row), columns=columns)
 
 
+def test_a_warning_is_short_and_plain_text_whatever_the_names(tmp_path):
+    (path := tmp_path / "d.json").write_text(json.dumps([QA | {f"\x1b\ud800{number}": 1} for number in range(500)]))
+    [warning] = read(path).warnings
+    assert warning.isprintable()
+    assert warning.endswith("39 and more.")
+
+
 def test_an_ignored_field_is_left_out_even_if_a_format_knows_it(file):
     row = {"system": "S", "images": ["a.png"], "weight": 2, "messages": [USER, ANSWER | {"thinking": "T", "weight": 0}]}
     found = read(file(row), ignore=["system", "images", "thinking", "weight"])
@@ -180,6 +216,7 @@ MARKS = [
     ("reward", 0.0, 1.0),
     ("feedback", "thumbs_down", "thumbs_up"),
     ("flagged", True, False),
+    ("weight", 0, 0.5),
 ]
 
 
@@ -200,11 +237,28 @@ def test_an_answer_that_is_marked_bad_is_never_learned(tmp_path, write, name, ba
             assert name in found.skipped[0][1]
 
 
+def test_a_mark_that_equals_its_answer_by_chance_is_still_a_mark(file):
+    rows = [{"prompt": "1+1?", "completion": "0", "label": 0}, {"prompt": "1+1?", "completion": "2", "label": 1}]
+    assert read(file(*rows)).texts == [["1+1?", "2"]]
+
+
+def test_a_mark_may_be_nested(file):
+    assert read(file(QA | {"meta": {"correct": False}})).examples == []
+
+
+def test_an_answer_that_lost_a_comparison_is_warned_of(file):
+    assert "format: preference" in read(file(QA | {"chosen": "So.", "rejected": "Because."})).warnings[0]
+
+
 def test_a_class_or_a_rating_is_no_mark(file):
     path = file(*(QA | {"label": number, "rating": number} for number in range(3)))
     found = read(path, split="train[:2]")
     assert len(found.examples) == 2
-    assert "whatever their rating" in found.warnings[0]
+    assert all(f"whatever their {name}" in str(found.warnings) for name in ("label", "rating"))
+
+
+def test_a_row_of_totals_does_not_make_marks_a_class(file):
+    assert len(read(file(*(QA | {"label": number % 2} for number in range(200)), QA | {"label": 100})).skipped) == 100
 
 
 def test_with_no_need_for_answers_every_row_is_a_prompt(file):

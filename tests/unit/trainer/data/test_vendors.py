@@ -97,6 +97,11 @@ def test_each_vendors_rows_are_read_whole(tmp_path, name, write, row):
     assert found.warnings == []
 
 
+def test_a_question_and_its_answer_may_share_an_object(tmp_path):
+    row = {"conversation": [{"system": "S", "input": "Q", "output": "A"}, {"human": "R", "assistant": "B"}]}
+    assert read(write_jsonl(tmp_path / "d.jsonl", [row])).texts == [["S", "Q", "A", "R", "B"]]
+
+
 THINKING = {
     "Bedrock": [
         said("assistant", "content", {"reasoningContent": {"reasoningText": {"text": "Hm."}}}, {"text": "No."})

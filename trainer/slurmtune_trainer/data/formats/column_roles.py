@@ -5,22 +5,37 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Literal
 
-from slurmtune_trainer.data.formats.columns import ALIASES
 from slurmtune_trainer.data.formats.values import words_of
 
 Role = Literal[
-    "id", "extra", "system", "question", "passage", "option", "thinking", "worse", "answer", "label", "other"
+    "id",
+    "extra",
+    "system",
+    "history",
+    "tools",
+    "calls",
+    "question",
+    "passage",
+    "option",
+    "thinking",
+    "worse",
+    "answer",
+    "label",
+    "other",
 ]
 OF_PROMPTS: tuple[Role, ...] = ("question", "passage", "option")
 OF_EXTRAS: tuple[Role, ...] = ("id", "extra")
 
 _ALONE: dict[Role, str] = {
-    "system": "|".join(("system", *ALIASES["system"])).replace("_", " "),
+    "system": "(system|sys|developer)( ?(prompt|message|msg|instructions?|text|content))?",
+    "history": "(chat|conversation|dialog|dialogue|message) history|(past|previous|prior) (messages|turns)",
+    "tools": "(available|allowed) (tools|functions)|(tool|function) (definitions|schemas|specs|list)",
+    "calls": "(tool|function) calls?",
     "question": "prompt|question|query|problem|instructions?|inputs?",
     "option": "(option|choice|ending|candidate|alternative)s?( [a-j])?|answer [a-j]|op[a-e]|sol|"
     "(mc|answer) (option|choice)s",
     "thinking": r"(\w+ )?co ?t|chain of thought|thoughts?|think|(reasoning|thinking) (trace|process|steps|trajectory)",
-    "answer": "a",
+    "answer": "a|sql|code",
 }
 _LAST_WORD: dict[Role, str] = {
     "id": "ids?|uu?id|guid|idx|index|hash|unnamed|level|no|nr|number",
@@ -33,7 +48,7 @@ _LAST_WORD: dict[Role, str] = {
 _ANY_WORD: dict[Role, str] = {
     "worse": "bad|worse|wrong|incorrect|rejected|distractor|negative|loser?|losing|dispreferred",
     "answer": "answers?|response|reply|completion|outputs?|targets?|tgt|assistant|solution|summary|highlights|"
-    "translation|truth|expected|reference|ideal|gold|sql|good|better|chosen|preferred|winner|winning|positive",
+    "translation|truth|expected|reference|ideal|gold|generation|prediction|good|better|chosen|preferred|winner|winning|positive",
     "label": "labels?|class|category|sentiment|intent|tags?|emotion|topic",
 }
 

@@ -16,7 +16,7 @@ from slurmtune_trainer.data.formats.columns import ALIASES, KNOWN_NAMES, Columns
 from slurmtune_trainer.data.formats.marks import is_mark
 from slurmtune_trainer.data.formats.messages import is_message
 from slurmtune_trainer.data.formats.values import lower_case_keys
-from slurmtune_trainer.data.formats.vendors import is_chat
+from slurmtune_trainer.data.formats.vendors import are_bare_turns, is_chat
 
 
 def no_format_error(row: Columns, needs: tuple[str, ...]) -> SourceError:
@@ -32,14 +32,25 @@ def no_format_error(row: Columns, needs: tuple[str, ...]) -> SourceError:
         is_row = isinstance(first, dict) and not is_message(first) and KNOWN_NAMES & lower_case_keys(first).keys()
         if is_row and not with_role(row, given, "question", "answer"):
             return SourceError(f"{problem}. If the rows are inside {name[:30]}, save that list as the whole file")
+    if len(given.keys() - with_role(row, given, *OF_EXTRAS)) == 1 and (outer := _wrapper(given)):
+        return SourceError(f"{problem}. If each row is inside {outer[:30]}, save only that")
     if not row.need_answer and not any(map(is_chat, given.values())):
         names = _inputs(row, _spare(row), with_role(row, given, "answer", "label")) or ["COLUMN"]
         line = columns_line(row.dataset.columns | {"prompt": names[0]})
         line = line if len(names) == 1 else template_with(row, prompt=prompt_text(row, names))
         return SourceError(f"{problem}. Say what the prompt is, as in {line}")
+    rivals = [name for name in with_role(row, given, "answer") if re.fullmatch(r".*([0-9]|[_ ][abAB])", name)]
+    if len(rivals) > 1 and not row.is_mapped("completion"):
+        advice = "Save the better of each row as chosen and the other as rejected, or choose one with columns"
+        return SourceError(f"{problem}. {listed(rivals)} are rival answers. {advice}")
     if "chosen" in needs:
         return no_pair_error(row, problem)
     return SourceError(f"{problem}. Say which is which, as in {guess_setting(row, needs)}")
+
+
+def _wrapper(given: Json) -> str | None:
+    inner = {name: value for name, value in given.items() if isinstance(value, dict)}
+    return next((name for name in inner if inner[name].keys() & {"messages", "contents", "conversations"}), None)
 
 
 def no_pair_error(row: Columns, problem: str) -> SourceError:
@@ -57,6 +68,7 @@ def no_pair_error(row: Columns, problem: str) -> SourceError:
 def guess_setting(row: Columns, needs: tuple[str, ...]) -> str:
     spare = _spare(row)
     chats = [name for name, value in spare.items() if is_chat(value)]
+    chats += [name for name in spare if len(spare) <= 2 and are_bare_turns(spare[name])]
     has_prompt = any(map(row.is_mapped, ("prompt", "instruction", "input")))
     own_prompt = [name for name in spare if name.strip().lower() in ("instruction", "prompt", *ALIASES["prompt"])]
     answer = None if row.is_mapped("completion") else answer_among(row, spare)
@@ -75,6 +87,7 @@ def guess_setting(row: Columns, needs: tuple[str, ...]) -> str:
         rest = [name for name in telling if name not in own_prompt]
         # With no telling names, the prompt comes first and its answer next.
         inputs = [] if has_prompt else own_prompt[:1] or [name for name in rest if name.lower() == "text"] or rest[:1]
+        inputs += [] if has_prompt else with_role(row, spare, "option")
         answer = next((name for name in rest if name not in inputs), "COLUMN")
     return setting_for(row, {} if has_prompt else {"prompt": inputs or ["COLUMN"]}, answer)
 
@@ -103,7 +116,10 @@ def _inputs(row: Columns, spare: Json, answers: Iterable[str]) -> list[str]:
     names = [name for name in spare if name not in answers and name.strip().lower() not in ("system", "tools")]
     telling = with_role(row, names, *OF_PROMPTS)
     plain = [name for name in with_role(row, names, "other") if isinstance(spare[name], str) and not is_mark(name)]
-    if with_role(row, telling, "question") or "text" in map(str.lower, telling):
+    # A label may judge any of the columns, while an answer answers the question.
+    if (with_role(row, telling, "question") and not with_role(row, answers, "label")) or "text" in map(
+        str.lower, telling
+    ):
         return telling
     # In a table of translations, `source` is no extra.
     extras = [name for name in with_role(row, names, "extra") if isinstance(spare[name], str)]
@@ -114,7 +130,8 @@ def answer_among(row: Columns, spare: Json) -> str | None:
     pointers = [name for name, value in spare.items() if isinstance(value, dict) and "ground_truth" in value]
     names = with_role(row, spare, "answer") + pointers or with_role(row, spare, "label")
     # label_text says in words what label says by a number.
-    return max(names, key=lambda name: bool(re.search("text|name|correct", name.lower())), default=None)
+    telling = [name for name in names if re.search("text|name|correct", name.lower())]
+    return next(iter(telling + [name for name in names if name.lower() in ("label", "answer")] + names), None)
 
 
 def _path_inside(name: str, value: Any) -> str:

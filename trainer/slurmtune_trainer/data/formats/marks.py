@@ -49,7 +49,7 @@ def is_rating(name: str) -> bool:
 def says_bad(name: str, value: Any) -> bool:
     if _subject(name) in _OBJECTIONS:
         return spelling(value) == "true"
-    return is_mark(name) and spelling(value) in _BAD
+    return is_mark(name) and spelling(value) in (("0", "false") if _subject(name) == "weight" else _BAD)
 
 
 def may_say_bad(name: str, value: Any) -> bool:

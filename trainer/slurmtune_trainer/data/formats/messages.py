@@ -1,6 +1,7 @@
 """Normalizes messages from the formats of OpenAI, ShareGPT, Anthropic, Bedrock, Vertex AI, Axolotl and ms-swift."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from slurmtune_trainer.data.examples import Json, MalformedRowError
@@ -22,6 +23,7 @@ _ROLES = {spelling: role for role, spellings in _ROLE_ALIASES.items() for spelli
 _ROLES["reasoning"] = "assistant"
 _ROLE_FIELDS = ("role", "from", "speaker", "author", "type")
 _CONTENT_FIELDS = ("content", "value", "parts", "text", "message", "output")
+_EXCHANGES = (("input", "output"), ("human", "assistant"), ("user", "assistant"), ("question", "answer"))
 _THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _CALL_FIELDS = ("tool_calls", "function_call", "function_calls", "toolcalls", "tool_call")
 _TRAIN_FLAGS = ("train", "training", "trainable", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask")
@@ -34,7 +36,7 @@ def read_messages(value: Any, field: str, left_out: LeftOut | None = None) -> li
     left_out = left_out or LeftOut()
     messages: list[Json] = []
     thought = ""
-    for given in map(lower_case_keys, objects(value, field)):
+    for given in _one_by_one(objects(value, field)):
         role, content = _take_role(given), pop_first(given, *_CONTENT_FIELDS)
         for name in left_out.dropped:
             given.pop(name, None)
@@ -81,6 +83,20 @@ def refuse_media(holder: Json, what: str) -> None:
     for field in _MEDIA_FIELDS:
         if holder.get(field) and not is_blank(holder[field]) and holder[field] != "[]":
             raise MalformedRowError(f"{what} has {field}, and only text can be trained on")
+
+
+def _one_by_one(items: list[Json]) -> Iterator[Json]:
+    """Copies with lower-case keys. XTuner, Capybara and others keep a question and its answer in one object."""
+    for item in map(lower_case_keys, items):
+        if item.keys().isdisjoint(_ROLE_FIELDS) and (
+            names := next((n for n in _EXCHANGES if item.keys() >= set(n)), ())
+        ):
+            if system := item.pop("system", None):
+                yield turn("system", system)
+            yield turn("user", item.pop(names[0]))
+            yield turn("assistant", item.pop(names[1])) | item
+        else:
+            yield item
 
 
 def _take_role(given: Json) -> str:

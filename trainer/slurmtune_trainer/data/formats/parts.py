@@ -36,7 +36,9 @@ def are_parts_of_answer(value: Any) -> bool:
 
 def split_parts(parts: list[Json], role: str, left_out: LeftOut, joint: str = "") -> tuple[str, str, list[Json]]:
     """The text, the reasoning and the calls."""
-    texts, thoughts, calls = [], [], []
+    texts: list[str] = []
+    thoughts: list[str] = []
+    calls = []
     for part in parts:
         kind = str(part.pop("type"))
         if kind not in (*_TEXT, *_THINKING, "tool_call", "tool_use", "cachePoint"):

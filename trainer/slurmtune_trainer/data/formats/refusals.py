@@ -43,8 +43,13 @@ def check_unused(row: Columns, unused: Json, example: Example, format: str) -> N
         line = format_line(format) if is_twofold or format == "xlam" else _prompt_advice(row, names, format)
     elif not row.is_mapped("system") and (names := [name for name in lost if lost[name] == "system"]):
         line = template_with(row, system=prompt_text(row, [*filter(None, [row.source_of("system")]), *names]))
+    elif names := [name for name in lost if _fills_gap(row, lost[name], format)][:1]:
+        line = columns_line({lost[names[0]]: names[0]})
     elif not row.need_answer:
         return None
+    elif has_columns and (names := [name for name in lost if lost[name] == "calls"]):
+        problem = f"the format {format} would leave out {names[0]}. Put calls in an assistant message's tool_calls"
+        raise SourceError(f"{problem}. {_or_ignore(row, names)}")
     elif has_columns and (names := [name for name in lost if name.strip().lower() in ALIASES["completion"]]):
         source = row.source_of("output" if format == "alpaca" else "completion")
         problem = f"{source} and {names[0]} could each be the completion"
@@ -87,10 +92,16 @@ def _check_beside_text(row: Columns, unused: Json) -> None:
         return
     problem, as_text = f"only text would be learned, without {listed(names)}", format_line("text")
     if {"parent_id", "role"} <= row.values.keys():
-        raise SourceError(f"{problem}. Each row is one message: join those of a thread into a column messages")
+        advice = "Each row is one message: join those of a thread into a column messages"
+        raise SourceError(f"{problem}. {advice}. To learn the text itself, write {as_text}")
     raise SourceError(
         f"{problem}. To learn an answer, write {guess_setting(row, ())}. To learn the text itself, write {as_text}"
     )
+
+
+def _fills_gap(row: Columns, role: Role, format: str) -> bool:
+    has_place = role == "tools" or (role == "history" and format in ("alpaca", "completion"))
+    return has_place and not row.is_filled(role)
 
 
 def _has_answer(messages: list[Json]) -> bool:
@@ -101,6 +112,8 @@ def _is_lost(value: Any, role: Role, messages: list[Json]) -> bool:
     """Many data sets repeat a message in a column, or keep the whole row there as one text."""
     if role == "option":
         return not all(_is_among(str(option), messages[:-1] or messages) for option in _options(value))
+    if value == "[]":
+        return False
     if not isinstance(value, str):
         return isinstance(value, dict | list) or role == "answer"
     asked = next((message["content"] for message in messages if message["role"] == "user"), "")

@@ -1,9 +1,10 @@
 """Turns the rows of one source into examples, and sees to it that each of their fields is used or named."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from slurmtune_api.recipe import Dataset
 from slurmtune_trainer.core.records import RowKind
@@ -43,7 +44,7 @@ class RowReader:
         self._is_templated = bool(dataset.template and dataset.template.prompt)
         self._is_chosen = bool(dataset.format or dataset.columns or self._is_templated) or kind == "blocks"
         self._template: CompiledTemplate | None = None
-        self._is_two_valued = cache(self._look_at_column)
+        self._is_two_valued, self._are_equal = cache(self._look_at_column), cache(self._compare_columns)
         self.notes: dict[str, None] = {}
         """Warnings about the source, besides the fields that are left out."""
 
@@ -66,7 +67,7 @@ class RowReader:
             raise no_pair_error(row, "the task dpo needs a chosen and a rejected answer in each row")
         if not self._need_answer and isinstance(example, Conversation):
             example = _without_empty_answer(example)
-        unused = {name: value for name, value in row.unused().items() if not holds_nothing(value)}
+        unused = {name: value for name, value in row.unused().items() if name and not holds_nothing(value)}
         if unused and not self._is_chosen:
             refusals.check_unused(row, unused, example, format)
         if row.mapped:
@@ -94,29 +95,56 @@ class RowReader:
         return row
 
     def _heed_marks(self, row: Columns, unused: Json, example: Conversation) -> Conversation:
-        for name in [name for name in unused if marks.is_mark(name) and not _restates_answer(row, name, example)]:
-            value = unused[name]
-            if marks.says_bad(name, value) or (marks.may_say_bad(name, value) and self._is_two_valued(name)):
-                if not self._need_answer:
-                    return _without_answer(example)
-                self.notes[f"rows whose {name[:30]} marks the answer as bad are skipped"] = None
-                raise UnusableRowError(
-                    f"its {name[:30]} marks the answer as bad (if it means something else, ignore it)"
-                )
-            if self._need_answer and marks.is_rating(name) and marks.spelling(value) not in ("1", "true"):
-                self.notes[f"answers are learned whatever their {name[:30]}, so remove rows with poor ones"] = None
-            elif marks.spelling(value) in ("true", "false"):
+        if name := self._mark_of_bad(row, unused):
+            if not self._need_answer:
+                return _without_answer(example)
+            self.notes[f"rows whose {name[:30]} marks the answer as bad are skipped"] = None
+            raise UnusableRowError(f"its {name[:30]} marks the answer as bad (if it means something else, ignore it)")
+        answer = example.messages[-1]["content"] if example.messages else None
+        if self._need_answer and answer and answer == row.values.get("rejected") != row.values.get("chosen", answer):
+            self.notes["some answers equal their row's rejected one. Set format: preference to learn chosen"] = None
+        for name in list(filter(marks.is_mark, unused)):
+            value = marks.spelling(unused[name])
+            is_verdict = value in ("true", "false") or (value in marks.TWO_VALUED and self._is_two_valued(name))
+            if is_verdict and not self._is_answer(row, name):
                 del unused[name]  # it was heeded
+            elif self._need_answer and not is_verdict and (marks.is_rating(name) or marks.may_say_bad(name, value)):
+                self.notes[f"answers are learned whatever their {name[:30]}. Remove any that it rates as poor"] = None
         return example
 
+    def _mark_of_bad(self, row: Columns, unused: Json) -> str | None:
+        for name, value in unused.items():
+            if isinstance(value, dict):
+                if any(marks.says_bad(key, inner) for key, inner in value.items()):
+                    return name
+            elif not marks.is_mark(name) or self._is_answer(row, name):
+                continue
+            elif marks.says_bad(name, value) or (marks.may_say_bad(name, value) and self._is_two_valued(name)):
+                return name
+        return None
+
+    def _is_answer(self, row: Columns, name: str) -> bool:
+        """A label beside its label_text, or one that always equals the answer, is the answer and no verdict."""
+        if name.lower() in ("chosen", "rejected") and row.has("chosen") and row.has("rejected"):
+            return True
+        value = marks.spelling(row.given[name])
+        return any(
+            source.lower().startswith(name.lower())
+            or (marks.spelling(row.given.get(source)) == value != "" and self._are_equal(name, source))
+            for source in row.used_sources
+        )
+
+    def _compare_columns(self, one: str, other: str) -> bool:
+        return all(marks.spelling(row.get(one)) == marks.spelling(row.get(other)) for row in self._sample())
+
     def _look_at_column(self, name: str) -> bool:
-        values = set()
-        for row in self._sample():
-            values.add(marks.spelling(None if holds_nothing(row.get(name)) else row[name]))
-            if not values <= marks.TWO_VALUED | {""}:
-                return False
+        counts = Counter(marks.spelling(row[name]) for row in self._sample() if not holds_nothing(row.get(name)))
+        verdicts = [count for value, count in counts.items() if value in marks.TWO_VALUED]
+        # A stray value, such as a row of totals has, must not turn every bad answer into a good one.
+        if sum(verdicts) < 0.99 * counts.total():
+            return False
         # In a table of the user's own, a column that holds one value is more likely the first of several classes.
-        return len(values - {""}) > 1 or not self._dataset.columns
+        return len(verdicts) > 1 or not self._dataset.columns
 
     def _all_columns(self) -> list[str]:
         return list({name: None for row in self._sample() for name in row})
@@ -125,17 +153,6 @@ class RowReader:
 def _has_only_rejected(row: Columns) -> bool:
     return (
         row.has("rejected") and not row.has("chosen") and marks.spelling(row.peek("rejected")) not in ("true", "false")
-    )
-
-
-def _restates_answer(row: Columns, name: str, example: Conversation) -> bool:
-    """A label of False beside the answer "False", or of 0 beside its label_text, is the answer and no verdict."""
-    answer: Any = example.messages[-1]["content"] if example.messages else None
-    if name.lower() in ("chosen", "rejected") and row.has("chosen") and row.has("rejected"):
-        return True
-    sources = (source.lower() for source in row.used_sources)
-    return marks.spelling(answer) == marks.spelling(row.given[name]) or any(
-        source.startswith(name.lower()) for source in sources
     )
 
 

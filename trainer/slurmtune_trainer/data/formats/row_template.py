@@ -121,7 +121,7 @@ def _find(name: str, columns: Collection[str]) -> tuple[str, list[str]] | None:
 
 
 def _parse(text: str, columns: Collection[str]) -> list[str | _Slot]:
-    slots = [(found, column) for found in _BRACES.finditer(text) if (column := _find(found[1], columns))]
+    slots = [(found, place) for found in _BRACES.finditer(text) if (place := _find(found[1], columns))]
     # With a number in place of each column, a template of JSON is JSON, and shows which of them are inside strings.
     skeleton = text
     for found, _ in slots:

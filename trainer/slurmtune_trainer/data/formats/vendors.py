@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import cycle
 from typing import Any
 
 from slurmtune_trainer.data.examples import Json, MalformedRowError
@@ -24,6 +25,8 @@ def unwrap(row: Columns) -> None:
                 row.put("messages", values.pop(key), row.sources[key])
     if _is_transcript(values.get("messages")):
         _glaive(row)
+    if are_bare_turns(values.get("messages")):
+        values["messages"] = list(map(turn, cycle(("user", "assistant")), values["messages"]))
     if row.has("chosen") or isinstance(values.get("input"), dict):
         request = unpacked(values.get("input"))
         if isinstance(request, dict) and "messages" in request:  # OpenAI's preference rows
@@ -45,6 +48,12 @@ def _is_transcript(value: Any) -> bool:
 def is_chat(value: Any) -> bool:
     listed = unpacked(value)
     return _is_transcript(value) or (isinstance(listed, list) and bool(listed) and is_message(listed[0]))
+
+
+def are_bare_turns(value: Any) -> bool:
+    """As in UltraChat: texts that the user and the assistant say in turn."""
+    is_list = isinstance(value, list) and len(value) > 1
+    return is_list and all(isinstance(text, str) and not text.lstrip().startswith("{") for text in value)
 
 
 def _is_response(row: Columns) -> bool:

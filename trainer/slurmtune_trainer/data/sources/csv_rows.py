@@ -85,5 +85,9 @@ def _row(header: list[str], cells: list[str]) -> dict[str, str]:
             f"the row has {len(cells)} cells and the header has {len(header)}. The header must come first, and a "
             "cell that holds the separator or a line break needs double quotes"
         )
-    # pandas writes its index under an empty name.
-    return {column: cell for column, cell in zip(header, cells, strict=False) if column}
+    row: dict[str, str] = {}
+    for number, (column, cell) in enumerate(zip(header, cells, strict=False), 1):
+        # pandas writes its index first, under an empty name. A later column with no name must not go unseen.
+        if column or (row and cell.strip()):
+            row[column or f"column {number}"] = cell
+    return row

@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from slurmtune_api.recipe import Dataset, is_hub_id
+from slurmtune_api.text import escape_controls
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.core.records import RowKind
 from slurmtune_trainer.core.redact import public_name
@@ -55,7 +56,7 @@ def items_of(
             try:
                 example, format, left_out = reader.read(row)
             except UnusableRowError as cause:
-                found.on_skip(location, str(cause))
+                found.on_skip(location, escape_controls(str(cause)))
                 continue
             except MalformedRowError as error:
                 advice = "" if isinstance(error, SourceError) else " Fix or remove this row."

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import PurePosixPath
 
 from slurmtune_api.recipe import Dataset
+from slurmtune_api.text import escape_controls
 from slurmtune_trainer.core.redact import public_name
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class Findings:
         names = [name[:50] for name in self._left_out]
         listed = ", ".join(names[:_MAX_NAMES]) + (" and more" if len(names) > _MAX_NAMES else "")
         sentences = [*self.notes, *([f"fields left out: {listed}"] if names else [])]
-        return [f"{self._name}: {sentence}." for sentence in sentences]
+        return [escape_controls(f"{self._name}: {sentence}.") for sentence in sentences]
 
 
 def warnings_of(findings: Iterable[Findings]) -> list[str]:
