@@ -14,6 +14,7 @@ from referencing.exceptions import Unresolvable
 
 from slurmtune_api.results import Metric
 from slurmtune_trainer.data.examples import Json
+from slurmtune_trainer.data.tokenize.thinking import CLOSING
 from slurmtune_trainer.metrics.statistics import Estimate, proportion
 
 
@@ -41,23 +42,38 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
-def _after_reasoning(answer: str) -> str:
-    return answer.rpartition("</think>")[2]
+def json_at(text: str, position: int) -> tuple[Any, int]:
+    """The JSON value that comes next, and its end. A string in it may hold any tag. Raises like `parse_json`."""
+    start = len(text) - len(text[position:].lstrip())
+    try:
+        return json.JSONDecoder(parse_constant=_refuse).raw_decode(text, start)
+    except RecursionError as error:
+        raise ValueError("nested too deeply") from error
+
+
+def after_thinking(answer: str) -> str:
+    """A call that a model only thinks of is no call."""
+    return re.split(CLOSING, answer, maxsplit=1)[-1]
 
 
 def parse_hermes(answer: str, _tools: list[Json]) -> ParsedCalls:
-    answer = _after_reasoning(answer)
-    bodies = re.findall(r"<tool_call>(.*?)</tool_call>", answer, re.DOTALL)
-    outside = re.sub(r"<tool_call>.*?</tool_call>", "", answer, flags=re.DOTALL)
-    try:
-        calls = [] if "tool_call>" in outside or "```" in outside else [parse_json(body) for body in bodies]
-    except ValueError:
-        calls = []
-    return ParsedCalls("<tool_call>" in answer, calls)
+    rest, calls = after_thinking(answer), []
+    while "<tool_call>" in rest:
+        before, _, rest = rest.partition("<tool_call>")
+        try:
+            call, end = json_at(rest, 0)
+        except ValueError:
+            return ParsedCalls(True, [])
+        gap, closing, rest = rest[end:].partition("</tool_call>")
+        is_in_fence = before.count("```") % 2
+        if is_in_fence or "</tool_call>" in before or gap.strip() or not closing:
+            return ParsedCalls(True, [])
+        calls.append(call)
+    return ParsedCalls(bool(calls), [] if "</tool_call>" in rest else calls)
 
 
 def parse_json_list(answer: str, _tools: list[Json]) -> ParsedCalls:
-    answer = _after_reasoning(answer)
+    answer = after_thinking(answer)
     # A remark may come first, on a line of its own.
     start = re.search(r"^\s*\[\s*\{", answer, re.MULTILINE)
     try:

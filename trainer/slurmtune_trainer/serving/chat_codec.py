@@ -9,18 +9,17 @@ from transformers import AutoTokenizer
 
 from slurmtune_api.base import describe_error
 from slurmtune_trainer.core.errors import first_line
-from slurmtune_trainer.data.examples import Conversation, Json, MalformedRowError, TooLongError, UnusableRowError
-from slurmtune_trainer.data.formats.messages import read_messages, turn
+from slurmtune_trainer.data.examples import Json, MalformedRowError, TooLongError
+from slurmtune_trainer.data.formats.messages import read_messages
 from slurmtune_trainer.data.formats.tools import read_tools
 from slurmtune_trainer.data.tokenize.chat_template import ChatTemplate
-from slurmtune_trainer.data.tokenize.encoder import Encoder
 from slurmtune_trainer.data.tokenize.lengths import check_length
-from slurmtune_trainer.metrics.call_parsers import choose_parser
-from slurmtune_trainer.metrics.tool_calls import CallParser
+from slurmtune_trainer.data.tokenize.turn_repairs import repair_turns
+from slurmtune_trainer.metrics.call_parsers import choose_parser, split_channels
 from slurmtune_trainer.serving.catalog import ServedModel
 from slurmtune_trainer.serving.gateway import RequestError
 
-_MAY_OPEN_A_CALL = re.compile(r"<(?!/?think>)|[\[{]")
+_MAY_OPEN_A_CALL = re.compile(r"<(?!/?think>)|\[(?!/?THINK\])|\{")
 
 
 class StreamOptions(BaseModel):
@@ -81,7 +80,10 @@ class ChatCodec:
     def __init__(self, served: ServedModel, trust_remote_code: bool) -> None:
         self.served = served
         self.tokenizer = AutoTokenizer.from_pretrained(served.tokenizer, trust_remote_code=trust_remote_code)
-        self._parse_calls = self._choose_parser()
+        repair_turns(ChatTemplate(self.tokenizer, served.template_variables))
+        self._parse_calls = choose_parser(
+            served.call_syntax, self.tokenizer, served.stop_token, [], served.template_variables
+        )
 
     def prompt(self, request: ApiRequest, tools: list[Json], max_tokens: int | None) -> list[int]:
         """Raises TooLongError for a prompt far over `max_tokens`."""
@@ -100,24 +102,17 @@ class ChatCodec:
             raise RequestError(f"The messages cannot be used: {first_line(error)}.") from error
         return text
 
+    def content(self, text: str) -> str:
+        """The text so far, less the headers and other channels of a model that writes several messages."""
+        return split_channels(text, self.tokenizer)[1]
+
     def answer(self, text: str, tools: list[Json]) -> tuple[str, list[Json]]:
         """The content and the calls. A call that does not parse as it stands stays in the content."""
         calls = self._parse_calls(text, tools).calls if tools and self._parse_calls else []
+        content = self.content(text)
         if not (calls and all(map(_is_call, calls))):
-            return text, []
-        return text.partition("<tool_call>")[0] if "<tool_call>" in text else before_any_call(text), calls
-
-    def _choose_parser(self) -> CallParser | None:
-        tools = read_tools({"name": "add", "parameters": {"count": {"type": "int"}, "unit": {"type": "str"}}})
-        call = {"name": "add", "arguments": {"count": 2, "unit": "kg"}}
-        answer = turn("assistant", "") | {"tool_calls": [{"type": "function", "id": "call00001", "function": call}]}
-        encoder = Encoder(ChatTemplate(self.tokenizer, self.served.template_variables))
-        try:
-            question = encoder.encode(Conversation([turn("user", "Add it."), answer], tools)).question
-        except UnusableRowError:
-            question = None
-        probes = [question] if question else []
-        return choose_parser(self.served.call_syntax, self.tokenizer, encoder.stop_token, probes)
+            return content or text, []
+        return content.partition("<tool_call>")[0] if "<tool_call>" in content else before_any_call(content), calls
 
 
 def tools_of(request: ApiRequest) -> list[Json]:

@@ -90,11 +90,11 @@ def test_a_chat_without_tools_renders_as_the_model_always_has(tmp_path):
 
 
 def test_a_template_that_rewrites_earlier_answers_gets_a_sequence_for_each(tmp_path):
-    forgetful = (
-        "{% for m in messages %}{{ m.role }}: {{ m.content if loop.last or m.role != 'assistant' else '...' }}"
-        "<|im_end|>{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+    rewriting = (
+        "{% for m in messages %}{{ m.role }}: {{ '(earlier) ' if m.role == 'assistant' and not loop.last }}"
+        "{{ m.content }}<|im_end|>{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
     )
-    template = template_of(tmp_path, "smollm2", forgetful)
+    template = template_of(tmp_path, "smollm2", rewriting)
     row = Encoder(template).encode(to_example({"messages": DIALOGUE["messages"][5:] * 2}))
     assert len(row.sequences) == 2
     assert split(template, row)[0].replace(" ", "") == "SECOND<|im_end|>" * 2
@@ -111,13 +111,14 @@ def test_a_system_prompt_that_the_template_would_drop_from_answered_turns_is_kep
     assert split(template, row) == ["A</s>", "[INST]SYSTEM\n\nQ[/INST]"]
 
 
-def test_an_answer_never_starts_inside_a_tag(tmp_path):
+def test_an_answer_closes_the_thinking_that_its_prompt_opens(tmp_path):
     thinks = (
         "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|im_end|>{% endfor %}"
         "{{ '<assistant><think>' if add_generation_prompt }}"
     )
     row = Encoder(template_of(tmp_path, "smollm2", thinks)).encode(to_example(DIALOGUE))
-    assert row.question.reference.startswith("<tool_call>")
+    assert row.question.prompt.endswith("<assistant><think>")
+    assert row.question.reference.startswith("</think>\n\n<tool_call>")
 
 
 @pytest.mark.parametrize(("thinking", "trained_from"), [(True, "<think>"), (False, "SECOND")])

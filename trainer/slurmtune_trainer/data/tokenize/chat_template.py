@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from slurmtune_api.recipe import BaseModelSpec, Recipe
 from slurmtune_trainer.core.errors import InputError, first_line
 from slurmtune_trainer.data.examples import Json
 from slurmtune_trainer.data.store import CallSyntax
+from slurmtune_trainer.data.tokenize.thinking import MARKS, THINK_TAGS, Marks, prefill_of
 from slurmtune_trainer.hub.model_files import ModelFiles
 
 _PLAIN = (
@@ -24,8 +25,26 @@ _PLAIN = (
     "{% endfor %}{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
 )
 _SYNTAX = re.compile(r"\{%- set call_syntax = '(\w+)' -%\}")
-_PROBE = "probe7f3a"
+_TOOL_PREAMBLE = re.compile(rf"{_SYNTAX.pattern}.*?\{{%- set tools = none -%\}}\s*", re.DOTALL)
+# Gives each message another field. The blanks are its name, its value, and when.
+_SET_FIELD = """\
+{{%- set rewritten = namespace(turns=[]) -%}}
+{{%- for message in messages -%}}
+    {{%- set rewritten.turns = rewritten.turns + [dict(message, {0}={1}) if {2} else message] -%}}
+{{%- endfor -%}}
+{{%- set messages = rewritten.turns -%}}
+"""
+_AS_PARTS = _SET_FIELD.format(
+    "content", "[{'type': 'text', 'text': message['content']}]", "message['content'] is string"
+)
+_AS_THINKING = _SET_FIELD.format("thinking", "message['reasoning_content']", "message['reasoning_content']")
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_PROBE, _THOUGHT = "probe7f3a", "thought7f3a"
 _QUESTION = {"role": "user", "content": "?"}
+_ANSWER = {"role": "assistant", "content": _PROBE}
+_THOUGHTFUL_ANSWER = _ANSWER | {"reasoning_content": _THOUGHT}
+
+TEMPLATE_ERRORS = (TemplateError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -33,29 +52,99 @@ class ChatTemplate:
     tokenizer: PreTrainedTokenizerBase
     variables: Json
     call_syntax: CallSyntax = "native"
+    source: str | None = None
+    """Jinja to render with, in place of the tokenizer's."""
+    released_source: str | None = None
+    """The template as 0.1.0 would have made it, if that differs."""
 
     def render(self, messages: list[Json], tools: list[Json] | None = None, *, prompt: bool = False) -> str:
         text = self.tokenizer.apply_chat_template(
-            messages, tools=[*tools] if tools else None, add_generation_prompt=prompt, tokenize=False, **self.variables
+            messages,
+            tools=[*tools] if tools else None,
+            add_generation_prompt=prompt,
+            tokenize=False,
+            **{"chat_template": self.source} | self.variables,
         )
         assert isinstance(text, str)
         return text
 
+    def try_render(self, messages: list[Json], tools: list[Json] | None = None, *, prompt: bool = False) -> str:
+        """Empty if the template refuses."""
+        try:
+            return self.render(messages, tools, prompt=prompt)
+        except TEMPLATE_ERRORS:
+            return ""
+
     def renders_probe(self, messages: list[Json], tools: list[Json] | None = None) -> bool:
         """Whether the probe word is in the rendered text. Many templates silently drop what they do not know."""
-        try:
-            return _PROBE in self.render(messages, tools, prompt=True)
-        except TemplateError:
-            return False
+        return _PROBE in self.try_render(messages, tools, prompt=True)
+
+    def source_with(self, jinja: str) -> str:
+        """The template with `jinja` before the model's own part, and so after tools.jinja."""
+        source = str(self.tokenizer.chat_template)
+        start = found.end() if (found := _TOOL_PREAMBLE.match(source)) else 0
+        # The comment keeps the last tag of `jinja` from trimming the model's own white space.
+        return f"{source[:start]}{jinja}{{#- slurmtune added the lines above. #}}\n{source[start:]}"
+
+    def after_answer(self) -> str:
+        return self.render([_QUESTION, _ANSWER]).rpartition(_PROBE)[2]
+
+    def end_tokens(self) -> list[str]:
+        """The special tokens after an answer, in order."""
+        after = self.after_answer()
+        return sorted(
+            (one for one in self.tokenizer.get_added_vocab() if one.strip() and one in after), key=after.index
+        )
 
     def end_of_turn(self) -> str | None:
-        """The first special token after an answer."""
-        after = self.render([_QUESTION, {"role": "assistant", "content": _PROBE}]).rpartition(_PROBE)[2]
-        special = [token for token in self.tokenizer.get_added_vocab() if token.strip() and token in after]
-        return min(special, key=after.index, default=None)
+        """The first special token after an answer, but not one that also ends its thinking."""
+        inside = self.try_render([_QUESTION, _THOUGHTFUL_ANSWER]).partition(_THOUGHT)[2].partition(_PROBE)[0]
+        return min(self.end_tokens(), key=lambda token: token in inside, default=None)
+
+    def reads_thinking_field(self) -> bool:
+        return _THOUGHT in self.try_render([_QUESTION, _THOUGHTFUL_ANSWER])
+
+    def reads_think_tags(self) -> bool:
+        """Whether it takes think tags in an answer's text for the thinking field."""
+        tagged = _ANSWER | {"content": THINK_TAGS.around(_THOUGHT) + _PROBE}
+        return self.try_render([_QUESTION, tagged]) == self.try_render([_QUESTION, _THOUGHTFUL_ANSWER])
+
+    def thinking_marks(self) -> Marks | None:
+        """A template that only cuts thinking out, or only opens it, still names the model's marks."""
+        source = str(self.tokenizer.chat_template)
+        return next((marks for marks in MARKS if marks.opening in source or marks.closing in source), None)
 
 
-def training_template(files: ModelFiles, recipe: Recipe, has_tools: bool) -> ChatTemplate:
+def training_template(files: ModelFiles, recipe: Recipe, has_tools: bool, has_thinking: bool = False) -> ChatTemplate:
+    """`has_tools` and `has_thinking` say what the rows hold."""
+    template = _for_tools(files, recipe, has_tools)
+    released = template.released_source or str(template.tokenizer.chat_template)
+    reasoning = recipe.data.reasoning
+    if has_thinking and (
+        reasoning == "template" or (reasoning == "inline" and template.thinking_marks() == THINK_TAGS)
+    ):
+        _allow_thinking(template)
+    return replace(template, released_source=None if released == template.tokenizer.chat_template else released)
+
+
+def _allow_thinking(template: ChatTemplate) -> None:
+    """Turns a hybrid model's thinking on by default, unless chatTemplateKwargs has chosen."""
+    prompt = template.render([_QUESTION], prompt=True)
+    if template.reads_thinking_field() and not prefill_of(prompt).is_closed:
+        return
+    switches = [switch for switch in _THINKING_SWITCHES if switch in str(template.tokenizer.chat_template)]
+    for switch in [] if template.variables.keys() & switches else switches:
+        source = template.source_with(f"{{%- set {switch} = {switch} | default(true) -%}}\n")
+        if replace(template, source=source).try_render([_QUESTION], prompt=True) not in ("", prompt):
+            template.tokenizer.chat_template = source
+            break
+    # tools.jinja passes thinking on under only one of its names.
+    aliased = replace(template, source=template.source_with(_AS_THINKING))
+    if switches and not template.reads_thinking_field() and aliased.reads_thinking_field():
+        template.tokenizer.chat_template = aliased.source
+
+
+def _for_tools(files: ModelFiles, recipe: Recipe, has_tools: bool) -> ChatTemplate:
     tokenizer = _tokenizer(files.tokenizer, recipe.model)
     if files.template:
         tokenizer.chat_template, tokenizer.response_template = _load_template(files.template, recipe.model), None
@@ -72,9 +161,13 @@ def training_template(files: ModelFiles, recipe: Recipe, has_tools: bool) -> Cha
         tokenizer.chat_template = get_training_chat_template(tokenizer) or tokenizer.chat_template
 
     own = ChatTemplate(tokenizer, recipe.model.chat_template_kwargs)
+    # Some vision models' templates read only content that is a list of typed parts.
+    if not own.renders_probe([_QUESTION | {"content": _PROBE}]):
+        own = replace(own, released_source=str(tokenizer.chat_template))
+        tokenizer.chat_template = own.source_with(_AS_PARTS)
     try:
         own.end_of_turn()
-    except (TemplateError, TypeError) as error:
+    except TEMPLATE_ERRORS as error:
         raise InputError(
             "InvalidModel", f"The chat template fails on a plain chat: {first_line(error)}. Check chatTemplateKwargs."
         ) from error
@@ -124,4 +217,4 @@ def _with_tool_preamble(own: ChatTemplate, syntax: CallSyntax, has_system_role: 
     preamble = files("slurmtune_trainer.data.tokenize").joinpath("tools.jinja").read_text(encoding="utf-8")
     own.tokenizer.chat_template = f"{settings}{preamble}{own.tokenizer.chat_template}"
     own.tokenizer.response_template = None  # it would parse the syntax that was just replaced
-    return ChatTemplate(own.tokenizer, own.variables, syntax)
+    return replace(own, call_syntax=syntax)
