@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 
 from slurmtune_cli import main
 from support.objects import profile_manifest, run_manifest
-from support.tiny import pair_rows, write_jsonl
+from support.tiny import pair_rows, text_rows, write_jsonl
 
 pytestmark = pytest.mark.slow
 COMMANDS = {module.__name__.rpartition(".")[2]: module for module in main._WITH_THE_TRAINER + main._WITHOUT_THE_TRAINER}
@@ -90,7 +90,8 @@ def test_the_trainer_extra_is_enough_for_the_other_commands(tmp_path, model):
     quick = {"training": {"maxSteps": 1, "batchSize": 1}, "evaluation": {"prompts": 1, "maxNewTokens": 1}}
     run = run_manifest(model={"source": str(model)}, datasets=[{"source": str(rows)}], **quick)
     (file := tmp_path / "run.yaml").write_text(json.dumps(run))
-    score = ["score", rows, "--url=http://127.0.0.1/v1", "--model=m"]  # it ends before its first request
+    texts = write_jsonl(tmp_path / "texts.jsonl", text_rows(1))
+    score = ["score", texts, "--url=http://127.0.0.1/v1", "--model=m"]  # it ends before its first request
     *others, scored = run_all(python, [["convert", rows], ["plan", file], ["run", file], score])
     assert [code for code, _ in others] == [0, 0, 0], others
-    assert "no usable row that offers tools" in scored[1]
+    assert "no row with a prompt" in scored[1]

@@ -78,5 +78,6 @@ def test_a_sweep_ranked_by_a_grader_shows_each_runs_headline():
         "sweep-lr-0.001 0.001 62.5% answer 10% -> 75% Succeeded 1.00",
     ]
     page = sweep_page.render(sweep.subject, [scenario.run for scenario in sweep.runs.values()])
-    assert (page.count("answer 10% → 50%"), page.count("answer 10% → 75%")) == (2, 1)
+    assert (page.count("answer 10% → 50%"), page.count("answer 10% → 75%")) == (1, 1)
+    assert "Best run's answer</dt><dd><small>10% →</small> 50%" in page
     assert "brief by each parameter <small>higher is better" in page

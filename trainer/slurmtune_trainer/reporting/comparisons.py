@@ -119,7 +119,7 @@ def score_sheets(run: ReportData) -> list[ScoreSheet]:
 
 
 def _sheet(run: ReportData, dataset: str | None, scores: DatasetScores) -> ScoreSheet:
-    definitions, gains, rows = _definitions(run), run.smallest_gains.get(dataset or ALL_ROWS, {}), {}
+    definitions, gains, rows = _definitions(run, scores), run.smallest_gains.get(dataset or ALL_ROWS, {}), {}
     for metric in dict.fromkeys([headline_metric(scores), *definitions]):
         base, tuned = _score(scores.base, metric), _score(scores.tuned, metric)
         if any(side.value is not None or side.failed_marks for side in (base, tuned)):
@@ -132,11 +132,14 @@ def _score(metrics: Metrics, metric: str) -> Score:
     return Score(metric, metrics.value(metric), metrics.intervals.get(metric, []), metrics.failed_marks.get(metric, 0))
 
 
-def _definitions(run: ReportData) -> dict[str, Definition]:
+def _definitions(run: ReportData, scores: DatasetScores) -> dict[str, Definition]:
     found = {grader.name: Definition("grader", grader.name, _meaning(grader)) for grader in run.graders}
     found |= {name: Definition("built-in", metric.label, metric.description) for name, metric in METRICS.items()}
-    for task, result in run.benchmarks.items():
-        found[task] = Definition("benchmark", task, f"lm-evaluation-harness's {result.metric}")
+    if not scores.headline_metric:  # stored by 0.1.0
+        found["chatLoss"] = found["chatLoss"]._replace(meaning="Loss on plain conversations, perhaps the task's own")
+    for task in scores.tuned.benchmarks:
+        name = run.benchmarks[task].metric if task in run.benchmarks else "score"
+        found[task] = Definition("benchmark", task, f"lm-evaluation-harness's {name}")
     return found
 
 

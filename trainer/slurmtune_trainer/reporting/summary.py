@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from slurmtune_api.evaluation import GateRule
 from slurmtune_trainer.metrics.records import Answer
 from slurmtune_trainer.reporting.comparisons import Comparison, ScoreSheet
 from slurmtune_trainer.reporting.report_data import ReportData
@@ -43,8 +44,10 @@ def summarize(run: ReportData, sheets: list[ScoreSheet]) -> Summary | None:
         return None
     sheet, pairs = sheets[0], marked_pairs(run)
     headline = sheet.headline
-    findings = [*_changed_answers(pairs), *_verdict(headline)] if run.has_two_models and headline.change else []
-    findings += [*_what_it_is_not(sheet), *_majority(sheet), *_failed_marks(run, headline), *_capped(run, sheet, pairs)]
+    findings = list(_what_it_is_not(sheet))
+    if run.has_two_models and headline.change:
+        findings += [*_changed_answers(pairs), *_verdict(headline)]
+    findings += [*_majority(sheet), *_json_fields(sheet), *_failed_marks(run, headline), *_capped(run, sheet, pairs)]
     if run.has_two_models and not sheet.scores.headline_metric:
         findings.append("An earlier release stored these scores, and did not test whether a change may be chance.")
     sample = _count(headline.samples or sheet.scores.rows, _UNITS.get(headline.metric, "prompt"))
@@ -54,6 +57,10 @@ def summarize(run: ReportData, sheets: list[ScoreSheet]) -> Summary | None:
 
 def _title(run: ReportData, sheet: ScoreSheet) -> tuple[str, str]:
     verdict = sheet.headline.verdict
+    # Every share is within 1 of the base's, so this rule breaks only where a gate would not trust the marks.
+    any_score = GateRule(metric=sheet.headline.metric, worse_by_at_most=1)
+    if sheet.headline.definition.kind == "grader" and any_score.breach(run.scores):
+        return "The grader failed too often to tell", "caution"
     if not (run.has_two_models and verdict):
         return "The scores" if run.has_two_models else "The model's score", "unclear"
     if verdict == "better" and _loses_to_the_majority(sheet):
@@ -113,6 +120,13 @@ def _majority(sheet: ScoreSheet) -> Iterator[str]:
     elif min(row.tuned.interval, default=1) <= majority:
         sentence += ", and the model's lead over that may be chance"
     yield f"{sentence}."
+
+
+def _json_fields(sheet: ScoreSheet) -> Iterator[str]:
+    """One wrong field, or another spacing, already fails an exact match."""
+    valid, fields = sheet.rows.get("validJson"), sheet.rows.get("jsonFields")
+    if valid and fields:
+        yield f"{valid.tuned.text} of the answers are valid JSON, and {fields.tuned.text} of the fields are right."
 
 
 def _failed_marks(run: ReportData, row: Comparison) -> Iterator[str]:

@@ -157,7 +157,7 @@ def test_the_first_grader_leads_and_chooses_the_answers():
     ]
     run = scored(long_answers(7), {"helpful": marks, "brief": [(0, 1)] * 7})
     page = sections(run)
-    assert "Grader helpful on 4 prompts" in page["headline"]
+    assert page["headline"].startswith("The grader failed too often to tell Grader helpful on 4 prompts")
     assert "Of 4 answers, tuning raised the mark of 2 and lowered that of 1." in page["headline"]
     assert "The grader failed on 1 answer of the base model and 2 of the tuned one" in page["headline"]
     assert "(base 1, tuned 2): the judge is down (3)." in page["scores"]
@@ -232,6 +232,7 @@ def test_only_labels_get_a_confusion_matrix():
     extracted = [answers(row, "It is paid.", row, dataset="orders") for row in rows]
     run = scored(extracted + label_answers(TICKETS, "tickets", fixed=9))
     assert [bool(confusion_matrix(run, name)) for name in (None, "orders", "tickets")] == [False, False, True]
+    assert "100.0% of the answers are valid JSON, and 100.0% of the fields" in sections(scored(extracted))["headline"]
     assert "Valid JSON 9 0.0% 100.0% better" in sections(run)["datasets"]
 
 
@@ -257,7 +258,7 @@ def test_scores_of_the_first_release_get_no_verdict():
     assert "Exact calls on 20 prompts 15.0% → 80.0%" in page["headline"]
     assert "did not test whether a change may be chance" in page["headline"]
     assert "Exact calls +65.0 points" in page["scores"]
-    assert not re.search("better,|worse,|unclear", page["scores"])
+    assert not re.search("better,|worse,|unclear|forgetting", page["scores"])
     assert groups(run)[:2] == [("Fixed", "10 of 14"), ("Broken", "1")]
 
 
