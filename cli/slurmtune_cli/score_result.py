@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from slurmtune_api.base import Json
+from slurmtune_api.evaluation import are_too_many_failed
+from slurmtune_api.headline import headline_word
 from slurmtune_cli.prompts import Prompt
 from slurmtune_cli.server import Answer
 from slurmtune_trainer.metrics import answer_metrics, records
@@ -11,10 +13,6 @@ from slurmtune_trainer.metrics.graders.marks import Mark
 from slurmtune_trainer.metrics.observations import Marks
 from slurmtune_trainer.metrics.registry import ModelOutputs, observe_all
 from slurmtune_trainer.metrics.tool_calls import call_metrics
-
-_HEADLINE_WORDS = {"exactCalls": "calls", "exactMatch": "exact", "falseCalls": "false calls"}
-_MOST_FAILED_MARKS = 0.1  # as in a run's gate
-_FEWEST_FOR_A_WARNING = 5
 
 
 class ScoreResult:
@@ -31,7 +29,7 @@ class ScoreResult:
 
     @property
     def has_too_many_failed_marks(self) -> bool:
-        return any(count > _MOST_FAILED_MARKS * self._marked(name) for name, count in self._failed.items())
+        return any(are_too_many_failed(count, self._marked(name)) for name, count in self._failed.items())
 
     def _marked(self, grader: str) -> int:
         return sum(mark != Mark() for mark in self._marks[grader])
@@ -65,7 +63,7 @@ class ScoreResult:
             fallback = "falseCalls" if "falseCalls" in found else "exactMatch"
             metric = max(rightness, key=lambda name: found[name].samples, default=fallback)
         value = f"{found[metric].value:.0%}" if metric in found else "unknown"
-        return f"{_HEADLINE_WORDS.get(metric, metric)} {value}"
+        return f"{'false calls' if metric == 'falseCalls' else headline_word(metric)} {value}"
 
     def _is_unfair(self, metric: str) -> bool:
         """A long answer can be right in other words than the reference's."""
@@ -84,10 +82,9 @@ class ScoreResult:
             yield f"Grader {name} failed on {count} of {self._marked(name)} answers, which its mean leaves out."
         if not self._marks and self._is_unfair("exactMatch") and not self._estimates.keys() - {"exactMatch"}:
             yield "The references are long, so exact match says little. Add a --grader, such as number or a judge."
-        texts = self._outputs.texts
-        given, wanted = {one.answer for one in texts}, {one.reference for one in texts}
-        if len(texts) >= _FEWEST_FOR_A_WARNING and len(given) == 1 < len(wanted):
-            yield f"The model gives the same answer to all {len(texts)} prompts that need no call."
+        texts = self._outputs.texts  # a server gives calls apart from the text, which is then always empty
+        if same := ModelOutputs([], texts, []).same_answers():
+            yield f"The model gives the same answer to {same} of {len(texts)} prompts that need no call."
 
 
 def _record(prompt: Prompt, answer: Answer) -> records.Answer:

@@ -12,7 +12,6 @@ from slurmtune_api.results import BUILT_IN_METRICS, LOSSES, LOWER_IS_BETTER, Dat
 from slurmtune_api.units import MetricName
 
 MOST_GRADERS, MOST_BENCHMARKS, MOST_NAMED_DATASETS, MOST_GATE_RULES = 8, 4, 4, 16
-_MOST_FAILED_MARKS = 0.1  # a grader tends to fail on the worst answers, so the mean of the rest flatters
 KNOWN_METRIC = f"a grader's name, a benchmark's task, or one of {', '.join(BUILT_IN_METRICS)}"
 
 
@@ -23,6 +22,11 @@ def cel_knows_metric(evaluation: str, metric: str) -> str:
         f"(has({evaluation}.graders) && {evaluation}.graders.exists(g, g.name == {metric})) || "
         f"(has({evaluation}.benchmarks) && {evaluation}.benchmarks.exists(b, b.task == {metric}))"
     )
+
+
+def are_too_many_failed(failed_marks: int, answers: int) -> bool:
+    """A grader tends to fail on the worst answers, so the mean of the rest flatters."""
+    return failed_marks > 0.1 * answers
 
 
 class GateRule(Model):
@@ -75,7 +79,7 @@ class GateRule(Model):
         answers = scores.samples.get(self.metric, 0) + scores.tuned.failed_marks.get(self.metric, 0)
         sides = {"tuned": scores.tuned} | ({"base": scores.base} if self._compares else {})
         for side, metrics in sides.items():
-            if (failed := metrics.failed_marks.get(self.metric, 0)) > _MOST_FAILED_MARKS * answers:
+            if are_too_many_failed(failed := metrics.failed_marks.get(self.metric, 0), answers):
                 return f"is not known, as its grader failed on {failed} of the {side} model's {answers} answers"
         return None
 

@@ -18,10 +18,14 @@ def headline_metric(scores: DatasetScores) -> str:
     return next(metric for metric in candidates if metric and None not in _both(scores, metric))
 
 
+def headline_word(metric: str) -> str:
+    return _WORDS[metric][0] if metric in _WORDS else metric
+
+
 def headline(scores: DatasetScores) -> str:
     metric = headline_metric(scores)
     base, tuned = _both(scores, metric)
-    return f"{_WORDS[metric][0] if metric in _WORDS else metric} {base:.0%} -> {tuned:.0%}"
+    return f"{headline_word(metric)} {base:.0%} -> {tuned:.0%}"
 
 
 def headline_sentence(scores: DatasetScores) -> str:

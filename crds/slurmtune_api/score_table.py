@@ -49,16 +49,15 @@ class ScoreTable(Model):
         least |= dict.fromkeys([*evaluation.required_scores, (None, headline_metric(scores))], Detail.CHANGE)
         detail = dict.fromkeys(rows, Detail.INTERVALS)
 
-        def table() -> Self:
-            kept = [_trimmed(cells[: detail[key]]) for key, cells in rows.items() if detail[key]]
-            return cls(names=_names_digest(evaluation), sets=sets, rows=kept)
+        def kept() -> list[Cells]:
+            return [_trimmed(cells[: detail[key]]) for key, cells in rows.items() if detail[key]]
 
-        yield table()
+        yield (whole := cls(names=_names_digest(evaluation), sets=sets, rows=kept()))
         for level in (Detail.CHANGE, Detail.VALUES, Detail.NONE):
             for key in reversed(rows):
                 if least[key] <= level:
                     detail[key] = level
-                    yield table()
+                    yield cls(names=whole.names, sets=sets, rows=kept())
 
     def unpacked(self, evaluation: Evaluation) -> Scores | None:
         """None if the table belongs to another evaluation, or is forged."""

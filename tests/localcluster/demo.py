@@ -43,16 +43,12 @@ def without_cluster():
 
 
 def show_an_answer(status):
-    scores = max(Path(status["adapterPath"]).parent.glob("scores/*"), key=lambda folder: folder.stat().st_mtime)
-    before, after = (json.loads((scores / f"{side}.json").read_text())["answers"] for side in ("base", "tuned"))
-    right = [[row for row in rows if row["answer"] == row["reference"]] for rows in (before, after)]
-    print(
-        f"Of {len(after)} held-out prompts, the base model gets {len(right[0])} right, and the tuned {len(right[1])}."
-    )
-    tuned = (right[1] or after)[0]
-    base = before[after.index(tuned)]
-    question = base["prompt"].rpartition("<|im_start|>user\n")[2].partition("<|im_end|>")[0]
-    for label, text in [("One of them", question), ("Base model", base["answer"]), ("Tuned", tuned["answer"])]:
+    rows = [json.loads(line) for line in Path(status["answersPath"]).read_text().splitlines()]
+    before, after = ([row for row in rows if row[side]["right"]] for side in ("base", "tuned"))
+    print(f"Of {len(rows)} held-out prompts, the base model gets {len(before)} right, and the tuned {len(after)}.")
+    row = (after or rows)[0]
+    texts = {"One of them": row["asked"], "Base model": row["base"]["answer"], "Tuned": row["tuned"]["answer"]}
+    for label, text in texts.items():
         print(f"{label}:\n  " + text.strip().replace("\n", "\n  "))
 
 

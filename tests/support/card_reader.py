@@ -1,5 +1,6 @@
 """A user who has none of slurmtune: a new process that runs the code of each model card that it is given."""
 
+import gc
 import json
 import os
 import re
@@ -44,6 +45,7 @@ def _run_card(folder):
 
 
 if __name__ == "__main__":
+    gc.disable()  # collecting takes much of the time of importing torch
     for line in sys.stdin:
         try:
             with redirect_stdout(sys.stderr):

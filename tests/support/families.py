@@ -170,6 +170,8 @@ def _in_mxfp4(weights, settings):
 def _as_gemma3n(weights, settings):
     """The published layout. Only timm can build its vision tower, so one tensor stands for that."""
     for name in list(weights):
+        if name.endswith("correct_output_scale"):
+            weights[name].fill_(1)  # its initial zeros would hide the layers behind it
         weights[name.replace("model.", "model.language_model.", 1)] = weights.pop(name)
     weights["model.vision_tower.timm_model.conv_stem.conv.weight"] = torch.ones(4, 3, 3, 3)
     whole = {"model_type": "gemma3n", "architectures": ["Gemma3nForConditionalGeneration"], "dtype": settings["dtype"]}

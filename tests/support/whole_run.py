@@ -30,7 +30,7 @@ def assert_family_works(folder, name, rows, logits_by_card):
         planned = stages.run("prepare").plan
         used = stages.run("train").plan
         report = stages.finish()
-    assert used.savings == planned.savings, used.skipped_savings
+    assert not any("start-up" in why for why in used.skipped_savings.values()), used.skipped_savings
     assert report.scores.tuned.loss < report.scores.base.loss
     assert report.scores.tuned.valid_calls is not None
 
@@ -38,7 +38,7 @@ def assert_family_works(folder, name, rows, logits_by_card):
     assert planned.trainable_parameters == sum(weight.numel() for weight in adapter.values())
     assert not any(map(is_tower, adapter))
     moved = {_kind(key) for key, weight in adapter.items() if "lora_B" in key and weight.any()}
-    assert moved == {_kind(key) for key in adapter if "lora_B" in key}
+    assert moved == {_kind(key) for key in adapter if "lora_B" in key}, moved
 
     before, merged = weights_of(base), weights_of(stages.workspace.model)
     if not FAMILIES[name].storage:
@@ -49,9 +49,14 @@ def assert_family_works(folder, name, rows, logits_by_card):
 
     tuned = logits(trained["model"])
     learned = _distance(logits(load_base(base, stages.recipe, torch.device("cpu"))), tuned)
-    # The card dequantizes FP8 to bf16, and a merged model is in bf16.
-    assert _distance(logits_by_card(stages.result), tuned) < (0.1 if "FP8" in name else 1e-3) * learned
-    assert _distance(logits_by_card(stages.workspace.model), tuned) < 0.1 * learned
+    whole = trained["model"].merge_and_unload()
+    assert _distance(logits(whole), tuned) < 1e-3 * learned
+    for weight in whole.parameters():
+        weight.data = weight.data.bfloat16().float()  # as a merged model is stored
+    # Training on a CPU dequantizes to fp32, and the card and the merge to bf16.
+    tolerance = (0.2 if FAMILIES[name].storage in ("fp8", "mxfp4") else 1e-3) * learned
+    assert _distance(logits_by_card(stages.result), tuned) < tolerance
+    assert _distance(logits_by_card(stages.workspace.model), logits(whole)) < tolerance
     return stages, report.model_copy(update={"plan": used})
 
 

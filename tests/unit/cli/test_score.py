@@ -196,7 +196,7 @@ def test_labels_get_the_metrics_of_a_classifier(score, tmp_path):
     assert (result["headline"], result["exactMatch"], result["majority"], err) == ("exact 67%", 0.6667, 0.6667, "")
     assert result["macroF1"] == round((6 / 7 + 1 / 2) / 2, 4)
     assert result["confusion"] == {"bug": {"bug": 3, "refund": 1}, "refund": {"refund": 1, "(no label)": 1}}
-    assert "the same answer to all 6" in score(rows, says(content="bug"))[1]
+    assert "the same answer to 6 of 6" in score(rows, says(content="bug"))[1]
 
 
 def test_json_gets_validity_and_fields(score, tmp_path):

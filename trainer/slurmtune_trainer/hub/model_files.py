@@ -112,10 +112,25 @@ def check_weights(model: Path) -> None:
     for index in model.glob(f"*model{weights[0].suffix}.index.json"):
         if missing := sorted(set(json.loads(index.read_bytes())["weight_map"].values()) - names):
             raise InputError("InvalidModel", f"{model / missing[0]} is missing. Copy the model again.")
+    shapes: dict[str, list[int]] = {}
     for path in weights:
         if path.suffix == ".safetensors":
             try:
-                with safe_open(path, "numpy"):
-                    pass
+                with safe_open(path, "numpy") as file:
+                    shapes |= {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
             except SafetensorError as error:
                 raise InputError("InvalidModel", f"{path} is cut short or damaged. Copy it again.") from error
+    if (model / "config.json").exists():
+        _check_fp8_blocks(model, shapes)
+
+
+def _check_fp8_blocks(model: Path, shapes: dict[str, list[int]]) -> None:
+    """Transformers takes a block's size from the number of scales, which is wrong if the last block is cut short."""
+    quantization = json.loads((model / "config.json").read_bytes()).get("quantization_config") or {}
+    if not (block := quantization.get("weight_block_size")):
+        return
+    for name, shape in shapes.items():
+        grid = shapes.get(f"{name}_scale_inv", [])
+        if any(count > 1 and size % step for size, step, count in zip(shape[-2:], block, grid[-2:], strict=False)):
+            found = f"Transformers cannot dequantise {name}, whose size is no multiple of its FP8 blocks."
+            raise InputError("InvalidModel", f"{found} Use a 16-bit copy of the model.")

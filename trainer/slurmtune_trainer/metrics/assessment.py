@@ -16,8 +16,6 @@ from slurmtune_trainer.metrics.records import ALL_ROWS, Assessment, ModelScores
 from slurmtune_trainer.metrics.registry import ModelOutputs, observe_all
 from slurmtune_trainer.metrics.statistics import Estimate
 
-_FEWEST_FOR_A_WARNING = 5
-
 
 @dataclass(frozen=True)
 class Evidence:
@@ -117,12 +115,9 @@ def _headline_metric(tuned: Evidence, samples: Mapping[str, int]) -> str:
 
 
 def _one_answer_warning(dataset: str, outputs: ModelOutputs) -> str | None:
-    if (total := len(outputs.answers)) < _FEWEST_FOR_A_WARNING:
+    if not (given := outputs.same_answers()):
         return None
-    given = max(Counter(answer.answer.strip() for answer in outputs.answers).values())
-    expected = max(Counter(answer.reference.strip() for answer in outputs.answers).values())
-    if not (given == total > expected or (given >= 0.9 * total and given - expected >= 0.2 * total)):
-        return None
+    total = len(outputs.answers)
     where = f" of {dataset}" if dataset else ""
     return f"The tuned model gives the same answer to {given} of {total} prompts{where}. Check the data and the rate."
 

@@ -1,5 +1,6 @@
 """How each built-in metric follows from a model's outputs. Its name, unit and direction are in the API's results.py."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,8 @@ from slurmtune_api.results import Metric
 from slurmtune_trainer.metrics import answer_metrics
 from slurmtune_trainer.metrics.observations import Labels, Marks, Observations, PerToken
 from slurmtune_trainer.metrics.records import Answer, RowTotals, ScoredRow
+
+_FEWEST_TO_TELL = 5
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,14 @@ class ModelOutputs:
 
     def texts_if(self, kind: str) -> list[Answer]:
         return self.texts if self.kind == kind else []
+
+    def same_answers(self) -> int:
+        """How many answers are one and the same, if nearly all are and the references differ. Otherwise 0."""
+        if (total := len(self.answers)) < _FEWEST_TO_TELL:
+            return 0
+        given = max(Counter(answer.answer.strip() for answer in self.answers).values())
+        expected = max(Counter(answer.reference.strip() for answer in self.answers).values())
+        return given if given == total > expected or (given >= 0.9 * total and given - expected >= 0.2 * total) else 0
 
 
 class MetricDefinition(NamedTuple):

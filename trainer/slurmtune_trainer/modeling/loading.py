@@ -15,11 +15,11 @@ from transformers import (
     AutoModelForImageTextToText,
     BitsAndBytesConfig,
     FineGrainedFP8Config,
-    Mxfp4Config,
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.utils import is_timm_available
+from transformers.utils.import_utils import is_timm_available
+from transformers.utils.quantization_config import Mxfp4Config
 
 from slurmtune_api.exits import Exit
 from slurmtune_api.recipe import Recipe
@@ -108,6 +108,11 @@ def load_weights(folder: str | Path, recipe: Recipe, **options: Any) -> PreTrain
     except torch.OutOfMemoryError as error:
         advice = "Set gpus.memory in the profile, and the plan will say what does."
         raise StageError(Exit.GPU_OUT_OF_MEMORY, f"The model's weights alone do not fit. {advice}") from error
+    except RuntimeError as error:
+        if "conversion of the weights" not in str(error):
+            raise
+        message = f"Transformers cannot convert the weights of {folder} to its own layout. The log says which."
+        raise InputError("InvalidModel", message) from error
     # Transformers would fill them with random numbers.
     if missing := sorted([*loaded[1]["missing_keys"], *(name for name, *_ in loaded[1]["mismatched_keys"])]):
         message = f"{folder} lacks {len(missing)} weights of its config, such as {missing[0]}. Save the model again."

@@ -42,6 +42,8 @@ class _Adapted(NamedTuple):
 def dry_run(files: ModelFiles, recipe: Recipe) -> ModelShape:
     config, base = _empty_model(files.model, recipe)
     quantization, sizes, trial = _quantization(config, recipe), _sizes(base), Trial(base, recipe)
+    if recipe.tuning == "qlora":
+        trial.in_four_bits()
     adapted = _Adapted(base)
     if files.adapter:
         adapted = _with_earlier_adapter(base, files.adapter, recipe, trial)
@@ -56,7 +58,7 @@ def dry_run(files: ModelFiles, recipe: Recipe) -> ModelShape:
         trainable=sum(weight.numel() for weight in trained.values()),
         trained_layers=_trained_layer_names(model, list(trained)),
         lora_targets=adapted.targets.settings,
-        unshardable=_unshardable(model, recipe),
+        unshardable=_unshardable(model, recipe, quantization),
         unsupported=find_unsupported(
             model if task_for(recipe).allows_dropout else without_dropout(model),
             trains=recipe.trains,
@@ -200,9 +202,11 @@ def _trained_layer_names(model: LanguageModel, trained: list[str]) -> list[str]:
     return list(dict.fromkeys(kinds))
 
 
-def _unshardable(model: LanguageModel, recipe: Recipe) -> str | None:
+def _unshardable(model: LanguageModel, recipe: Recipe, quantization: str | None) -> str | None:
     if not recipe.can_shard:
         return "qlora" if recipe.tuning == "qlora" else "adamw8bit"
+    if quantization == "fp8":  # Transformers shards a matrix and its scales apart, and the cuts need not agree
+        return "an FP8 checkpoint"
     if isinstance(model, PeftModel):
         # These copy, train or rewrite base weights, of which a rank has only a shard.
         config: Any = model.peft_config["default"]

@@ -28,9 +28,9 @@ _ALIGNMENT = 8  # of the hidden size, for grouped matrix products
 
 def layers_for_every_kind(model: PreTrainedModel) -> int:
     """How many of the first layers hold one of each kind."""
-    layers, first_of_kind = layers_of(model), {}
+    first_of_kind: dict[object, int] = {}
     types = getattr(model.config.get_text_config(), "layer_types", None) or []
-    for index, layer in enumerate(layers):
+    for index, layer in enumerate(layers_of(model)):
         names = frozenset(re.sub(r"\d+", "", name) for name, _ in layer.named_parameters())
         first_of_kind.setdefault((names, *types[index : index + 1]), index)
     return min(max(*first_of_kind.values(), 1, 1) + 1, setting(model.config, "num_hidden_layers"))

@@ -10,11 +10,14 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.core.errors import InputError, first_line, raised_at
@@ -33,7 +36,7 @@ _OF_THIS_MACHINE = re.compile(
 
 
 class Trial:
-    """Steps the plain model at once. `with_adapter` then steps it again."""
+    """Steps the plain model at once. The other methods step it again, in the form that the recipe trains."""
 
     def __init__(self, real: PreTrainedModel, recipe: Recipe) -> None:
         """`real` is the model at its own size, on the meta device."""
@@ -56,6 +59,18 @@ class Trial:
     @property
     def has_run(self) -> bool:
         return self._model is not None
+
+    def in_four_bits(self) -> None:
+        if not self._model:
+            return
+        try:
+            with _packed_as_by_bitsandbytes(self._model):
+                self._step(self._model)
+        except Exception as error:
+            cause = f"{self._recipe.model.source} reads its layers' weights itself"
+            message = f"{cause}, so in 4 bits it {self._fails(error)} Use method: lora."
+            raise InputError("InvalidModel", message) from error
+        self._model.zero_grad()
 
     def with_adapter(self, add_adapter: Callable[[PreTrainedModel], LanguageModel], field: str) -> None:
         if not self._model:
@@ -95,7 +110,7 @@ class Trial:
             with torch.set_grad_enabled(trains):
                 loss = -Engine(model.train(trains)).forward(_ROWS).logprobs.mean()
             if trains:
-                loss.backward()  # type: ignore[no-untyped-call]
+                loss.backward()
         finally:
             torch.set_num_threads(threads)
 
@@ -111,7 +126,8 @@ class Trial:
 
     def _fails(self, error: Exception) -> str:
         step = "a training step" if self._recipe.trains else "a forward pass"
-        return f"fails in {step}, with {type(error).__name__} at {raised_at(error)}: {first_line(error)[:120]}."
+        said = first_line(error)[:120].rstrip(".")
+        return f"fails in {step}, with {type(error).__name__} at {raised_at(error)}: {said}."
 
 
 def _configs(real: PreTrainedModel) -> list[Callable[[], PreTrainedConfig]]:
@@ -148,6 +164,20 @@ def _watching(model: PreTrainedModel) -> Iterator[set[str]]:
     reached = {name for name, part in layers.items() if getattr(part.weight, "grad", None) is not None}
     untrainable |= set(map(kind_of, reached | returns_tensor.keys()))
     untrainable -= {kind_of(name) for name in reached if returns_tensor.get(name)}
+
+
+@contextmanager
+def _packed_as_by_bitsandbytes(model: PreTrainedModel) -> Iterator[None]:
+    """Each linear layer computes as before, but its `weight` is a column of bytes."""
+    kept = HfQuantizer.get_modules_to_not_convert(model, None, list(model._keep_in_fp32_modules or ()))
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch.dict(vars(model.config.get_text_config()), _is_quantized=True))
+        for name, layer in language_modules(model).items():
+            if type(layer) is torch.nn.Linear and should_convert_module(name, kept):
+                forward = partial(torch.nn.functional.linear, weight=layer.weight, bias=layer.bias)
+                packed = torch.zeros(layer.weight.numel() // 2, 1, dtype=torch.uint8)
+                patches.enter_context(mock.patch.dict(vars(layer), forward=forward, weight=packed))
+        yield
 
 
 def _place(error: Exception) -> tuple[str, int | None] | None:

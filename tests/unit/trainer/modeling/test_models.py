@@ -1,27 +1,29 @@
-"""Each family as a tiny random model with its real chat template, from tool data to a merged model."""
+"""A handful of families, from tool data to their model cards. tests/models has all of them."""
+
+import json
 
 import pytest
 import torch
 
 from slurmtune_trainer.core.errors import InputError
+from support.card_reader import card_reader
+from support.families import is_tower, make_family
 from support.stages import Stages
-from support.tiny import logits_of, make_model, weights_of
+from support.tiny import make_model, weights_of
+from support.whole_run import JOB_SPEC, SHORT, assert_family_works
 
 pytestmark = pytest.mark.slow
-DENSE = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-FAMILIES = {
-    "llama": ("llama3_1", "<|eot_id|>", {}, DENSE),
-    "qwen2": ("qwen2_5", "<|im_end|>", {}, DENSE),
-    "qwen3": ("qwen3", "<|im_end|>", {}, DENSE),
-    "qwen3_moe": ("qwen3", "<|im_end|>", EXPERTS, [*DENSE[:4], "gate", "experts.gate_up_proj", "experts.down_proj"]),
-    "mistral": ("mistral", "</s>", {}, DENSE),
-    "gemma2": ("gemma", "</s>", {}, DENSE),
-    "gemma3": ("gemma3", "</s>", {}, DENSE),
-    "phi3": ("phi3", "<|endoftext|>", {}, ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]),
+ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
+MLP, EXPERTS = {"gate_proj", "up_proj", "down_proj"}, {"experts.gate_up_proj", "experts.down_proj"}
+DELTA_NET = {"in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"}
+TRAINED = {
+    "Qwen3.5": ATTENTION | MLP | DELTA_NET,
+    "gpt-oss in MXFP4": ATTENTION | EXPERTS | {"router"},
+    "Llama 4": ATTENTION | MLP | EXPERTS | {"router"},
+    "Mistral 3 in FP8": ATTENTION | MLP,
+    "Nemotron-H": ATTENTION | {"in_proj", "up_proj", "down_proj", "gate", "experts.up_proj", "experts.down_proj"},
+    "Qwen3 MoE": ATTENTION | EXPERTS | {"gate"},
 }
-JOB_SPEC = {"evaluation": {"prompts": 2, "maxNewTokens": 4}, "output": {"merge": True}}
-SHORT = {"training": {"maxSteps": 4, "batchSize": 2}, "data": {"holdoutRows": 2}}
 
 
 @pytest.fixture(autouse=True)
@@ -29,38 +31,24 @@ def short_chats(monkeypatch):
     monkeypatch.setattr("slurmtune_trainer.metrics.evaluator.CHAT_ANSWER_TOKENS", 2)
 
 
-def family(tmp_path, name):
-    template, eos, changes, _ = FAMILIES[name]
-    return make_model(tmp_path / name, model_type=name, template=template, eos=eos, **changes)
+@pytest.fixture(scope="module")
+def logits_by_card():
+    with card_reader() as reader:
+        yield reader
 
 
-def is_tower(name):
-    return "vision" in name or "projector" in name
+@pytest.mark.xdist_group("families")
+@pytest.mark.parametrize("name", TRAINED)
+def test_the_plan_lists_what_is_trained_and_the_cards_load_it(tmp_path, xlam, logits_by_card, name):
+    stages, report = assert_family_works(tmp_path, name, xlam, logits_by_card)
+    assert set(report.plan.trained_layers) == TRAINED[name]
+    assert ("FP8" in (stages.workspace.load_prepared().shape.unshardable or "")) == ("FP8" in name)
+    assert "quantization_config" not in json.loads((stages.workspace.model / "config.json").read_text())
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_the_plan_lists_what_is_trained_and_the_merge_holds_it(tmp_path, xlam, name):
-    base = family(tmp_path, name)
-    stages = Stages(tmp_path, base, xlam, JOB_SPEC, **SHORT)
-    report = stages.finish()
-    assert report.scores.tuned.loss < report.scores.base.loss
-    assert report.scores.tuned.valid_calls is not None
-    assert sorted(report.plan.trained_layers) == sorted(FAMILIES[name][3])
-    adapter = weights_of(stages.result)
-    assert report.plan.trainable_parameters == sum(weight.numel() for weight in adapter.values())
-    assert not any(map(is_tower, adapter))
-
-    before, merged = weights_of(base), weights_of(stages.workspace.model)
-    assert merged.keys() == before.keys()
-    assert all(torch.equal(merged[key], before[key].bfloat16()) for key in filter(is_tower, before))
-    assert any(map(is_tower, before)) == (name == "gemma3")
-    tuned = logits_of(stages.result)
-    assert (logits_of(stages.workspace.model) - tuned).norm() < 0.3 * (logits_of(base) - tuned).norm()
-
-
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["Gemma 3", "Qwen3 MoE"])
 def test_full_tuning_moves_the_language_model_and_leaves_a_tower_alone(tmp_path, alpaca, name):
-    base = family(tmp_path, name)
+    base = make_family(tmp_path / "base", name)
     before, after = weights_of(base), weights_of(Stages(tmp_path, base, alpaca, method="full", **SHORT).train())
     assert {key for key in before if torch.equal(before[key], after[key])} == set(filter(is_tower, before))
 

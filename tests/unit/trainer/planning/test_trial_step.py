@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig, LlamaForCausalLM
 
 from slurmtune_api.recipe import Recipe
@@ -71,6 +72,11 @@ def test_a_failure_that_the_gpus_would_not_have_refuses_nothing(tmp_path, monkey
     assert shape_of(tmp_path, LARGE).trainable
 
 
+def test_qlora_is_refused_where_the_model_would_read_packed_weights(tmp_path):
+    with pytest.raises(InputError, match=r"in 4 bits it fails .* Use method: lora"):
+        shape_of(tmp_path, {"model_type": "mamba", "num_hidden_layers": 2}, method="qlora")
+
+
 def test_an_adapter_on_layers_that_were_cut_is_taken(tmp_path):
     assert shape_of(tmp_path, LARGE, lora={"targets": ["layers.3.mlp.up_proj"]}).trained_layers == ["up_proj"]
 
@@ -90,6 +96,14 @@ def test_a_full_sized_config_shrinks_to_one_that_runs(model_type):
 def test_a_checkpoint_that_cannot_be_dequantized_for_the_method_is_refused(tmp_path, method, quantization, advice):
     with pytest.raises(InputError, match=advice):
         shape_of(tmp_path, LARGE | {"quantization_config": {"quant_method": quantization}}, method=method)
+
+
+def test_fp8_blocks_that_transformers_would_misplace_are_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"quantization_config": {"weight_block_size": [128, 128]}}')
+    weights = {"up.weight": torch.zeros(192, 128), "up.weight_scale_inv": torch.ones(2, 1)}
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match=r"cannot dequantise up\.weight"):
+        model_files.check_weights(tmp_path)
 
 
 def test_rows_beyond_the_context_are_warned_of(tmp_path, alpaca):

@@ -58,12 +58,9 @@ class ChatTemplate:
     """The template as 0.1.0 would have made it, if that differs."""
 
     def render(self, messages: list[Json], tools: list[Json] | None = None, *, prompt: bool = False) -> str:
+        options: Json = {"chat_template": self.source} | self.variables
         text = self.tokenizer.apply_chat_template(
-            messages,
-            tools=[*tools] if tools else None,
-            add_generation_prompt=prompt,
-            tokenize=False,
-            **{"chat_template": self.source} | self.variables,
+            messages, tools=[*tools] if tools else None, add_generation_prompt=prompt, tokenize=False, **options
         )
         assert isinstance(text, str)
         return text

@@ -127,6 +127,5 @@ class _StandIn(LM):  # type: ignore[misc]
                 message = f"The task {request.task_name} generates with {name}={value}, and benchmarks only greedily."
                 raise InputError("InvalidBenchmark", f"{message} Choose another, or change its generation_kwargs.")
         target = self._tasks[request.task_name].doc_to_target(request.doc)
-        return [str(target[0] if target and isinstance(target, list) else target), prompt[-200:], ""][
-            request.doc_id % 3
-        ]
+        right = target[0] if target and isinstance(target, list) else target
+        return str((right, prompt[-200:], "")[request.doc_id % 3])

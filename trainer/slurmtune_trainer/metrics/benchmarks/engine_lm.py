@@ -58,7 +58,7 @@ class EngineLM(TemplateLM):  # type: ignore[misc]
         return self.eot_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
 
     def apply_chat_template(self, chat_history: list[Json], add_generation_prompt: bool = True) -> str:
-        render = partial(
+        render: Callable[[list[Json]], object] = partial(
             self.tokenizer.apply_chat_template,
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
@@ -75,7 +75,7 @@ class EngineLM(TemplateLM):  # type: ignore[misc]
             return self._encoded[string]
         if add_special_tokens is None:
             add_special_tokens = not string.startswith(self._prefix)  # a chat template has put it there
-        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
+        return list(self.tokenizer.encode(string, add_special_tokens=add_special_tokens))
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         """Task by task, since the examples that start all questions of one are then computed only once."""
@@ -88,12 +88,14 @@ class EngineLM(TemplateLM):  # type: ignore[misc]
         return scores
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
-        owners, windows = [], []
+        owners: list[int] = []
+        windows: list[Continuation] = []
         for index, request in enumerate(requests):
             tokens = self.tok_encode(request.args[0])
             for window in get_rolling_token_windows(tokens, self.prefix_token_id, self._max_length, context_len=1):
                 owners.append(index)
-                windows.append((None, *make_disjoint_window(window)))
+                context, rest = make_disjoint_window(window)
+                windows.append((None, context, rest))
         totals = [0.0] * len(requests)
         for index, (logprob, _) in zip(owners, self._loglikelihood_tokens(windows), strict=True):
             totals[index] += logprob

@@ -21,7 +21,7 @@ def choose_metric(benchmark: Benchmark, loaded: Loaded, results: Json) -> str:
     first = next(iter(loaded.tasks))
     listed = [*(one.metric for one in loaded.aggregations), *results["higher_is_better"][first]]
     rank = {name: index for index, name in enumerate(dict.fromkeys(listed))}
-    found = [key for key in results["results"][first] if "," in key and "_stderr," not in key]
+    found: list[str] = [key for key in results["results"][first] if "," in key and "_stderr," not in key]
     found.sort(key=lambda key: (not _aggregation(loaded, key), rank.get(key.partition(",")[0], len(rank))))
     shares = [key for key in found if all(_marks(results, task, key) for task in loaded.tasks)]
     if chosen := [key for key in shares if benchmark.metric in (None, key, key.partition(",")[0])]:
@@ -42,7 +42,8 @@ def result_of(benchmark: Benchmark, loaded: Loaded, results: Json, key: str) -> 
     if not all(marks.values()):
         message = f"{metric} of the benchmark {benchmark.task} is no mean of marks from 0 to 1. Set metric to another."
         raise InputError("InvalidBenchmark", message)
-    mean_size, by_question = fmean(map(len, marks.values())), {}
+    mean_size = fmean(map(len, marks.values()))
+    by_question: dict[str, float] = {}
     for task, of_task in marks.items():
         scale = mean_size / len(of_task) if aggregation and not aggregation.weight_by_size else 1
         by_question |= {f"{task}/{number}": mark * scale for number, mark in of_task.items()}
@@ -54,7 +55,7 @@ def _marks(results: Json, task: str, key: str) -> dict[int, float]:
     metric, _, filter_name = key.partition(",")
     samples = [one for one in results["samples"][task] if one["filter"] == filter_name and metric in one["metrics"]]
     marks = {one["doc_id"]: one[metric] for one in samples}
-    if not marks or not all(isinstance(mark, Real | numpy.bool_) and 0 <= mark <= 1 for mark in marks.values()):
+    if not marks or not all(isinstance(mark, Real | numpy.bool_) and 0 <= float(mark) <= 1 for mark in marks.values()):
         return {}
     marks, score = {number: float(mark) for number, mark in marks.items()}, results["results"][task][key]
     is_mean = isinstance(score, Real) and math.isclose(score, fmean(marks.values()), abs_tol=1e-6)
