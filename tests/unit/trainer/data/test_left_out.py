@@ -248,6 +248,7 @@ def test_a_mark_may_be_nested(file):
 
 def test_an_answer_that_lost_a_comparison_is_warned_of(file):
     assert "format: preference" in read(file(QA | {"chosen": "So.", "rejected": "Because."})).warnings[0]
+    assert "whatever their" not in str(read(file(QA | {"chosen": "Because.", "rejected": "So."})).warnings)
 
 
 def test_a_class_or_a_rating_is_no_mark(file):

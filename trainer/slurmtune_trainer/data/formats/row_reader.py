@@ -103,12 +103,12 @@ class RowReader:
         answer = example.messages[-1]["content"] if example.messages else None
         if self._need_answer and answer and answer == row.values.get("rejected") != row.values.get("chosen", answer):
             self.notes["some answers equal their row's rejected one. Set format: preference to learn chosen"] = None
-        for name in list(filter(marks.is_mark, unused)):
+        for name in [name for name in unused if marks.is_mark(name) and not self._is_answer(row, name)]:
             value = marks.spelling(unused[name])
             is_verdict = value in ("true", "false") or (value in marks.TWO_VALUED and self._is_two_valued(name))
-            if is_verdict and not self._is_answer(row, name):
+            if is_verdict:
                 del unused[name]  # it was heeded
-            elif self._need_answer and not is_verdict and (marks.is_rating(name) or marks.may_say_bad(name, value)):
+            elif self._need_answer and (marks.is_rating(name) or marks.may_say_bad(name, value)):
                 self.notes[f"answers are learned whatever their {name[:30]}. Remove any that it rates as poor"] = None
         return example
 
