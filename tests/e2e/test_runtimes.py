@@ -81,7 +81,7 @@ def test_a_rendered_script_does_a_whole_run_under_plain_sbatch(bench, tmp_path):
         return max(root.glob("default/plain/logs/*"), key=lambda path: path.stat().st_mtime).read_text()
 
     log = last_log_of(evaluation={"prompts": 1, "gate": [{"metric": "loss", "max": 0.01}]})
-    assert (done := re.search("The gate failed. The results and report.html are in (.*)", log)), log
+    assert (done := re.search("The gate failed. The results are in (.*)", log)), log
     assert log.count("The site is set up") == 1
     assert weights_of(Path(done[1], "adapter")) and Path(done[1], "report.html").exists()
     entries = [

@@ -57,7 +57,7 @@ def test_doctor_push_helm_follow_and_pull(bench, alpaca, tmp_path):
         check_dashboard(prometheus)
 
     assert re.search(r"ok +all-reduce +2 ranks on 2 nodes", doctor.result().out)
-    assert re.search(r"Succeeded.*600/600.*█.*accuracy \d", watched.out, re.DOTALL)
+    assert re.search(r"Succeeded.*600/600.*█.*\baccuracy +\d", watched.out, re.DOTALL)
     assert logs.result().out == day.logs() == bench.cli("logs", "day", "--all").out
     environments = bench.storage / f"runs/.cache-{JOB_USER}/environments"
     assert len(list(environments.glob("*-*"))) == 1

@@ -23,7 +23,7 @@ from slurmtune_trainer.metrics.questions import Questions
 from slurmtune_trainer.metrics.records import Answer, EvalSet, ModelScores, RowTotals, ScoredRow
 from slurmtune_trainer.metrics.registry import ModelOutputs
 from slurmtune_trainer.modeling.device import has_bf16
-from slurmtune_trainer.modeling.loading import LanguageModel
+from slurmtune_trainer.modeling.loading import LanguageModel, positions_of
 
 # For chatLoss, which would show no forgetting on the task's own rows. They are model-written.
 CHAT_PROMPTS = (
@@ -117,7 +117,9 @@ class Evaluator:
         if not (part := next((part for part in self._parts if part.has_conversations), None)):
             return []
         prompts = [self._template.render([{"role": "user", "content": text}], prompt=True) for text in CHAT_PROMPTS]
-        return [(one.prompt, one.answer) for one in self._generate(engine, part, prompts, CHAT_ANSWER_TOKENS)]
+        positions = positions_of(engine.model.config) or math.inf
+        fitting = [prompt for prompt in prompts if len(self.tokenizer.encode(prompt)) < positions]
+        return [(one.prompt, one.answer) for one in self._generate(engine, part, fitting, CHAT_ANSWER_TOKENS)]
 
     def _answer_prompts(self, engine: Engine, part: Questions) -> list[Answer]:
         prompts, stop = part.prompts, part.tokens.contents.stop_token

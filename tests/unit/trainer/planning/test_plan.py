@@ -51,7 +51,7 @@ def plan(tmp_path, large, xlam):
 
 def test_lora_takes_ddp_where_a_copy_fits_and_fsdp_where_none_does(plan):
     found = plan(resources={"gpus": 16}).json
-    assert list(found) == ["data", "plan"]
+    assert list(found) == ["data", "plan", "warnings"]
     assert (found["plan"]["trainableParameters"], found["plan"]["strategy"]) == (134_217_728, "ddp")
     assert (found["plan"]["checkpointGiB"], found["plan"]["steps"], found["data"]["rows"]) == (1.5, 1, 40)
     assert 61 < found["plan"]["memoryPerGpuGiB"] < 140

@@ -32,10 +32,10 @@ from support.predictions import (
     prediction,
 )
 from support.stages import Stages, terminate
-from support.tiny import CITIES, SPECIAL_TOKENS, alpaca_rows, make_model, write_jsonl, xlam_rows
+from support.tiny import CITIES, alpaca_rows, make_model, write_jsonl, xlam_rows
 
 ROWS = [{"id": number, "prompt": f"{number}: {row['input']}"} for number, row in enumerate(alpaca_rows(150))]
-_ENDING = re.compile(rf"(\s|{'|'.join(map(re.escape, SPECIAL_TOKENS))})*\Z")
+_ENDING = re.compile(r"(\s|<\|(im_start|im_end|endoftext|eot_id)\|>|<end_of_turn>)*\Z")
 
 
 def user(text):
