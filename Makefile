@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-# Three workers have a cluster each and often wait for it. The fourth runs the unit tests meanwhile.
-PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup
+# More workers than cores, since each often waits for its cluster. Many tests start Python, so its bytecode is kept.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 4 --dist loadgroup
 OFFLINE := HF_HUB_OFFLINE=1 PYTHONPATH=crds:trainer:tests:$(PYTHONPATH) $(PYTHON)
 SHAPES ?= Llama-3.1-8B Qwen3-8B
 BUILDAH ?= buildah
@@ -31,7 +31,7 @@ down: .venv/.operator  ## Stop it
 	@$(CLUSTER) down
 
 check: lint  ## Lint, types and the quick tests, with no root and no cluster
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow' tests/unit
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow' tests/unit
 
 test: lint  ## Lint, types, unit tests, and end-to-end tests on the local cluster
 	$(PYTEST)
@@ -40,7 +40,7 @@ test-slurm-releases: .venv/.all  ## The end-to-end tests on each Slurm release
 	for release in 24.11 26.05; do SLURM_RELEASE=$$release $(PYTEST) tests/e2e || exit; done
 
 test-models: .venv/.all  ## Every model family, from prepare to its model card's snippet
-	$(BIN)/pytest tests/models
+	$(BIN)/pytest --numprocesses 2 tests/models
 
 test-upgrade: .venv/.all  ## Start runs under the operator of the commit FROM, and finish them under this one
 	UPGRADE_FROM=$(or $(FROM),$(error Name a commit: make test-upgrade FROM=v0.1.0)) $(BIN)/pytest tests/e2e/test_upgrade.py

@@ -51,8 +51,9 @@ def assert_family_works(folder, name, rows, logits_by_card):
     learned = _distance(logits(load_base(base, stages.recipe, torch.device("cpu"))), tuned)
     whole = trained["model"].merge_and_unload()
     assert _distance(logits(whole), tuned) < 1e-3 * learned
-    for weight in whole.parameters():
-        weight.data = weight.data.bfloat16().float()  # as a merged model is stored
+    scales = [buffer for key, buffer in whole.named_buffers() if key.endswith("embed_scale")]  # Gemma's
+    for weight in [*whole.parameters(), *scales]:
+        weight.data = weight.data.bfloat16().float()  # as a merged model is stored and loaded
     # Training on a CPU dequantizes to fp32, and the card and the merge to bf16.
     tolerance = (0.2 if FAMILIES[name].storage in ("fp8", "mxfp4") else 1e-3) * learned
     assert _distance(logits_by_card(stages.result), tuned) < tolerance

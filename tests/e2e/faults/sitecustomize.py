@@ -1,6 +1,7 @@
-"""Loaded into every rank of a test's jobs through PYTHONPATH. Files in the run's FAULTS folder make it misbehave."""
+"""Loaded into every training rank of a test through PYTHONPATH. Files in the run's FAULTS folder make it misbehave."""
 
 import gc
+import json
 import os
 import sys
 import time
@@ -36,5 +37,6 @@ def install(switches, rank):
     real_write_bytes, Path.write_bytes = Path.write_bytes, write_bytes
 
 
-if "SLURM_STEP_ID" in os.environ and "slurmtune_trainer.task" in sys.orig_argv:
+is_rank = "SLURM_STEP_ID" in os.environ and "slurmtune_trainer.task" in sys.orig_argv
+if is_rank and json.loads(os.environ["SLURMTUNE_ORDER"])["stage"] == "train":  # the others may not need torch
     install(Path(os.environ["FAULTS"]), os.environ["SLURM_PROCID"])

@@ -196,7 +196,7 @@ def _trained_layer_names(model: LanguageModel, trained: list[str]) -> list[str]:
     kinds = []
     for name in trained:
         path = name.partition(".lora_")[0].partition(".modules_to_save")[0].partition(".token_adapter")[0]
-        layer = path.replace(".base_layer", "").rpartition(".")[2]
+        layer = next(part for part in path.split(".")[::-1] if part != "base_layer" and not part.isdigit())
         parameter = getattr(model.get_submodule(path), "parameter_name", "weight") if ".lora_" in name else "weight"
         kinds.append(layer if parameter == "weight" else f"{layer}.{parameter}")
     return list(dict.fromkeys(kinds))
