@@ -20,4 +20,4 @@ spec:
         type: python
         source: |
           def grade(sample, item):
-              return float(len(sample["output_text"].split()) <= 20)
+              return float(0 < len(sample["output_text"].split()) <= 20)

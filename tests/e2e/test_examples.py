@@ -1,7 +1,9 @@
 """The examples on the local cluster, scaled down to a tiny model, generated rows and a few steps."""
 
+import json
 import shutil
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 from ruamel.yaml import YAML
@@ -10,7 +12,7 @@ from localcluster.machine import JOB_USER, PROJECT
 from slurmtune_trainer.core.records import LossHistory, load
 from support.bench import condition
 from support.hub import Account, hub_handler, serving
-from support.tiny import logits_of
+from support.tiny import alpaca_rows, logits_of
 
 pytestmark = pytest.mark.xdist_group("busy")
 FEW_STEPS = {"maxSteps": 12, "batchSize": 4, "learningRate": 5e-3}
@@ -60,6 +62,7 @@ def test_each_kind_of_run_succeeds(bench, model, alpaca, texts, pairs):
         cramped = bench.profile("cramped", gpus={"emulated": True, "memory": "1536.2Mi"})  # CUDA's share, and a little
         tuned = {"source": full.succeeds()["modelPath"]}
         rescore = apply(bench, "evaluate.yaml", "evaluate", alpaca, model=tuned, profile=cramped)
+        predict = apply(bench, "predict.yaml", "predict", alpaca, model={"fromRun": "sft"}, resources={"gpus": 1})
         for run in (sft, qlora, full, pretrain, dpo):
             assert_it_learned(run.succeeds())
 
@@ -89,6 +92,9 @@ def test_each_kind_of_run_succeeds(bench, model, alpaca, texts, pairs):
     math.edit(evaluation={"graders": [{"name": "any", "type": "regex", "pattern": "^"}]})
     assert [job["gpus"] for job in math.succeeds()["jobs"][4:]] == [0, 0]
     assert math.last["headline"] == "any 100% -> 100%"
+
+    predicted = [json.loads(line) for line in Path(predict.succeeds()["predictionsPath"]).read_text().splitlines()]
+    assert predicted == [row | {"prediction": ANY} for row in alpaca_rows()]
 
     sft.edit(training={"seed": 1}, budget={"gpuHours": 1e-6})
     assert len(dpo.until(lambda status: condition(status, "Stale"))["jobs"]) == 3

@@ -11,6 +11,7 @@ from slurmtune_trainer.metrics import evaluator
 from slurmtune_trainer.metrics.assessment import Evidence, assess
 from slurmtune_trainer.metrics.records import Answer, RowTotals, ScoredRow
 from slurmtune_trainer.metrics.registry import ModelOutputs
+from support.benchmark_tasks import CHOICE, write_task
 from support.stages import Stages
 from support.tiny import alpaca_rows, write_jsonl
 
@@ -140,6 +141,18 @@ def test_named_data_sets_are_scored_apart_and_shared_prompts_are_counted(stages,
     for rule in ({"metric": "answer", "dataset": "support"}, {"metric": "macroF1", "dataset": "math"}):
         with pytest.raises(InputError, match=f"{rule['metric']} needs .* of {rule['dataset']}"):
             stages.run("prepare", evaluation=evaluation | {"prompts": 25, "gate": [rule | {"min": 0}]})
+
+
+@pytest.mark.slow
+def test_a_benchmark_is_run_on_both_models_and_gated_and_no_answer_is_generated_again(stages, tmp_path, monkeypatch):
+    task = write_task(tmp_path, marked_by="of_scores", **CHOICE)
+    stages.finish(evaluation={"prompts": 10})
+    monkeypatch.delattr(evaluator.Evaluator, "score")
+    evaluation = {"prompts": 10, "benchmarks": [{"task": "trips", "source": str(task)}]}
+    report = stages.finish(evaluation=evaluation | {"gate": [{"metric": "trips", "worseByAtMost": 0}]})
+    base, tuned = (side.benchmarks["trips"] for side in (report.scores.base, report.scores.tuned))
+    assert 0 < tuned < base and (report.reason, report.scores.samples["trips"]) == ("GateFailed", 8)
+    assert "trips" in stages.workspace.report_file.read_text()
 
 
 @pytest.mark.slow
