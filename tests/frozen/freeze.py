@@ -20,8 +20,11 @@ TRAINING = {"maxSteps": 40, "batchSize": 2, "learningRate": 3e-3}
 
 def work(bench, snapshot):
     small = {"data": {}, "training": TRAINING, "lora": {"rank": 2}, "evaluation": {"prompts": 2, "maxNewTokens": 4}}
-    finished = bench.apply("finished", **small)
+    graded = small["evaluation"] | {"graders": [{"name": "holds", "type": "contains"}]}
+    finished = bench.apply("finished", **small | {"evaluation": graded})
     finished.succeeds()
+    asked = {"task": "predict", "resources": {"gpus": 1}, "evaluation": {"maxNewTokens": 4}}
+    bench.apply("predicted", **small | asked).succeeds()
     bench.apply("failed", datasets=[{"source": "/missing.jsonl"}]).reaches("Failed")
     halfway = bench.apply("halfway", switches=["slow"], **small)
     halfway.until(lambda status: status.get("progress", {}).get("step", 0) >= 5)
@@ -32,7 +35,7 @@ def work(bench, snapshot):
     bench.secret("endpoint", key="not a secret")
     bench.cluster.apply(endpoint_manifest(runs=["finished"], engine="transformers"))
     Run(bench, "endpoint", kind="endpoint").reaches("Serving")
-    template = finished.get()["spec"] | {"resources": {"gpus": 1}}
+    template = finished.get()["spec"] | {"resources": {"gpus": 1}, "evaluation": small["evaluation"]}
     settings = {"budget": {"gpuHours": 9}, "qos": {"low": 1}, "maxParallel": 1, "earlyStopping": True}
     bench.cluster.apply(sweep_manifest(template=template, **settings))
     sweep = Run(bench, "sweep", kind="sweep")
@@ -63,7 +66,8 @@ def freeze(target, cluster):
     (target / "crds.json.xz").write_bytes(lzma.compress(json.dumps(definitions()).encode()))
     for folder in ("manifests", "values"):
         shutil.copytree(PROJECT / "examples" / folder.removeprefix("manifests"), target / folder, ignore=_all_but_yaml)
-    kept = ["model", "alpaca.jsonl", "scratch/default/halfway", "runs/default/halfway", "runs/default/finished"]
+    kept = ["model", "alpaca.jsonl", "scratch/default/halfway"]
+    kept += [f"runs/default/{name}" for name in ("halfway", "finished", "predicted")]
     with tarfile.open(target / "storage.tar.xz", "w:xz") as archive:
         for path in [*map(storage.joinpath, kept), *storage.glob("runs/.cache-*/tokens")]:
             archive.add(path, path.relative_to(storage), filter=_without_logs_and_code)

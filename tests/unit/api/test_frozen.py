@@ -25,7 +25,7 @@ from support.schemas import narrowings, schema_of
 from support.stages import Stages
 from support.tiny import assert_same_weights
 
-DIGESTS = {"0.1.0": "9b8ff4ca2feba3df", "0.1.0-manifests": "d855a13760c85399"}
+DIGESTS = {"0.1.0": "9b8ff4ca2feba3df", "0.1.0-verdicts": "7ccc6d3cc313c76c"}
 NOW = datetime.now(UTC)
 
 
@@ -132,7 +132,7 @@ def unpacked_run(frozen, tmp_path):
         (root := tmp_path / name).mkdir()
         for link, pattern in folders.items():
             (root / link).symlink_to(next(tmp_path.glob(pattern), tmp_path))
-        recipe = {part: getattr(run.spec, part).choices() for part in ("training", "lora")}
+        recipe = {part: getattr(run.spec, part).choices() for part in ("training", "lora")} | {"task": run.spec.task}
         return run, Stages(
             root, tmp_path / "model", tmp_path / "alpaca.jsonl", {"evaluation": run.spec.evaluation}, **recipe
         )
@@ -147,3 +147,10 @@ def test_a_finished_run_is_found_done_and_a_checkpoint_resumes_to_the_same_weigh
     assert halfway.run("prepare").fingerprint == stopped.status.fingerprint
     assert halfway.run("train").usage.first_step == stopped.status.work.checkpoint_step > 0
     assert_same_weights(halfway.result, finished.result, exactly=False)
+
+
+@pytest.mark.parametrize("frozen", list(DIGESTS)[1:], indirect=True)  # 0.1.0 made no predictions
+def test_predictions_are_found_done(unpacked_run):
+    run, stages = unpacked_run("predicted")
+    report = stages.run("prepare")
+    assert (report.next, report.fingerprint, report.files) == ("done", run.status.fingerprint, ["predictions.jsonl"])
