@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from slurmtune_api.recipe import Dataset, Training
 from slurmtune_trainer.data.sampler import rows_of_step, total_steps
-from slurmtune_trainer.data.tokenize.holdout import PromptKeys, choose_holdout, holdout_size, mix_sources
+from slurmtune_trainer.data.tokenize.holdout import choose_holdout, holdout_size, mix_sources
 from slurmtune_trainer.engine.micro_batches import longest_first, padded_micro_batches, split_over_ranks
 
 lengths = st.lists(st.integers(1, 500), min_size=1, max_size=40)
@@ -40,15 +40,15 @@ def test_micro_batches_keep_to_their_budget(lengths, budget):
     assert all(len(batch) == 1 or len(batch) * max(lengths[index] for index in batch) <= budget for batch in batches)
 
 
-@given(st.lists(st.binary(min_size=1, max_size=1), max_size=80), st.integers(0, 30))
+@given(st.lists(st.integers(0, 50), max_size=80), st.integers(0, 30))
 def test_equal_prompts_stay_in_one_split(keys, size):
-    held = Counter(keys[row] for row in choose_holdout([PromptKeys(key, key) for key in keys], size))
+    held = Counter(keys[row] for row in choose_holdout(numpy.array(keys), numpy.array(keys), size))
     assert held.total() <= size
     assert all(count == keys.count(key) for key, count in held.items())
 
 
 def test_chats_with_the_same_first_message_are_still_scored():
-    assert len(choose_holdout([PromptKeys(b"Hi", bytes([number])) for number in range(100)], 20)) == 20
+    assert len(choose_holdout(numpy.zeros(100), numpy.arange(100), 20)) == 20
 
 
 @pytest.mark.parametrize(

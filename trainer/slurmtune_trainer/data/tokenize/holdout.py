@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from slurmtune_trainer.data.examples import Document, Example, Pair
 
 log = logging.getLogger(__name__)
 Rows = NDArray[numpy.int_]
+Keys = NDArray[numpy.uint64]
 
 
 class PromptKeys(NamedTuple):
@@ -42,24 +42,23 @@ def holdout_size(setting: int | str | None, rows: int) -> int:
     return setting if isinstance(setting, int) else round(rows * float(setting.removesuffix("%")) / 100)
 
 
-def choose_holdout(keys: Sequence[PromptKeys], size: int) -> list[int]:
+def choose_holdout(first_questions: Keys, all_questions: Keys, size: int) -> list[int]:
     """Up to `size` rows, in pseudo-random order.
 
     Rows with the same first user message stay together, since one may continue another. If most share it, as with a
     greeting, that would leave nothing to hold out, so rows are grouped by all their user messages.
     """
-    held = _whole_groups([key.first_question for key in keys], size)
-    return held if 2 * len(held) >= size else _whole_groups([key.all_questions for key in keys], size)
+    held = _whole_groups(first_questions, size)
+    return held if 2 * len(held) >= size else _whole_groups(all_questions, size)
 
 
-def _whole_groups(keys: Sequence[bytes], size: int) -> list[int]:
-    groups = defaultdict(list)
-    for row, key in enumerate(keys):
-        groups[key].append(row)
+def _whole_groups(keys: Keys, size: int) -> list[int]:
+    order = keys.argsort(kind="stable")
+    _, starts, counts = numpy.unique(keys[order], return_index=True, return_counts=True)
     held: list[int] = []
-    for key in sorted(groups):
-        if len(held) + len(groups[key]) <= size:
-            held += groups[key]
+    for start, count in zip(starts, counts, strict=True):
+        if len(held) + count <= size:
+            held += order[start : start + count].tolist()
     return held
 
 

@@ -27,7 +27,7 @@ class RowCounter:
         self._too_long = f"it is longer than data.maxLength, {recipe.data.max_length} tokens"
         self.read = self._longest_seen = self.longest = self.longest_answer = self.largest_token = 0
         self._longest_is_exact = True
-        self._keys: list[PromptKeys] = []
+        self._first_questions, self._all_questions = array("Q"), array("Q")
         self._sources, self._tokens, self._trained = array("i"), array("i"), array("i")
         self._skipped: Counter[str] = Counter()
         self._first_skipped: dict[str, str] = {}
@@ -42,7 +42,8 @@ class RowCounter:
         self.longest_answer = max(self.longest_answer, *(sum(sequence.trained) for sequence in sequences))
         self.largest_token = max(self.largest_token, *(max(sequence.tokens) for sequence in sequences))
         learned = sequences if self._kind == "pairs" else row.sequences
-        self._keys.append(keys)
+        self._first_questions.append(int.from_bytes(keys.first_question))
+        self._all_questions.append(int.from_bytes(keys.all_questions))
         self._sources.append(source)
         self._tokens.append(sum(len(sequence.tokens) for sequence in learned))
         self._trained.append(sum(sum(sequence.trained) for sequence in learned))
@@ -61,7 +62,7 @@ class RowCounter:
         self.skip(location, self._too_long, f" (it has {'' if is_exact else 'at least '}{tokens})")
 
     def prompt_keys(self) -> NDArray[numpy.uint64]:
-        return numpy.fromiter((int.from_bytes(keys.all_questions) for keys in self._keys), numpy.uint64)
+        return numpy.array(self._all_questions, numpy.uint64)
 
     def causes(self) -> tuple[dict[str, int], dict[str, str]]:
         """The number of rows skipped for each cause, and the location of the first."""
@@ -74,9 +75,9 @@ class RowCounter:
 
     def split(self, scoring_only: bool) -> tuple[Rows, list[int], DataSummary]:
         """The training rows of one epoch, the held-out rows, and a summary of both."""
-        count, datasets = len(self._keys), self._recipe.datasets
+        count, datasets = len(self._sources), self._recipe.datasets
         size = count if scoring_only else holdout_size(self._recipe.data.holdout_rows, count)
-        holdout = choose_holdout(self._keys, size)
+        holdout = choose_holdout(numpy.array(self._first_questions, numpy.uint64), self.prompt_keys(), size)
         train = numpy.delete(numpy.arange(count), holdout)
         if len(train):
             sources = numpy.array(self._sources)[train]
