@@ -17,7 +17,7 @@ LOCK := $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.11 -
 CLUSTER := PYTHONPATH=tests $(BIN)/python -m localcluster
 
 .PHONY: demo up down check test lint format crds lock simulate image bench bench-prepare bench-controller bench-sweep
-.PHONY: test-gpu test-models bench-gpu test-slurm-releases test-upgrade freeze
+.PHONY: test-extended test-gpu test-models bench-gpu test-slurm-releases test-upgrade freeze
 
 demo: .venv/.operator  ## Train a small model on a local Kubernetes and Slurm, or without them if they cannot start
 	@if $(CLUSTER) check; then $(CLUSTER) demo; \
@@ -31,10 +31,13 @@ down: .venv/.operator  ## Stop it
 	@$(CLUSTER) down
 
 check: lint  ## Lint, types and the quick tests, with no root and no cluster
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow' tests/unit
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not extended' tests/unit
 
 test: lint  ## Lint, types, unit tests, and end-to-end tests on the local cluster
-	$(PYTEST)
+	$(PYTEST) -m 'not extended'
+
+test-extended: .venv/.all  ## The costly further cases that would take `make test` over half an hour
+	$(PYTEST) -m extended
 
 test-slurm-releases: .venv/.all  ## The end-to-end tests on each Slurm release
 	for release in 24.11 26.05; do SLURM_RELEASE=$$release $(PYTEST) tests/e2e || exit; done

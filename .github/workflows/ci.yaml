@@ -20,3 +20,4 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with: {micromamba-binary-path: /usr/local/bin/micromamba, init-shell: none, generate-run-shell: false}
       - run: .ci/run
+      - run: make test-extended

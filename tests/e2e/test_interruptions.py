@@ -96,6 +96,7 @@ def test_a_crash_a_kill_in_mid_save_and_a_hang_each_name_their_rank(bench, unbro
 
 
 @pytest.mark.xdist_group("patient")
+@pytest.mark.extended
 def test_a_node_that_fails_its_prolog_and_then_dies_is_left_out(bench, unbroken):
     run = bench.apply("nodes", switches=["slow"], resources={"gpus": 1}, checkpoint={"every": 2}, suspend=True)
     bench.slurm("scontrol", "update", "NodeName=node2", "State=DRAIN", "Reason=test")

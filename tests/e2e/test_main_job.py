@@ -76,6 +76,7 @@ def test_deleting_a_run_stops_its_job_at_a_checkpoint_and_keeps_its_files(bench)
     assert len(doomed.checkpoints()) == 1
 
 
+@pytest.mark.extended
 def test_an_install_from_a_git_url_trains(tmp_path, model, alpaca):
     if not (PROJECT / ".git").exists():
         pytest.skip("this copy is no git repository")

@@ -17,6 +17,7 @@ ONE_GPU = {"gpus": 1}
 
 
 @pytest.mark.xdist_group("busy")
+@pytest.mark.extended
 def test_no_stage_runs_twice_however_two_replicas_are_killed(bench):
     runs = [bench.apply(f"chaos{n}", resources=ONE_GPU, training={"maxSteps": 5, "batchSize": 2}) for n in range(8)]
     chance, kills = random.Random(0), 0
@@ -110,6 +111,7 @@ def test_a_forged_status_cannot_redirect_the_operators_token(bench):
 
 
 @pytest.mark.xdist_group("patient")
+@pytest.mark.extended
 def test_new_runs_are_seen_after_a_401_and_after_a_watch_goes_silent(bench):
     bench.cluster.daemons.stop("operator")
     with KubernetesProxy(bench.cluster) as proxy:

@@ -86,6 +86,7 @@ def test_a_user_with_no_name_leads_and_a_standby_is_ready_to_take_over(plane):
         plane.pods["operator"].check_liveness()
 
 
+@pytest.mark.extended
 def test_without_its_rights_it_says_so_is_not_ready_and_can_be_stopped(plane, tmp_path):
     plane.kubernetes.install_chart(VALUES | {"rbac": {"create": False}})
     pod, log = plane.pods["operator"], tmp_path / "log"
@@ -102,6 +103,7 @@ def test_without_its_rights_it_says_so_is_not_ready_and_can_be_stopped(plane, tm
             parent.kill()
 
 
+@pytest.mark.extended
 def test_outside_a_cluster_it_follows_kubeconfig(plane):
     plane.kubernetes.install_chart(VALUES)
     plane.kubernetes.admit_operator()

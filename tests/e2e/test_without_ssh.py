@@ -125,6 +125,7 @@ def test_doctor_names_what_is_wrong_and_the_fix(bench):
     wait_until(lambda: not bench.kubectl("get", "ftr"))
 
 
+@pytest.mark.extended
 def test_gc_through_a_pod_spares_what_a_suspended_run_needs(bench, tmp_path):
     (tmp_path / "kubectl").write_text(KUBECTL.format(real=KUBERNETES_BIN / "kubectl"))
     (tmp_path / "kubectl").chmod(0o755)

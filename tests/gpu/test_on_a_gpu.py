@@ -62,6 +62,7 @@ def test_the_kernels_follow_the_plain_path_in_bf16(as_on_a_gpu, family, adapter)
 
 
 @pytest.mark.parametrize("adapter", [True, False] if CUDA else [True])
+@pytest.mark.extended
 def test_compiled_layers_follow_the_plain_path_and_new_lengths_compile_nothing(as_on_a_gpu, adapter):
     model, everything = bf16_model("qwen3", adapter=adapter, num_hidden_layers=4), [*KERNELS, "compiledLayers"]
     torch.compiler.reset()

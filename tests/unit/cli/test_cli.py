@@ -108,6 +108,7 @@ def test_ctrl_c_saves_and_the_same_command_goes_on(tmp_path, model, xlam):
     assert "validCalls" in status["scores"]["tuned"]
 
 
+@pytest.mark.extended
 def test_a_run_saves_when_its_terminal_closes(tmp_path, model, xlam):
     training = {"maxSteps": 10_000, "batchSize": 2}
     arguments = command(tmp_path, model={"source": str(model)}, datasets=[{"source": str(xlam)}], training=training)
@@ -187,6 +188,7 @@ def hub(model, xlam):
     return hub_handler({"org/model": files, "org/gated": files, "org/rows": rows}, {"org/gated": "hf_open"})
 
 
+@pytest.mark.extended
 def test_a_gated_model_and_data_come_from_the_hub(tmp_path, hub):
     sources = {"model": {"source": "org/gated"}, "datasets": [{"source": "org/rows", "split": "train[:10]"}]}
     settings = {"env": [{"name": "HF_TOKEN", "value": "hf_open"}], "evaluation": {"prompts": 0}}

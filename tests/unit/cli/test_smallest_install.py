@@ -84,6 +84,7 @@ def test_with_no_extra_all_that_the_cluster_commands_may_import_is_there(smalles
     assert nodes and done.returncode == 0, done.stderr
 
 
+@pytest.mark.extended
 def test_the_trainer_extra_is_enough_for_the_other_commands(tmp_path, model):
     python, rows = install(tmp_path / "env", "trainer"), write_jsonl(tmp_path / "rows.jsonl", pair_rows(10))
     assert subprocess.run([python, "-c", "import kopf"], capture_output=True).returncode

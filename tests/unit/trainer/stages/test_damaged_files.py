@@ -57,6 +57,7 @@ def merged(tmp_path_factory, model, alpaca):
     return stages
 
 
+@pytest.mark.extended
 def test_a_run_ends_the_same_whichever_file_is_lost_or_cut_short(merged):
     workspace, chance, fingerprint = merged.workspace, random.Random(0), merged.fingerprint
     weights = [contents_of(folder) for folder in (workspace.adapter, workspace.model)]
