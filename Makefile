@@ -17,7 +17,7 @@ LOCK := $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.11 -
 CLUSTER := PYTHONPATH=tests $(BIN)/python -m localcluster
 
 .PHONY: demo up down check test lint format crds lock simulate image bench bench-prepare bench-controller bench-sweep
-.PHONY: test-extended test-gpu test-models bench-gpu test-slurm-releases test-upgrade freeze
+.PHONY: bench-harness test-extended test-gpu test-models bench-gpu test-slurm-releases test-upgrade freeze
 
 demo: .venv/.operator  ## Train a small model on a local Kubernetes and Slurm, or without them if they cannot start
 	@if $(CLUSTER) check; then $(CLUSTER) demo; \
@@ -62,6 +62,9 @@ bench-prepare: .venv/.all  ## The figures for prepare and for the plan's memory,
 
 bench-controller: .venv/.all  ## The operator under 100, 1,000 and 10,000 runs, or as many as RUNS says
 	PYTHONPATH=tests $(BIN)/python benchmarks/controller.py $(RUNS)
+
+bench-harness: .venv/.all  ## Two lm-eval tasks beside lm-eval's own model class, on the Parquet file GSM8K
+	PYTHONPATH=tests $(BIN)/python benchmarks/harness.py $(or $(GSM8K),$(error Name the rows: make bench-harness GSM8K=test.parquet))
 
 bench-sweep: .venv/.all  ## What early stopping saves in a small real sweep
 	PYTHONPATH=tests $(BIN)/python benchmarks/early_stopping.py
