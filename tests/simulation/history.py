@@ -31,7 +31,7 @@ class History:
         self.network = ModelNetwork(self.world, self.slurm)
         self.budget = self.world.random.choice(self.BUDGETS)
         self._operators = [Operator(self) for _ in range(self.world.random.choice([1, 1, 2]))]
-        self._dead_until = 0
+        self._dead_until, self._last_seen_hours = 0, {}
         self.create()
 
     @property
@@ -81,11 +81,15 @@ class History:
         """What the job's hours count towards, if it is a budget of `KEY`."""
         return origin(job.request.name).uid, job.trainer.fingerprint
 
+    def hours_of(self, job):
+        """Slurm's, unless Slurm forgot the job and three jobs in turn failed to report its ledger."""
+        return self._last_seen_hours.get(job.id, self.slurm.gpu_hours(job))
+
     def check_meanwhile(self):
         spent = Counter()
         for job in self.slurm.jobs.values():
             if job.trainer and (account := self.account_of(job)):
-                spent[account] += self.slurm.gpu_hours(job)
+                spent[account] += self.hours_of(job)
         assert not self.budget or max(spent.values(), default=0) <= self.budget * 1.02, "the budget is overspent"
 
     def check_the_end(self):
@@ -98,7 +102,7 @@ class History:
             assert (status.reason == "Unreadable") == bool(subject.unreadable), "status does not say what is unreadable"
             if key.kind != "FineTuneSweep" and not subject.unreadable:  # or no job can read the ledger
                 own = [job for job in jobs if origin(job.request.name).uid == subject.metadata.uid]
-                true = sum(map(self.slurm.gpu_hours, own))
+                true = sum(map(self.hours_of, own))
                 assert abs(status.total_gpu_hours - true) <= true * 0.02, "the hours are wrong"
             if key.kind == "FineTuneRun" and status.state == "Succeeded":
                 assert status.fingerprint in self.slurm.disk.adapters, "no adapter"
@@ -115,7 +119,11 @@ class History:
         self._operators[index].take_turn()
 
     def _tell_operators(self, subject, is_gone):
-        found = subject.wire()
+        found, jobs = subject.wire(), getattr(subject.status, "jobs", [])
+        for job in (job for job in jobs if job.state == "LOST"):
+            tries = [one.outcome for one in jobs if one.sequence > job.sequence and one.outcome != "Interrupted"]
+            if tries[:3] == ["NoReport"] * 3:
+                self._last_seen_hours[job.id] = job.gpu_hours
         for operator in self._operators:
             operator.on_event(Key.of(subject), found, is_gone)
 

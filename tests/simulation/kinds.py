@@ -12,11 +12,8 @@ class SweepHistory(History):
     KEY, BUDGETS = Key("default", "sweep", "FineTuneSweep"), (None, 0.05, 0.15, 0.4)
     BREAKABLE = "search"
 
-    def __init__(self, *arguments):
-        self._owners, self._unread_ledgers = {}, {}
-        super().__init__(*arguments)
-
     def create(self):
+        self._owners = getattr(self, "_owners", {})
         settings = {"maxParallel": 2, "earlyStopping": self.world.random.random() < 0.5, "qos": {"a": 0.5, "b": 0.5}}
         self.kubernetes.create(
             a_sweep(_RATES[:3], {"resources": {"gpus": 2}}, budget={"gpuHours": self.budget}, **settings)
@@ -49,15 +46,8 @@ class SweepHistory(History):
             assert len(runs) == status.runs.total, "a run is missing, or left over"
             assert runs[status.best].status.state == "Succeeded", "the best run has no result"
             jobs = [job for job in self.slurm.jobs.values() if self.account_of(job) == self.subject.metadata.uid]
-            unread = [job for job in jobs if job.request.name in self._unread_ledgers[origin(job.request.name).uid]]
-            true, unknown = (sum(map(self.slurm.gpu_hours, some)) for some in (jobs, unread))
-            assert (true - unknown) * 0.98 <= status.gpu_hours <= true * 1.02, "the sweep's hours are wrong"
-
-    def _tell_operators(self, subject, is_gone):
-        super()._tell_operators(subject, is_gone)
-        if subject.kind == "FineTuneRun":  # an unreadable spec starts no job, not even one to read the ledger
-            lost = [job.name for job in subject.status.jobs if job.state == "LOST" and subject.unreadable]
-            self._unread_ledgers[subject.metadata.uid] = lost
+            true = sum(map(self.hours_of, jobs))
+            assert abs(status.gpu_hours - true) <= true * 0.02, "the sweep's hours are wrong"
 
 
 class EndpointHistory(History):

@@ -12,7 +12,7 @@ from slurmtune_operator.sweep import budgets, summary
 from slurmtune_operator.sweep.early_stopping import why_behind
 from slurmtune_operator.sweep.grid import InvalidSweepError
 from slurmtune_operator.sweep.scheduler import skip_shared_failures, start_trials
-from slurmtune_operator.sweep.trials import Trial, edited, is_owned, trials_of
+from slurmtune_operator.sweep.trials import Trial, edited, has_unread_hours, is_active, is_owned, trials_of
 
 
 @dataclass(frozen=True)
@@ -40,17 +40,17 @@ def decide(
         trial.phase = "skipped" if trial.point.name in taken else trial.phase
     skip_shared_failures(trials)
 
-    active = [run for run in runs if run.metadata.deletion_timestamp or not run.is_at_rest]
+    active = [run for run in runs if is_active(run)]
     left = (spec.budget.gpu_hours or math.inf) - status.gpu_hours
     # A run is deleted only at rest, so that all its hours are on the sweep's record.
     edits = [*(_suspended(run) for run in removed if _can_be_stopped(run)), *_edits_for_active_runs(spec, trials)]
-    writes = {run.metadata.name: run for run in edits}
+    writes = {run.metadata.name: run for run in [*edits, *_made_readable(spec, trials, runs)]}
     for run, hours in budgets.cut_to(left, active) if spec.budget.gpu_hours else []:
         writes[run.metadata.name] = edited(writes.get(run.metadata.name, run), budget=Budget(gpu_hours=hours))
     if not summary.is_suspended(spec):
         free = max(left - sum(map(budgets.unspent, active)), 0) if spec.budget.gpu_hours else math.inf
         writes |= {run.metadata.name: run for run in start_trials(spec, trials, free, len(active))}
-    deletions = [run for run in removed if run.is_at_rest and not run.metadata.deletion_timestamp]
+    deletions = [run for run in removed if not is_active(run)]
     return SweepDecision(
         summary.update_summary(sweep, status, trials, taken, len(removed), now), [*writes.values()], deletions
     )
@@ -74,6 +74,14 @@ def _edits_for_active_runs(spec: SweepSpec, trials: Sequence[Trial]) -> Iterator
             wanted = trial.wanted(trial.qos, run.spec.budget.gpu_hours if spec.budget.gpu_hours else None)
             if (wanted.metadata, wanted.spec.choices()) != (run.metadata, run.spec.choices()):
                 yield wanted
+
+
+def _made_readable(spec: SweepSpec, trials: Sequence[Trial], runs: Sequence[FineTuneRun]) -> Iterator[FineTuneRun]:
+    """Suspended, so that each reads its ledger and does no more."""
+    wanted = {trial.point.name: trial.point.spec for trial in trials}
+    for run in filter(has_unread_hours, runs):
+        readable = FineTuneRun(metadata=run.metadata, spec=wanted.get(run.metadata.name, spec.template))
+        yield edited(readable, profile=run.spec.profile, budget=run.spec.budget, suspend=True)
 
 
 def _can_be_stopped(run: FineTuneRun) -> bool:

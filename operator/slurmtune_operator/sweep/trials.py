@@ -14,6 +14,7 @@ from slurmtune_api.recipe import Recipe
 from slurmtune_api.results import LOWER_IS_BETTER
 from slurmtune_api.run import FineTuneRun, RunSpec
 from slurmtune_api.sweep import STOPPED_EARLY_ANNOTATION, SWEEP_LABEL, VALUES_ANNOTATION, FineTuneSweep, Place
+from slurmtune_operator.run.observe import unexplained_job
 from slurmtune_operator.sweep import budgets
 from slurmtune_operator.sweep.grid import InvalidSweepError, Point, Values, points
 
@@ -23,6 +24,16 @@ _PASSED_ON_RERUN = f"{GROUP}/sweep-rerun"  # a run's own annotation is also its 
 
 def is_owned(run: FineTuneRun, sweep: FineTuneSweep) -> bool:
     return any(owner.uid == sweep.metadata.uid for owner in run.metadata.owner_references)
+
+
+def has_unread_hours(run: FineTuneRun) -> bool:
+    """It takes a job to read a lost job's hours from the ledger, and an unreadable spec starts none."""
+    return bool(run.unreadable and unexplained_job(run.status))
+
+
+def is_active(run: FineTuneRun) -> bool:
+    """Whether its hours may still grow, so that it keeps its share of the budget."""
+    return bool(run.metadata.deletion_timestamp) or not run.is_at_rest or has_unread_hours(run)
 
 
 def values_of(run: FineTuneRun) -> Values:
@@ -96,7 +107,7 @@ class Trial:
         return spec
 
     def _phase(self, run: FineTuneRun) -> Phase:
-        if run.metadata.deletion_timestamp or not run.is_at_rest:
+        if is_active(run):
             return "active"
         status, wanted = run.status, self.point.spec
         if self.starts_over or not is_owned(run, self.sweep):

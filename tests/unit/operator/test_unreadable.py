@@ -5,10 +5,12 @@ from datetime import UTC, datetime
 import pytest
 
 from simulation.history import RUN, History
+from slurmtune_api.exits import Exit
 from slurmtune_api.kinds import KINDS, read_stored
 from slurmtune_api.run import FineTuneRun
 from slurmtune_operator.run.decide import AskToStop, decide
 from slurmtune_operator.run.observe import live_job
+from slurmtune_operator.sweep.decide import decide as decide_sweep
 from support.objects import a_profile, a_run, profile_manifest
 from support.refusals import REFUSALS
 from support.scenario import succeeded, training
@@ -63,6 +65,21 @@ def test_an_unreadable_sweep_can_still_be_suspended():
     sweep.subject = stored_with(sweep.subject, search="dream", suspend=True)
     assert sweep.look().headline == ("Failed", "Unreadable")
     assert [scenario.run.spec.suspend for scenario in sweep.runs.values()] == [True, True]
+
+
+@pytest.mark.parametrize("values", [[1e-4, 2e-4], [2e-4]], ids=["still wanted", "removed"])
+def test_a_sweep_counts_the_lost_job_of_an_unreadable_run_before_it_spends_more(values):
+    sweep = Sweep([1e-4, 2e-4], budget={"gpuHours": 4}).prepares()
+    lost = sweep[0].sees("RUNNING", 360)
+    share, lost.run = lost.run.spec.budget.gpu_hours, stored_with(lost.run, task="dream")
+    assert lost.look(None).headline == ("Failed", "Unreadable")
+    sweep.subject.spec.parameters[0].values = values
+    decision = decide_sweep(sweep.subject, [one.run for one in sweep.runs.values()], (), NOW)
+    (written,) = decision.writes
+    assert (decision.deletions, written.spec.suspend, written.spec.budget.gpu_hours) == ([], True, share)
+    lost.run = written.model_copy(update={"status": lost.status})
+    lost.look().after(3600).exits(Exit.DONE, recovered={"seconds": 3600})
+    assert sweep.look().status.gpu_hours == 1
 
 
 def test_a_qos_that_no_run_could_have_is_an_invalid_sweep():
