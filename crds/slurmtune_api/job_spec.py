@@ -21,6 +21,7 @@ class Hardware(Model):
 
     gpus: int = 1
     strategy: Strategy = "auto"
+    expert_parallel: int | None = None
     nodes: int | None = None
     per_node: int = 8
     type: str | None = None
@@ -34,6 +35,7 @@ class Hardware(Model):
         return cls(
             gpus=spec.resources.gpus,
             strategy=spec.resources.strategy if isinstance(spec, RunSpec) else "auto",
+            expert_parallel=spec.resources.expert_parallel if isinstance(spec, RunSpec) else None,
             nodes=spec.resources.nodes if isinstance(spec, RunSpec) else None,
             per_node=gpus.per_node,
             type=gpus.type,

@@ -33,6 +33,17 @@ class Resources(JobResources):
             "!has(self.nodes) || self.nodes == 1 || (has(self.gpus) && self.nodes <= self.gpus)",
             lambda self: (self.nodes or 1) <= max(self.gpus, 1),
         ),
+        Rule(
+            "expertParallel must divide gpus",
+            "!has(self.expertParallel) || self.expertParallel <= 1 || "
+            "(has(self.gpus) && self.gpus > 0 && self.gpus % self.expertParallel == 0)",
+            lambda self: not self.spreads_experts or (self.gpus > 0 and self.gpus % (self.expert_parallel or 1) == 0),
+        ),
+        Rule(
+            "expertParallel shards the model: leave out strategy ddp",
+            "!has(self.expertParallel) || self.expertParallel <= 1 || !has(self.strategy) || self.strategy != 'ddp'",
+            lambda self: not self.spreads_experts or self.strategy != "ddp",
+        ),
     )
 
     gpus: int = Field(1, ge=0, le=65536)
@@ -40,7 +51,14 @@ class Resources(JobResources):
     nodes: int | None = Field(None, ge=1, le=65536)
     """How many nodes share the GPUs. Default: the fewest that hold them."""
     strategy: Strategy = "auto"
-    """ddp: each GPU holds the whole model. fsdp: each holds a part. auto: ddp if that fits."""
+    """ddp: each GPU holds the whole model. fsdp: each holds a part. auto: the fastest that fits."""
+    expert_parallel: int | None = Field(None, ge=1, le=65536)
+    """Over how many GPUs a mixture's experts are spread. It must divide gpus and the number of experts, and 1 turns
+    expert parallelism off. Default: the plan chooses."""
+
+    @property
+    def spreads_experts(self) -> bool:
+        return (self.expert_parallel or 1) > 1
 
 
 class Mail(Model):

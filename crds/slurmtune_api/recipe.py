@@ -168,6 +168,8 @@ class Lora(Model):
     """Dropout on the adapter's input."""
     targets: list[Annotated[str, Field(min_length=1, max_length=128)]] = Field([], max_length=64)
     """LoRA's target modules, such as q_proj. Default: all linear layers of the language model but the LM head."""
+    experts: bool = True
+    """Whether a mixture's routed experts and their router get an adapter too."""
     overrides: dict[str, Any] = {}
     """Any other field of PEFT's LoraConfig, such as use_rslora."""
 

@@ -63,9 +63,20 @@ class DataSummary(Model):
     """The format of each source's rows, in the order of datasets."""
 
 
+class DeviceMesh(Model):
+    replicate: Count
+    """How many copies of the model there are."""
+    shard: Count
+    """How many GPUs share one copy."""
+    experts: Count
+    """Over how many of those a mixture's experts are spread. 1 without expert parallelism."""
+
+
 class Plan(Model):
     strategy: Literal["ddp", "fsdp"]
     """ddp: each GPU holds the whole model. fsdp: each holds a part."""
+    mesh: DeviceMesh | None = None
+    """How the GPUs share the model."""
     why: str
     """The reason for that strategy."""
     trainable_parameters: Count

@@ -333,6 +333,9 @@ spec:
                       type: string
                     maxItems: 64
                     type: array
+                  experts:
+                    description: "Whether a mixture's routed experts and their router get an adapter too. Default: true."
+                    type: boolean
                   overrides:
                     description: Any other field of PEFT's LoraConfig, such as use_rslora.
                     type: object
@@ -551,6 +554,10 @@ spec:
                 x-kubernetes-validations:
                 - message: 'nodes cannot exceed gpus: each node needs at least one'
                   rule: '!has(self.nodes) || self.nodes == 1 || (has(self.gpus) && self.nodes <= self.gpus)'
+                - message: expertParallel must divide gpus
+                  rule: '!has(self.expertParallel) || self.expertParallel <= 1 || (has(self.gpus) && self.gpus > 0 && self.gpus % self.expertParallel == 0)'
+                - message: 'expertParallel shards the model: leave out strategy ddp'
+                  rule: "!has(self.expertParallel) || self.expertParallel <= 1 || !has(self.strategy) || self.strategy != 'ddp'"
                 properties:
                   cpusPerGpu:
                     description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4; prepare's is 2."
@@ -582,12 +589,17 @@ spec:
                     minimum: 1
                     type: integer
                   strategy:
-                    description: 'ddp: each GPU holds the whole model. fsdp: each holds a part. auto: ddp if that fits. Default: auto.'
+                    description: 'ddp: each GPU holds the whole model. fsdp: each holds a part. auto: the fastest that fits. Default: auto.'
                     enum:
                     - auto
                     - ddp
                     - fsdp
                     type: string
+                  expertParallel:
+                    description: "Over how many GPUs a mixture's experts are spread. It must divide gpus and the number of experts, and 1 turns expert parallelism off. Default: the plan chooses."
+                    maximum: 65536
+                    minimum: 1
+                    type: integer
               checkpoint:
                 description: How often training saves.
                 type: object
@@ -2093,6 +2105,32 @@ spec:
                     - ddp
                     - fsdp
                     type: string
+                  mesh:
+                    description: How the GPUs share the model.
+                    required:
+                    - replicate
+                    - shard
+                    - experts
+                    type: object
+                    properties:
+                      replicate:
+                        description: How many copies of the model there are.
+                        exclusiveMaximum: true
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      shard:
+                        description: How many GPUs share one copy.
+                        exclusiveMaximum: true
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      experts:
+                        description: Over how many of those a mixture's experts are spread. 1 without expert parallelism.
+                        exclusiveMaximum: true
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
                   why:
                     description: The reason for that strategy.
                     type: string

@@ -341,6 +341,9 @@ spec:
                           type: string
                         maxItems: 64
                         type: array
+                      experts:
+                        description: "Whether a mixture's routed experts and their router get an adapter too. Default: true."
+                        type: boolean
                       overrides:
                         description: Any other field of PEFT's LoraConfig, such as use_rslora.
                         type: object
@@ -559,6 +562,10 @@ spec:
                     x-kubernetes-validations:
                     - message: 'nodes cannot exceed gpus: each node needs at least one'
                       rule: '!has(self.nodes) || self.nodes == 1 || (has(self.gpus) && self.nodes <= self.gpus)'
+                    - message: expertParallel must divide gpus
+                      rule: '!has(self.expertParallel) || self.expertParallel <= 1 || (has(self.gpus) && self.gpus > 0 && self.gpus % self.expertParallel == 0)'
+                    - message: 'expertParallel shards the model: leave out strategy ddp'
+                      rule: "!has(self.expertParallel) || self.expertParallel <= 1 || !has(self.strategy) || self.strategy != 'ddp'"
                     properties:
                       cpusPerGpu:
                         description: "CPU cores for each GPU; a job with no GPU gets one such share. Default: the profile's, or 4; prepare's is 2."
@@ -590,12 +597,17 @@ spec:
                         minimum: 1
                         type: integer
                       strategy:
-                        description: 'ddp: each GPU holds the whole model. fsdp: each holds a part. auto: ddp if that fits. Default: auto.'
+                        description: 'ddp: each GPU holds the whole model. fsdp: each holds a part. auto: the fastest that fits. Default: auto.'
                         enum:
                         - auto
                         - ddp
                         - fsdp
                         type: string
+                      expertParallel:
+                        description: "Over how many GPUs a mixture's experts are spread. It must divide gpus and the number of experts, and 1 turns expert parallelism off. Default: the plan chooses."
+                        maximum: 65536
+                        minimum: 1
+                        type: integer
                   checkpoint:
                     description: How often training saves.
                     type: object

@@ -48,6 +48,8 @@ class ModelShape(Model):
     """Settings of PEFT's LoraConfig that say which layers get an adapter, where PEFT's own choice would be wrong."""
     unshardable: str | None = None
     """Why FSDP cannot shard the model."""
+    spreadable_experts: int = 0
+    """How many routed experts a layer has, if expert parallelism can spread them. Otherwise 0."""
     unsupported: dict[Optimization, str] = Field({}, alias="misfits")
     """The optimizations that its architecture rules out, each with the reason."""
     warnings: list[str] = []

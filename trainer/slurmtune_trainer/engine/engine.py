@@ -56,7 +56,9 @@ class Engine:
         self._patches = ExitStack()
         self.configure([])
 
-    def configure(self, optimizations: Collection[Optimization], checkpointed_share: float = 0) -> None:
+    def configure(
+        self, optimizations: Collection[Optimization], checkpointed_share: float = 0, *, selective: bool = False
+    ) -> None:
         """Patches the model for these optimizations, and gradient checkpointing, in place of earlier patches."""
         self._patches.close()
         self.optimizations, model, enter = list(optimizations), self.model, self._patches.enter_context
@@ -72,7 +74,7 @@ class Engine:
         if "compiledLayers" in optimizations:
             enter(patches.compiled(model))
             self._scorer = patches.compiled_for_training(chunked_loss.score_tokens)
-        enter(patches.activation_checkpointing(model, checkpointed_share))
+        enter(patches.activation_checkpointing(model, checkpointed_share, selective=selective))
 
     def close(self) -> None:
         self.configure([])

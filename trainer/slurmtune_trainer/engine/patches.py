@@ -38,7 +38,9 @@ def compiled(model: LanguageModel) -> AbstractContextManager[None]:
     return forwards_replaced({layer: compiled_for_training(layer.forward) for layer in layers_of(model)[:-1]})
 
 
-def activation_checkpointing(model: LanguageModel, share: float) -> AbstractContextManager[None]:
+def activation_checkpointing(
+    model: LanguageModel, share: float, *, selective: bool = False
+) -> AbstractContextManager[None]:
     """Gradient checkpointing of the first layers: when those are recomputed, the later ones have freed their memory."""
     layers = layers_of(model)
     first = layers[: math.ceil(share * len(layers))]

@@ -8,7 +8,9 @@ class Mesh(NamedTuple):
     replicate: int = 1
     """How many copies of the model there are. Each trains on its own part of a batch (DDP)."""
     shard: int = 1
-    """How many ranks share one copy (FSDP)."""
+    """How many ranks share one copy (FSDP). They are neighbours, so a copy as large as a node stays in that node."""
+    experts: int = 1
+    """Over how many of those ranks a mixture's experts are spread, with tokens sent to them. It divides `shard`."""
 
     @property
     def world_size(self) -> int:

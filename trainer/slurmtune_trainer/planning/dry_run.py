@@ -26,6 +26,7 @@ from slurmtune_trainer.modeling.export import stored_dtype
 from slurmtune_trainer.modeling.loading import DEQUANTIZABLE, LanguageModel, from_config, read_config, unwrap
 from slurmtune_trainer.modeling.lora import add_adapter, freeze_towers, load_adapter, lora_config, without_dropout
 from slurmtune_trainer.modeling.targets import Targets, choose_targets
+from slurmtune_trainer.planning.sizes import sizes_of
 from slurmtune_trainer.planning.trial_step import Trial
 from slurmtune_trainer.tasks.base import task_for
 
@@ -41,7 +42,7 @@ class _Adapted(NamedTuple):
 
 def dry_run(files: ModelFiles, recipe: Recipe) -> ModelShape:
     config, base = _empty_model(files.model, recipe)
-    quantization, sizes, trial = _quantization(config, recipe), _sizes(base), Trial(base, recipe)
+    quantization, sizes, trial = _quantization(config, recipe), sizes_of(base), Trial(base, recipe)
     if recipe.tuning == "qlora":
         trial.in_four_bits()
     adapted = _Adapted(base)
@@ -97,35 +98,6 @@ def _tower_warnings(config: PreTrainedConfig, recipe: Recipe) -> list[str]:
     if loading.lacks_package_for_towers(config) and recipe.trains:
         return ["The model's towers need the package timm. Without it, a merged or fully tuned model takes only text."]
     return []
-
-
-def _sizes(model: PreTrainedModel) -> dict[str, Any]:
-    config, head = model.config.get_text_config(), model.get_output_embeddings()
-    setting = partial(loading.setting, config)
-    heads = setting("num_attention_heads") or 1
-    head_width = setting("head_dim") or config.hidden_size // heads
-    decoder = dict(model.get_decoder().base_model.named_parameters())  # Llama 4's decoder includes its LM head
-    experts = sum(weight.numel() for name, weight in decoder.items() if ".experts." in name)
-    top_k = setting("num_experts_per_tok", "top_k_experts") if experts else None
-    active_share = top_k / setting("num_experts", "num_local_experts", "n_routed_experts") if top_k else 1
-    in_layers = sum(weight.numel() for weight in decoder.values()) - config.vocab_size * config.hidden_size
-    linear = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear) and layer is not head]
-    width = setting("moe_intermediate_size", "intermediate_size") or 4 * config.hidden_size
-    return {
-        "parameters": model.num_parameters(),
-        "stored_bytes": model.dtype.itemsize,
-        "quantisable": sum(layer.weight.numel() for layer in linear),
-        "active": round(in_layers - experts * (1 - active_share)) + head.weight.numel(),
-        "largest_layer": in_layers // config.num_hidden_layers,
-        "layers": config.num_hidden_layers,
-        "hidden": config.hidden_size,
-        "queries": heads * head_width,
-        "keys": (setting("num_key_value_heads") or heads) * head_width,
-        "feed_forward": width * (top_k or 1),
-        "vocabulary": config.vocab_size,
-        "positions": loading.positions_of(config),
-        "context": loading.context_of(config),
-    }
 
 
 def _with_new_adapter(base: PreTrainedModel, recipe: Recipe, trial: Trial) -> _Adapted:

@@ -25,6 +25,8 @@ class Layout(NamedTuple):
     """The most tokens in a micro-batch of several rows."""
     checkpointed_share: float
     """The share of the layers under gradient checkpointing."""
+    selective: bool = False
+    """Whether those layers keep their costliest results, and recompute only the rest."""
 
 
 def tensor_bytes(inputs: PlanInputs, layout: Layout, width: int) -> float:

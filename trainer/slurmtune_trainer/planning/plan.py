@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from slurmtune_api.job_spec import Hardware, JobSpec
 from slurmtune_api.recipe import is_hub_id
-from slurmtune_api.results import Plan
+from slurmtune_api.results import DeviceMesh, Plan
 from slurmtune_api.units import GIB, format_size
 from slurmtune_trainer.core.records import PlanInputs
 from slurmtune_trainer.data.sampler import rows_to_train
@@ -41,6 +41,7 @@ def plan_of(
     optimizations = optimizations or optimizations_of(inputs, hardware, layout)
     return Plan(
         strategy="fsdp" if layout.mesh.is_sharded and trains else "ddp",
+        mesh=DeviceMesh(**layout.mesh._asdict()) if trains else None,
         why=_why(inputs, hardware, layout) if trains else "Nothing is trained.",
         trainable_parameters=inputs.shape.trainable,
         trained_layers=inputs.shape.trained_layers[:16],

@@ -32,7 +32,7 @@ class MicroBatchRunner:
 
     def set_layout(self, layout: Layout) -> None:
         self.layout = layout
-        self.engine.configure(self.engine.optimizations, layout.checkpointed_share)
+        self.engine.configure(self.engine.optimizations, layout.checkpointed_share, selective=layout.selective)
 
     def split(self, samples: list[Sample]) -> tuple[IntArray, list[list[int]]]:
         """The tokens of the hoisted prefix (see packing.py), and this rank's micro-batches as indexes of `samples`."""
