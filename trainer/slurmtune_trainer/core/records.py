@@ -28,6 +28,10 @@ class ModelShape(Model):
     """Parameters that QLoRA holds in 4 bits. Embeddings and fused experts are not among them."""
     active: int
     """Parameters used per token. In a mixture of experts, only the routed experts count."""
+    expert_parameters: int = 0
+    """Parameters of a mixture's routed experts, in all layers."""
+    active_expert_parameters: int = 0
+    experts_per_token: int = 0
     largest_layer: int
     layers: int
     hidden: int

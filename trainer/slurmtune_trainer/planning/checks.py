@@ -19,6 +19,7 @@ def check_training_fits(inputs: PlanInputs, hardware: Hardware) -> None:
         return
     if hardware.strategy == "fsdp" and hardware.gpus > 1 and inputs.shape.unshardable:
         raise InputError("CannotShard", f"FSDP cannot shard {inputs.shape.unshardable}. Use the strategy auto.")
+    _check_expert_parallel(inputs, hardware)
     if not memory.choose_layout(inputs, hardware):
         needed, room = format_size(memory.least_bytes(inputs, hardware)), format_size(hardware.memory_bytes or 0)
         raise InputError(
@@ -26,6 +27,26 @@ def check_training_fits(inputs: PlanInputs, hardware: Hardware) -> None:
             f"{inputs.recipe.model.source} with method {inputs.recipe.tuning} needs {needed} on each GPU, and the run "
             f"has {hardware.gpus} of {room}. {_remedies(inputs, hardware)}",
         )
+
+
+def _check_expert_parallel(inputs: PlanInputs, hardware: Hardware) -> None:
+    shape, source, asked = inputs.shape, inputs.recipe.model.source, hardware.expert_parallel or 1
+    experts, advice = shape.spreadable_experts, "Leave it out."
+    if asked == 1:
+        return
+    if not (experts or shape.expert_parameters):
+        cause = f"{source} is no mixture of experts"
+    elif shape.unshardable:
+        cause = f"that shards the model, and FSDP cannot shard {shape.unshardable}"
+    elif not experts:
+        cause = f"the experts of {source} cannot be spread, as this recipe trains them"
+    elif experts % asked:
+        cause = f"that does not divide the {experts} experts of {source}"
+        if counts := [str(count) for count in range(2, experts + 1) if not (experts % count or hardware.gpus % count)]:
+            advice = f"Set it to {' or '.join(counts)}, or leave it out."
+    else:
+        return
+    raise InputError("CannotShard", f"resources.expertParallel is {asked}, but {cause}. {advice}")
 
 
 def check_scoring_fits(inputs: PlanInputs, hardware: Hardware) -> None:
@@ -72,9 +93,12 @@ def _remedies(inputs: PlanInputs, hardware: Hardware) -> str:
         verdict = "would fit" if memory.choose_layout(quantised, alone) else "would not fit either"
         remedies.append(f"method: qlora {verdict}, at {format_size(memory.least_bytes(quantised, alone))}.")
     counts = range(hardware.gpus, _MAX_GPUS + 1)
-    options = (hardware.model_copy(update={"gpus": gpus, "strategy": "auto"}) for gpus in counts)
-    if enough := next((option.gpus for option in options if memory.choose_layout(inputs, option)), None):
-        remedies.append(f"{enough} GPUs would fit, with FSDP.")
+    free = {"strategy": "auto", "nodes": None, "expert_parallel": None}
+    options = (hardware.model_copy(update=free | {"gpus": gpus}) for gpus in counts)
+    room = hardware.memory_bytes or 0
+    if enough := next((option.gpus for option in options if memory.least_bytes(inputs, option) <= room), None):
+        unset = " and no resources.expertParallel" if hardware.expert_parallel else ""
+        remedies.append(f"{enough} GPUs would fit, with FSDP{unset}.")
     else:
         cause = f"FSDP cannot shard {inputs.shape.unshardable}" if inputs.shape.unshardable else "one row is too large"
         remedies.append(f"More GPUs would not help: {cause}. Lower data.maxLength, or use larger GPUs.")

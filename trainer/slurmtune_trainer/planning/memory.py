@@ -1,6 +1,7 @@
 """Estimates a step's GPU memory, and chooses the fastest layout that fits. docs/training.md has the method."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from slurmtune_api.job_spec import Hardware
@@ -9,9 +10,13 @@ from slurmtune_api.units import GIB
 from slurmtune_trainer.core.records import ModelShape, PlanInputs
 from slurmtune_trainer.engine.micro_batches import GPU_TOKEN_BUDGET, LOGITS_AT_ONCE
 from slurmtune_trainer.modeling.mesh import Mesh
+from slurmtune_trainer.planning.meshes import meshes
+from slurmtune_trainer.planning.step_time import step_time
 from slurmtune_trainer.tasks.base import task_for
 
 CHECKPOINTED_SHARES = (0.25, 0.5, 0.75, 1.0)
+_TOKEN_BUDGETS = (2 * GPU_TOKEN_BUDGET, GPU_TOKEN_BUDGET, 6144, 4096, 3072, 2048, 1024, 0)
+_HEADROOM = 0.1
 _NF4_BYTES = 0.516
 _CUDA_BYTES = 1.5 * GIB  # the context, NCCL's buffers and cuBLAS's workspace
 _FRAGMENTATION = 1.05
@@ -39,28 +44,51 @@ def gpu_bytes(inputs: PlanInputs, layout: Layout, hardware: Hardware) -> float:
 
 
 def layouts(inputs: PlanInputs, hardware: Hardware) -> list[Layout]:
-    """All that the run may use, the fastest first. Frozen weights gain nothing from sharding but memory."""
-    can_shard = hardware.gpus > 1 and not inputs.shape.unshardable
-    ddp, fsdp = Mesh(replicate=max(hardware.gpus, 1)), Mesh(shard=hardware.gpus)
-    meshes = {"auto": [ddp, fsdp], "ddp": [ddp], "fsdp": [fsdp]}[hardware.strategy] if can_shard else [ddp]
-    return [Layout(mesh, *step) for mesh in meshes for step in _budgets_and_shares(mesh)]
-
-
-def _budgets_and_shares(mesh: Mesh) -> list[tuple[int, float]]:
-    # With fewer tokens than this, a GPU waits for the host, or under FSDP for the next layer's weights.
-    min_budget = 4096 if mesh.is_sharded else 2048
-    no_checkpointing = [(budget, 0.0) for budget in (GPU_TOKEN_BUDGET, 6144, 4096, 3072, 2048) if budget >= min_budget]
-    checkpointing = [(min_budget, share) for share in CHECKPOINTED_SHARES]
-    return [*no_checkpointing, *checkpointing, (min_budget // 2, 1.0), (0, 1.0)]
+    """All that the run may use, whether or not they fit, the fastest first."""
+    return sorted(_candidates(inputs, hardware), key=lambda layout: step_time(inputs, hardware, layout).total)
 
 
 def choose_layout(inputs: PlanInputs, hardware: Hardware) -> Layout | None:
-    limit = hardware.memory_bytes or math.inf
-    return next((layout for layout in layouts(inputs, hardware) if gpu_bytes(inputs, layout, hardware) <= limit), None)
+    """The fastest that fits. One that takes the last tenth of the memory must be much faster to be worth the risk."""
+    costs = {}
+    for layout in _candidates(inputs, hardware):
+        if layout.mesh.experts > 1 or (layout.mesh.is_sharded and layout.mesh.replicate > 1):
+            continue  # training does not build these meshes yet
+        if (full := gpu_bytes(inputs, layout, hardware) / (hardware.memory_bytes or math.inf)) <= 1:
+            risk = max(full - (1 - _HEADROOM), 0) / _HEADROOM
+            costs[layout] = step_time(inputs, hardware, layout).total * (1 + risk)
+    return min(costs, key=costs.__getitem__, default=None)
+
+
+def leaner_layouts(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> list[Layout]:
+    """What to try after `layout` ran out of memory: those that need clearly less, the fastest first.
+
+    Clearly less is a tenth less in all, or a third of the way to the leanest. The list is empty only for the leanest.
+    """
+    size = partial(tensor_bytes, inputs, width=_width(hardware))
+    now, least = size(layout), size(leanest_layout(inputs, hardware))
+    enough = now - min(now / 10, (now - least) / 3)
+    return [other for other in layouts(inputs, hardware) if size(other) < now and size(other) <= enough]
+
+
+def leanest_layout(inputs: PlanInputs, hardware: Hardware) -> Layout:
+    leanest_of_each = [Layout(mesh, 0, 1.0) for mesh in meshes(inputs.shape, hardware)]
+    return min(leanest_of_each, key=lambda layout: gpu_bytes(inputs, layout, hardware))
 
 
 def least_bytes(inputs: PlanInputs, hardware: Hardware) -> float:
-    return gpu_bytes(inputs, layouts(inputs, hardware)[-1], hardware)
+    return gpu_bytes(inputs, leanest_layout(inputs, hardware), hardware)
+
+
+def _candidates(inputs: PlanInputs, hardware: Hardware) -> list[Layout]:
+    """Of two that are equally fast, the earlier is better: a larger budget also holds a step of unusually long rows."""
+    return [
+        Layout(mesh, budget, share)
+        for mesh in meshes(inputs.shape, hardware)
+        for share in (0.0, *CHECKPOINTED_SHARES)
+        for budget in _TOKEN_BUDGETS
+        if mesh.is_sharded or budget <= GPU_TOKEN_BUDGET  # FSDP gathers the weights for each micro-batch
+    ]
 
 
 def scoring_bytes(inputs: PlanInputs, hardware: Hardware) -> float:
@@ -115,11 +143,11 @@ def _step_bytes(inputs: PlanInputs, layout: Layout, width: int) -> float:
     checkpointed = math.ceil(layout.checkpointed_share * shape.layers)
     layer_inputs = checkpointed * tokens * shape.hidden * (4 if is_full else width)
     activations = layer_inputs + max((shape.layers - checkpointed) * layer + logits, 2 * layer if checkpointed else 0)
-    copies = 0.0
+    copies, gathered = 0.0, shape.largest_layer - shape.expert_parameters / shape.layers * (1 - 1 / layout.mesh.experts)
     if layout.mesh.is_sharded:  # the LM head, a layer and the next, unsharded
-        copies += (embedding + 2 * shape.largest_layer) * width
+        copies += (embedding + 2 * gathered) * width
     if is_full:  # the largest gradient, before it is added to its sum
-        copies += max(embedding, shape.largest_layer if layout.mesh.is_sharded else 0) * (4 + width)
+        copies += max(embedding, gathered if layout.mesh.is_sharded else 0) * (4 + width)
     if width == 2 and not (is_full and layout.mesh.is_sharded):  # autocast's copy of fp32 weights
         copies += shape.trainable * 2
     if recipe.tuning == "qlora":  # one layer in 16 bits

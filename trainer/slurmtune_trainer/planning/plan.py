@@ -11,11 +11,9 @@ from slurmtune_trainer.data.sampler import rows_to_train
 from slurmtune_trainer.engine.optimizations import Device, Optimizations, optimizations_for
 from slurmtune_trainer.planning import memory
 from slurmtune_trainer.planning.memory import Layout
+from slurmtune_trainer.planning.step_time import forward_flops_per_token, gpu_of, passes
 from slurmtune_trainer.tasks.base import task_for
 
-# Dense bf16 teraflops, by the first name that gpus.type holds. A kind that is not listed counts as an H100.
-_TERAFLOPS = {"B300": 2250, "B200": 2250, "H200": 989, "H100": 989, "A100": 312, "L40S": 362, "L40": 181, "L4": 121}
-_TERAFLOPS |= {"A10": 125, "4090": 165}
 _MFU = 0.3  # model FLOPs utilization
 _HOURS_THAT_REPAY_COMPILING = 0.25  # compiling takes a minute, and saves a tenth of the time or more
 _TOKEN_BYTES = 8  # an id, its loss mask, and its share of the prompt's text
@@ -34,7 +32,7 @@ def plan_of(
 ) -> Plan:
     """If no layout fits, the plan is for the one that needs the least memory."""
     hardware = spec.hardware
-    layout = layout or memory.choose_layout(inputs, hardware) or memory.layouts(inputs, hardware)[-1]
+    layout = layout or memory.choose_layout(inputs, hardware) or memory.leanest_layout(inputs, hardware)
     trains = inputs.recipe.trains
     peak = memory.scoring_bytes(inputs, hardware) / max(memory.scoring_gpus(inputs, hardware), 1)
     hours = _gpu_hours(inputs, hardware, layout)
@@ -94,6 +92,8 @@ def _why(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> str:
     if not layout.mesh.is_sharded:
         return f"A whole copy fits in one GPU's {room}.{checkpointing}"
     whole = memory.least_bytes(inputs, hardware.model_copy(update={"strategy": "ddp"}))
+    if whole <= hardware.memory_bytes:
+        return f"Sharding is faster than a whole copy on each GPU.{checkpointing}"
     return f"A whole copy needs {format_size(whole)}, and a GPU has {room}.{checkpointing}"
 
 
@@ -105,17 +105,13 @@ def _trained_tokens(inputs: PlanInputs) -> float:
 
 
 def _gpu_hours(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> float:
-    recipe, shape, summary = inputs.recipe, inputs.shape, inputs.sizes.summary
-    # In forward passes: the backward pass costs one for activations, and one more for trained weights.
-    passes = 2 + (recipe.tuning == "full") + layout.checkpointed_share + task_for(recipe).extra_forward_passes
-    mean_length = summary.tokens / (summary.train_rows or summary.holdout_rows)
-    forward = 2 * shape.active + 2 * shape.layers * shape.queries * mean_length
+    work = passes(inputs, layout) + task_for(inputs.recipe).extra_forward_passes
     flops = teraflops_of(hardware.type or "") * 1e12 * _MFU
-    return passes * forward * _trained_tokens(inputs) / flops / 3600 if hardware.gpus else 0
+    return work * forward_flops_per_token(inputs) * _trained_tokens(inputs) / flops / 3600 if hardware.gpus else 0
 
 
 def teraflops_of(name: str) -> int:
-    return next((speed for kind, speed in _TERAFLOPS.items() if kind in name.upper()), _TERAFLOPS["H100"])
+    return gpu_of(name).teraflops
 
 
 def _gib(count: float) -> float:

@@ -10,6 +10,7 @@ from slurmtune_api.units import format_size
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.core.records import PlanInputs
 from slurmtune_trainer.planning import memory
+from slurmtune_trainer.planning.meshes import gpus_per_node
 from slurmtune_trainer.planning.plan import plan_of
 
 
@@ -39,8 +40,7 @@ def check_copy_fits(inputs: PlanInputs, hardware: Hardware, gpus_on_a_node: int 
     """Without `gpus_on_a_node`, the run's GPUs are taken to be spread evenly over its nodes."""
     if not hardware.gpus:
         return
-    nodes = hardware.nodes or math.ceil(hardware.gpus / hardware.per_node)
-    has, needed = gpus_on_a_node or math.ceil(hardware.gpus / nodes), gpus_per_copy(inputs, hardware)
+    has, needed = gpus_on_a_node or gpus_per_node(hardware), gpus_per_copy(inputs, hardware)
     if needed > has:
         size, room = format_size(memory.scoring_bytes(inputs, hardware)), format_size(hardware.memory_bytes or 0)
         remedies = [f"ask for {needed} GPUs on one node"] if needed <= hardware.per_node else []
