@@ -1,5 +1,6 @@
 """Loads the base model through Transformers, and reads its config."""
 
+from contextlib import nullcontext
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from slurmtune_api.exits import Exit
 from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.core.errors import InputError, StageError
 from slurmtune_trainer.modeling.device import precision
+from slurmtune_trainer.modeling.quantised_experts import quantising_experts
 
 LanguageModel = PreTrainedModel | PeftModel
 TINY_PARAMETERS = 10**7  # below this, waking a thread takes longer than the work that it gets
@@ -131,7 +133,8 @@ def load_base(folder: str | Path, recipe: Recipe, device: torch.device, **option
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=precision(device),
         )
-    model = load_weights(folder, recipe, **defaults | options)
+    with quantising_experts() if recipe.tuning == "qlora" else nullcontext():
+        model = load_weights(folder, recipe, **defaults | options)
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             # On such CPUs, bitsandbytes repacks weights at the first inference into a form that cannot be trained on.

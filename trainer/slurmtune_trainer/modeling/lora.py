@@ -17,6 +17,7 @@ from slurmtune_api.base import Json
 from slurmtune_api.recipe import Lora
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.modeling.adapter_names import read_adapter
+from slurmtune_trainer.modeling.expert_lora import act_on_activations
 from slurmtune_trainer.modeling.loading import LanguageModel, towers, unwrap
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ def add_adapter(base: PreTrainedModel, config: LoraConfig, seed: int) -> PeftMod
     with _without_needless_bitsandbytes(base):
         model = get_peft_model(base, config)
     assert isinstance(model, PeftModel)
+    act_on_activations(model)
     return model
 
 
@@ -72,11 +74,11 @@ def load_adapter(
     options: dict[str, Any] = {"is_trainable": trainable, "key_mapping": key_mapping, "strict_adapter_check": "error"}
     try:
         with _without_needless_bitsandbytes(base):
-            if not isinstance(model, PeftModel):
-                return PeftModel.from_pretrained(base, folder, name, config=config, torch_device="cpu", **options)
-            model.add_adapter(name, config)
-            model.load_adapter(str(folder), name, torch_device="cpu", **options)
-            return model
+            if isinstance(model, PeftModel):
+                model.add_adapter(name, config)
+                model.load_adapter(str(folder), name, torch_device="cpu", **options)
+            else:
+                model = PeftModel.from_pretrained(base, folder, name, config=config, torch_device="cpu", **options)
     except (KeyError, RuntimeError) as error:
         for pattern, cause in _MISFITS.items():
             if found := re.search(pattern, str(error)):
@@ -84,6 +86,8 @@ def load_adapter(
                 what = f"The adapter {folder} is incomplete, or was trained on a model of another shape"
                 raise InputError("InvalidModel", f"{what}: {cause.format(key)}. Check model.source.") from error
         raise
+    act_on_activations(model)
+    return model
 
 
 def _without_needless_bitsandbytes(base: PreTrainedModel) -> AbstractContextManager[Any]:
