@@ -70,7 +70,7 @@ def one_rank(device):
     return ProcessGroup(RankInfo(), device, Reporter(lambda _: None), hang_seconds=60)
 
 
-def one_step(model, optimizations, budget=10**6, checkpointed_share=0):
+def one_step(model, optimizations, budget=10**6, checkpointed_share=0, selective=False):
     """Each row's loss, and the gradients of a sum in which each has a weight of its own, as in DPO."""
     samples, losses = [Sample([row]) for row in rows()], {}
     model.zero_grad()
@@ -78,7 +78,7 @@ def one_step(model, optimizations, budget=10**6, checkpointed_share=0):
         engine.chunk_tokens = 4
         engine.configure(optimizations)
         runner = MicroBatchRunner(
-            engine, Layout(Mesh(), budget, checkpointed_share), one_rank(model.device), lambda: None
+            engine, Layout(Mesh(), budget, checkpointed_share, selective), one_rank(model.device), lambda: None
         )
         prefix_tokens, micro_batches = runner.split(samples)
         prefix = engine.prefill_prefix(prefix_tokens)

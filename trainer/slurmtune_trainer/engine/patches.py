@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from slurmtune_trainer.engine import selective_checkpointing
 from slurmtune_trainer.modeling.loading import LanguageModel, layers_of
 
 Forward = Callable[..., Any]
+_RECOMPILE_LIMIT = 32
 
 
 @contextmanager
@@ -19,7 +21,7 @@ def forwards_replaced(forwards: Mapping[torch.nn.Module, Forward]) -> Iterator[N
     """A module's hooks, such as FSDP's, still run around its new forward."""
     earlier = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
-        vars(module)["forward"] = forward
+        vars(module)["forward"] = _as_function(forward) if isinstance(forward, partial) else forward
     try:
         yield
     finally:
@@ -28,14 +30,30 @@ def forwards_replaced(forwards: Mapping[torch.nn.Module, Forward]) -> Iterator[N
             vars(module).update({"forward": previous} if previous else {})
 
 
+def _as_function(forward: Forward) -> Forward:
+    """torch.compile knows a function by its code, but a partial by its identity, and would compile each layer anew."""
+    return lambda *arguments, **options: forward(*arguments, **options)
+
+
 def compiled_for_training(function: Forward) -> Forward:
     """Passes without gradients are too few to repay a second compilation."""
+    # Projections of one input hand each other their outputs, which a recomputation need not do again.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    # Beyond its limit torch runs eagerly, and all functions under one decorator of Transformers count as one.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _RECOMPILE_LIMIT)
     return partial(_if_training, torch.compile(function, dynamic=True), function)
 
 
 def compiled(model: LanguageModel) -> AbstractContextManager[None]:
     """Layer by layer, so that all share one compilation. The last is left to last_layer.py."""
-    return forwards_replaced({layer: compiled_for_training(layer.forward) for layer in layers_of(model)[:-1]})
+    forwards = {layer: compiled_for_training(layer.forward) for layer in layers_of(model)[:-1]}
+    return forwards_replaced({layer: partial(_with_input_gradient, forward) for layer, forward in forwards.items()})
+
+
+def _with_input_gradient(forward: Forward, hidden: torch.Tensor, /, *arguments: Any, **options: Any) -> Any:
+    """After frozen embeddings the first layer's input needs none, and that layer would be compiled apart."""
+    is_like_others = hidden.requires_grad or not torch.is_grad_enabled()
+    return forward(hidden if is_like_others else hidden.detach().requires_grad_(), *arguments, **options)
 
 
 def activation_checkpointing(
@@ -44,11 +62,16 @@ def activation_checkpointing(
     """Gradient checkpointing of the first layers: when those are recomputed, the later ones have freed their memory."""
     layers = layers_of(model)
     first = layers[: math.ceil(share * len(layers))]
-    return forwards_replaced({layer: _checkpointed(layer.forward) for layer in first})
+    if not selective:
+        return forwards_replaced({layer: partial(_checkpointed, layer.forward) for layer in first})
+    parts = [part for layer in first for part in selective_checkpointing.parts_of(layer)]
+    return forwards_replaced({part: partial(selective_checkpointing.checkpointed, part.forward) for part in parts})
 
 
-def _checkpointed(forward: Forward) -> Forward:
-    return partial(_if_training, partial(checkpoint, forward, use_reentrant=False), forward)
+def _checkpointed(forward: Forward, /, *arguments: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **options)
+    return checkpoint(forward, *arguments, use_reentrant=False, **options)
 
 
 def _if_training(training: Forward, otherwise: Forward, /, *arguments: Any, **options: Any) -> Any:

@@ -33,6 +33,12 @@ CASES = {
     "oneDNN": {"optimizations": ["oneDnn"]},
     "all": {"optimizations": ON_A_CPU, "budget": 48},
     "all, with gradient checkpointing": {"optimizations": ON_A_CPU, "budget": 48, "checkpointed_share": 1},
+    "all, with selective checkpointing": {
+        "optimizations": ON_A_CPU,
+        "budget": 48,
+        "checkpointed_share": 1,
+        "selective": True,
+    },
 }
 
 
