@@ -67,7 +67,8 @@ def _test_setup(engine: Engine, *, has_dropout: bool) -> Iterator[None]:
     """Turns off dropout, and randomizes a new adapter's lora_B, whose zeros would hide most bugs in LoRA."""
     model, generator = engine.model, torch.Generator().manual_seed(0)
     was_training, chunk_tokens = model.training, engine.chunk_tokens
-    zeros = [weight.data for name, weight in model.named_parameters() if "lora_B" in name and not weight.any()]
+    ups = [_local(weight.data) for name, weight in model.named_parameters() if "lora_B" in name]
+    zeros = [weight for weight in ups if not weight.any()]
     for weight in zeros:
         weight.copy_(_LORA_B_STD * torch.randn(weight.shape, generator=generator))
     model.train(was_training and not has_dropout)
@@ -127,8 +128,12 @@ def _test_sequences(vocabulary: int) -> list[TokenSequence]:
     return [TokenSequence(row, [position >= len(row) - 5 for position in range(len(row))]) for row in rows]
 
 
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def _subsample(gradient: Tensor) -> Tensor:
-    values = (gradient.to_local() if isinstance(gradient, DTensor) else gradient).flatten()
+    values = _local(gradient).flatten()
     return values[:: len(values) // _SAMPLES_PER_GRADIENT | 1].to(torch.float32, copy=True)
 
 
