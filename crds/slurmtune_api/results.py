@@ -38,6 +38,8 @@ Optimization = Literal[
     "oneDnn",
     "flashAttention",
     "compiledLayers",
+    "linearAttention",
+    "latestFlashAttention",
 ]
 Saving = Optimization  # its released name
 Verdict = Literal["better", "worse", "unclear"]

@@ -1,7 +1,7 @@
 """Tiny models in memory, and one step of them on rows that have something of everything."""
 
 import random
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import pairwise
 
 import torch
@@ -23,11 +23,20 @@ from support.tiny import config_of
 
 # Windows are shorter than the rows, and caps lower than the logits.
 _WINDOW = {"sliding_window": 12}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_hidden_layers": 3}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA | {"head_dim": 16, "rope_parameters": _MROPE},
+    "qwen3_next": _DELTA | _EXPERTS | {"head_dim": 16, "shared_expert_intermediate_size": 16},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16, "conv_bias": True},
+}
 FAMILIES = {
     "llama": {},
     "qwen2": {},
     "qwen3": {"tie_word_embeddings": True},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_moe": _EXPERTS,
     "mistral": _WINDOW,
     "gemma2": _WINDOW | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
     "gemma3": _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
@@ -41,8 +50,13 @@ VOCABULARY = 200
 def tiny_model(family, *, adapter=True, device="cpu", dtype=torch.float32, **changes):
     """Its adapter is no longer zero, as after some steps."""
     torch.manual_seed(0)
-    config = config_of(family, **{"vocab_size": VOCABULARY, "eos_token_id": 1} | FAMILIES[family] | changes)
+    config = config_of(
+        family, **{"vocab_size": VOCABULARY, "eos_token_id": 1} | (FAMILIES | HYBRIDS).get(family, {}) | changes
+    )
     base = AutoModelForCausalLM.from_config(config, dtype=dtype if adapter else torch.float32).to(device)
+    for name, weight in base.named_parameters():
+        if name.endswith("A_log"):  # as initialised, a state is forgotten within a token or two, and no leak would show
+            torch.nn.init.uniform_(weight, -5, -2)
     if not adapter:
         return freeze_towers(base).train()
     model = add_adapter(base, lora_config(base, Lora(rank=4, alpha=6)), seed=0)
@@ -112,3 +126,53 @@ def varlen_on_a_cpu(
         mask = mask.tril(offset + window_size[1]).triu(offset - window_size[0] if window_size[0] >= 0 else -(10**6))
         found.append(scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(0, 1))
     return torch.cat(found)
+
+
+@contextmanager
+def flash_kernels_on_a_cpu():
+    """Lets torch's own `varlen_attn` run here, backward too, by giving each row to torch's flash kernel for CPUs."""
+    aten = torch.ops.aten
+
+    def each_row(query_starts, key_starts, is_causal, left, right):
+        assert right == 0 and is_causal == (left < 0)
+        for queries, keys in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
+            distances = torch.arange(queries[0] - queries[1], 0)[:, None] - torch.arange(keys[0] - keys[1], 0)
+            seen = (distances >= 0) & (distances <= (left if left >= 0 else 10**6))
+            yield slice(*queries), slice(*keys), torch.where(seen, 0.0, -torch.inf)
+
+    def batched(tensor):
+        return tensor.transpose(0, 1)[None].contiguous()
+
+    def joined(parts):
+        return torch.cat(parts, dim=2)[0].transpose(0, 1).contiguous()
+
+    def forward(q, k, v, starts_q, starts_k, _, __, dropout, is_causal, debug, *, scale=None, **window):
+        found = [
+            aten._scaled_dot_product_flash_attention_for_cpu(
+                batched(q[queries]), batched(k[keys]), batched(v[keys]), attn_mask=mask, scale=scale
+            )
+            for queries, keys, mask in each_row(starts_q, starts_k, is_causal, *sides(window))
+        ]
+        outputs, logsumexps = zip(*found, strict=True)
+        return joined(outputs), torch.cat(logsumexps, dim=2)[0], *(torch.empty(0) for _ in range(3))
+
+    def backward(
+        gradient, q, k, v, output, lse, starts_q, starts_k, _, __, dropout, is_causal, *___, scale=None, **window
+    ):
+        found = []
+        for queries, keys, mask in each_row(starts_q, starts_k, is_causal, *sides(window)):
+            given = (
+                *map(batched, [gradient[queries], q[queries], k[keys], v[keys], output[queries]]),
+                lse[None, :, queries],
+            )
+            kernel = aten._scaled_dot_product_flash_attention_for_cpu_backward
+            found.append(kernel(*given, 0.0, False, attn_mask=mask, scale=scale))
+        return tuple(map(joined, zip(*found, strict=True)))
+
+    def sides(window):
+        return window["window_size_left"], window["window_size_right"]
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", forward, "CPU")
+        library.impl("_flash_attention_backward", backward, "CPU")
+        yield

@@ -18,6 +18,7 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from slurmtune_trainer.engine.flash import WithSinks
 from slurmtune_trainer.engine.packing import IntArray, Pack
 from slurmtune_trainer.modeling.device import precision, to_device
 from slurmtune_trainer.modeling.loading import LanguageModel, unwrap
@@ -26,7 +27,7 @@ ATTENTION_METADATA = "attention_metadata"  # a keyword of the model's forward, w
 _REGISTERED_NAMES = {"sdpa": "slurmtune_sdpa", "eager": "slurmtune_eager"}
 # torch 2.11 has no such switch, and always allows it.
 _GROUPED_QUERIES: Any = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-KvByLayer = dict[torch.nn.Module, tuple[Tensor, Tensor]]
+KvByLayer = dict[torch.nn.Module, tuple[Tensor, ...]]  # keys and values, or a hybrid's state (see recurrence.py)
 KvCallback = Callable[[torch.nn.Module, Tensor, Tensor], None]  # is given each attention layer, its keys and its values
 
 
@@ -140,7 +141,11 @@ def _flash(attention: LayerAttention, query: Tensor, key: Tensor, value: Tensor,
     max_seqlens = max(varlen.query_lengths), max(varlen.key_lengths)
     window = (attention.window - 1 if attention.window else -1, 0)
     options: Any = {"scale": attention.options.get("scaling"), "window_size": window, **_GROUPED_QUERIES}
-    output = varlen_attn(query, key, value, *cu_seqlens, *max_seqlens, **options)
+    arguments = query, key, value, *cu_seqlens, *max_seqlens
+    if (sinks := attention.options.get("s_aux")) is None:
+        output = varlen_attn(*arguments, **options)
+    else:
+        output = WithSinks.apply(varlen_attn, options, sinks, *arguments)
     assert isinstance(output, Tensor)
     return output
 
@@ -185,10 +190,10 @@ class HoistedPrefix:
         self.leaves: KvByLayer = {}
         self._computed: KvByLayer = {}
 
-    def store(self, module: torch.nn.Module, key: Tensor, value: Tensor) -> None:
+    def store(self, module: torch.nn.Module, *tensors: Tensor) -> None:
         if module not in self._computed:  # gradient checkpointing runs a layer a second time
-            self._computed[module] = key, value
-            self.leaves[module] = _leaf(key), _leaf(value)
+            self._computed[module] = tensors
+            self.leaves[module] = tuple(map(_leaf, tensors))
 
     def backward(self) -> None:
         pairs = [pair for module, kv in self._computed.items() for pair in zip(kv, self.leaves[module], strict=True)]

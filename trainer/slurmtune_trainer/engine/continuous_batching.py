@@ -7,6 +7,7 @@ which gives every running request one more token.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from slurmtune_trainer.engine.attention import ATTENTION_METADATA, KvByLayer, LayerAttention
 from slurmtune_trainer.engine.engine import Engine
+from slurmtune_trainer.engine.linear_attention import RECURRENCE, Step
 from slurmtune_trainer.engine.packing import ForwardRequest, Pack
 from slurmtune_trainer.modeling.device import autocast, precision, to_device
 
@@ -46,6 +48,8 @@ class _KvCache:
     def __init__(self, slots: int, positions: int) -> None:
         self._slots, self._positions = slots, positions
         self.layers: KvByLayer = {}
+        self.states: dict[torch.nn.Module, Tensor] = {}
+        """Of a hybrid's convolutions and delta rules, as [slots, ...]."""
 
     def fill(self, slot_ids: list[int], pack: Pack, module: torch.nn.Module, key: Tensor, value: Tensor) -> None:
         """Copies one layer's keys and values from a packed prefill into the slots of its prompts."""
@@ -60,7 +64,14 @@ class _KvCache:
         for stored, part in zip(self.layers[module], (key, value), strict=True):
             stored[token_slots, :, positions] = part[sources]
 
+    def fill_states(self, slot_ids: list[int], module: torch.nn.Module, states: Tensor) -> None:
+        if module not in self.states:
+            self.states[module] = states.new_zeros(self._slots, *states.shape[1:])
+        self.states[module][to_device(numpy.array(slot_ids), states.device)] = states
+
     def move(self, source: int, target: int, length: int) -> None:
+        for stored in self.states.values():
+            stored[target] = stored[source]
         for stored in (part for parts in self.layers.values() for part in parts):
             stored[target, :, :length] = stored[source, :, :length]
 
@@ -83,6 +94,28 @@ class _DecodeMetadata:
             stored[slot_ids, :, positions] = part.squeeze(2).to(stored.dtype)
             cached.append(stored[: len(slot_ids), :, : distances.shape[-1]])
         return attention(query.to(precision(query.device)), cached[0], cached[1], distances)
+
+
+@dataclass(frozen=True)
+class _DecodeRecurrence:
+    """Takes the state of each running request one token further."""
+
+    cache: _KvCache
+
+    def convolve(self, step: Step, hidden: Tensor, weight: Tensor, bias: Tensor | None, activation: Any) -> Tensor:
+        tails = self.cache.states[step.module][: len(hidden)]
+        tails.copy_(torch.cat([tails[:, 1:], hidden.transpose(1, 2)], dim=1))
+        output: Tensor = step.reference(tails.transpose(1, 2), weight, bias, activation=activation)
+        return output[..., -1:]
+
+    def delta_rule(self, step: Step, inputs: list[Tensor], normalize: bool) -> Tensor:
+        states = self.cache.states[step.module][: len(inputs[0])]
+        options = {"initial_state": states, "output_final_state": True, "use_qk_l2norm_in_kernel": normalize}
+        output: Tensor
+        with torch.autocast(states.device.type, enabled=False):  # rounding errors would add up in the state
+            output, final = step.reference(*inputs, chunk_size=1, **options)
+        states.copy_(final)
+        return output
 
 
 def decode_continuously(
@@ -120,8 +153,9 @@ def _prefill(
     for batch in schedule.batches:
         heartbeat()
         packed = [requests[index] for index in batch]
-        fill = partial(cache.fill, [first_slot + index for index in batch], engine.pack(packed, prefix))
-        for index, token in zip(batch, engine.logits(packed, prefix, fill).argmax(-1).tolist(), strict=True):
+        slot_ids = [first_slot + index for index in batch]
+        fills = partial(cache.fill, slot_ids, engine.pack(packed, prefix)), partial(cache.fill_states, slot_ids)
+        for index, token in zip(batch, engine.logits(packed, prefix, *fills).argmax(-1).tolist(), strict=True):
             new[index].answer = [token]
 
 
@@ -130,7 +164,9 @@ def _decode_step(engine: Engine, cache: _KvCache, running: list[GenerationReques
     newest = numpy.array([[request.answer[-1], request.position, slot] for slot, request in enumerate(running)])
     tokens, positions, slot_ids = to_device(newest, model.device).unbind(1)
     distances = positions[:, None, None, None] - torch.arange(newest[:, 1].max() + 1, device=model.device)
-    metadata = {ATTENTION_METADATA: _DecodeMetadata(cache, slot_ids, positions, distances)}
+    metadata: dict[str, object] = {ATTENTION_METADATA: _DecodeMetadata(cache, slot_ids, positions, distances)}
+    if engine.mixers:
+        metadata[RECURRENCE] = _DecodeRecurrence(cache)
     with autocast(model.device):
         logits = model(input_ids=tokens[:, None], position_ids=positions[:, None], use_cache=False, **metadata).logits
     for request, token in zip(running, logits[:, 0].argmax(-1).tolist(), strict=True):

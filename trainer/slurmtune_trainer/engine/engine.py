@@ -13,7 +13,17 @@ from torch import Tensor
 
 from slurmtune_api.results import Optimization
 from slurmtune_trainer.data.store import TokenSequence
-from slurmtune_trainer.engine import attention, chunked_loss, fused_lora, last_layer, onednn, packing, patches
+from slurmtune_trainer.engine import (
+    attention,
+    chunked_loss,
+    flash,
+    fused_lora,
+    last_layer,
+    linear_attention,
+    onednn,
+    packing,
+    patches,
+)
 from slurmtune_trainer.engine.attention import (
     ATTENTION_METADATA,
     HoistedPrefix,
@@ -23,6 +33,7 @@ from slurmtune_trainer.engine.attention import (
 )
 from slurmtune_trainer.engine.micro_batches import LOGITS_AT_ONCE, longest_first, padded_micro_batches
 from slurmtune_trainer.engine.packing import ForwardRequest, IntArray, Schedule
+from slurmtune_trainer.engine.recurrence import PackRecurrence, StateCallback
 from slurmtune_trainer.modeling.device import autocast, to_device
 from slurmtune_trainer.modeling.loading import LanguageModel
 
@@ -53,6 +64,7 @@ class Engine:
     def __init__(self, model: LanguageModel) -> None:
         self.model = model
         self.chunk_tokens = max(LOGITS_AT_ONCE // model.config.get_text_config().vocab_size, 1)
+        self.mixers = linear_attention.mixers_of(model)
         self._patches = ExitStack()
         self.configure([])
 
@@ -63,8 +75,11 @@ class Engine:
         self._patches.close()
         self.optimizations, model, enter = list(optimizations), self.model, self._patches.enter_context
         self._scorer: chunked_loss.Scorer = chunked_loss.score_tokens
+        enter(linear_attention.routed(self.mixers))
         if "packing" in optimizations:
             enter(attention.custom_attention(model))
+        if "latestFlashAttention" in optimizations:
+            enter(flash.latest_version(model.device))
         if "oneDnn" in optimizations:
             enter(onednn.onednn_linear(model))
         if "fusedLora" in optimizations:
@@ -78,6 +93,7 @@ class Engine:
 
     def close(self) -> None:
         self.configure([])
+        self._patches.close()
 
     def token_costs(self, groups: list[list[ForwardRequest]]) -> list[int]:
         """How many tokens each group adds to a step. A group's requests must share a micro-batch."""
@@ -101,7 +117,8 @@ class Engine:
         """Computes the keys and values of a hoisted prefix once, for all micro-batches to attend to."""
         prefix = HoistedPrefix(len(tokens))
         if prefix.length:
-            self.logits([ForwardRequest(tokens, numpy.array([prefix.length - 1]))], kv_callback=prefix.store)
+            request = ForwardRequest(tokens, numpy.array([prefix.length - 1]))
+            self.logits([request], kv_callback=prefix.store, state_callback=prefix.store)
         return prefix
 
     def forward(self, sequences: list[TokenSequence], prefix: HoistedPrefix | None = None) -> TokenScores:
@@ -117,11 +134,17 @@ class Engine:
         return TokenScores(scores[:, 0], scores[:, 1].detach(), list(map(len, answers)))
 
     def logits(
-        self, requests: list[ForwardRequest], prefix: HoistedPrefix | None = None, kv_callback: KvCallback | None = None
+        self,
+        requests: list[ForwardRequest],
+        prefix: HoistedPrefix | None = None,
+        kv_callback: KvCallback | None = None,
+        state_callback: StateCallback | None = None,
     ) -> Tensor:
         """Runs the model. A hook gives the LM head only the hidden states of the requested positions."""
         packs = "packing" in self.optimizations
-        inputs, indices = self._packed(requests, prefix, kv_callback) if packs else self._padded(requests)
+        inputs, indices = (
+            self._packed(requests, prefix, kv_callback, state_callback) if packs else self._padded(requests)
+        )
 
         def select(_: torch.nn.Module, hidden: tuple[Tensor, ...]) -> Tensor:
             return hidden[0].flatten(0, 1).index_select(0, to_device(indices, hidden[0].device)).unsqueeze(0)
@@ -129,19 +152,30 @@ class Engine:
         with self.model.get_output_embeddings().register_forward_pre_hook(select), autocast(self.model.device):
             # When packed, each layer's attention ends up in `PackMetadata.attend`.
             logits: Tensor = self.model(**inputs, use_cache=False).logits
+        recurrence = inputs.get(linear_attention.RECURRENCE)
+        if recurrence and len(recurrence.reached) < linear_attention.count_steps(self.mixers):
+            raise RuntimeError("a layer was not told where each row starts")
         return logits.squeeze(0)
 
     def pack(self, requests: list[ForwardRequest], prefix: HoistedPrefix) -> packing.Pack:
         return packing.pack(requests, prefix.length, share="sharedPrefix" in self.optimizations)
 
     def _packed(
-        self, requests: list[ForwardRequest], prefix: HoistedPrefix | None, kv_callback: KvCallback | None
+        self,
+        requests: list[ForwardRequest],
+        prefix: HoistedPrefix | None,
+        kv_callback: KvCallback | None,
+        state_callback: StateCallback | None,
     ) -> tuple[dict[str, Any], IntArray]:
         pack, device = self.pack(requests, prefix := prefix or HoistedPrefix()), self.model.device
-        varlen, flash = VarlenIndices(pack, pack.query_lengths, device), "flashAttention" in self.optimizations
-        metadata = PackMetadata(pack, varlen, prefix.leaves, kv_callback, flash)
+        varlen = VarlenIndices(pack, pack.query_lengths, device)
+        metadata = PackMetadata(pack, varlen, prefix.leaves, kv_callback, "flashAttention" in self.optimizations)
         tokens, positions = (to_device(values[None], device) for values in (pack.tokens, pack.positions))
-        return {"input_ids": tokens, "position_ids": positions, ATTENTION_METADATA: metadata}, pack.logit_indices
+        inputs: dict[str, Any] = {"input_ids": tokens, "position_ids": positions, ATTENTION_METADATA: metadata}
+        if self.mixers:
+            kernels = "linearAttention" in self.optimizations
+            inputs[linear_attention.RECURRENCE] = PackRecurrence(pack, prefix.leaves, state_callback, kernels=kernels)
+        return inputs, pack.logit_indices
 
     def _padded(self, requests: list[ForwardRequest]) -> tuple[dict[str, Any], IntArray]:
         """Padding is on the right, where causal attention never looks, so no mask is needed."""

@@ -13,6 +13,7 @@ from slurmtune_api.units import GIB
 from slurmtune_trainer.engine import micro_batches
 from slurmtune_trainer.engine.continuous_batching import GenerationRequest, Heartbeat, decode_continuously
 from slurmtune_trainer.engine.engine import Engine
+from slurmtune_trainer.engine.linear_attention import state_bytes
 from slurmtune_trainer.modeling.device import autocast, precision
 from slurmtune_trainer.modeling.loading import positions_of, setting, unwrap
 
@@ -96,7 +97,7 @@ def _generate_continuously(
     """Continuous batching. Out of memory, it starts the unfinished requests again with half the KV cache slots."""
     unfinished = {id(request): request for request in requests}
     longest = max((len(request.prompt) + request.max_new_tokens for request in requests), default=1)
-    slots, budget = max(min(_kv_cache_tokens(engine) // longest, len(requests)), 1), token_budget(engine)
+    slots, budget = max(min(_kv_cache_slots(engine, longest), len(requests)), 1), token_budget(engine)
     while unfinished:
         try:
             for request in decode_continuously(engine, list(unfinished.values()), stops, slots, budget, heartbeat):
@@ -135,15 +136,16 @@ def _generate_padded(
             yield from (requests[index] for index in batch)
 
 
-def _kv_cache_tokens(engine: Engine) -> int:
-    """How many tokens the KV cache may hold: on a GPU, as many as fit in half of the free memory."""
+def _kv_cache_slots(engine: Engine, tokens: int) -> int:
+    """How many sequences of this length the KV cache may hold: on a GPU, as many as fit in half of the free memory."""
     model, cache_bytes = engine.model, _CPU_KV_CACHE_BYTES
     if model.device.type == "cuda":
         cache_bytes = (torch.cuda.get_device_properties(model.device).total_memory - torch.cuda.memory_allocated()) // 2
     size = partial(setting, model.config)
     heads = size("num_attention_heads") or 1
     width = (size("num_key_value_heads") or heads) * (size("head_dim") or size("hidden_size") // heads)
-    return int(cache_bytes // (2 * size("num_hidden_layers") * width * precision(model.device).itemsize))
+    token_bytes = 2 * (size("num_hidden_layers") - len(engine.mixers)) * width * precision(model.device).itemsize
+    return int(cache_bytes // (tokens * token_bytes + sum(map(state_bytes, engine.mixers))))
 
 
 def stop_ids(tokenizer: PreTrainedTokenizerBase, stop_token: str, eos_ids: int | list[int] | None) -> list[int]:

@@ -2,12 +2,21 @@
 
 import platform
 from collections.abc import Mapping
+from importlib.metadata import distributions
+from importlib.util import find_spec
 from typing import Literal, NamedTuple
 
 from slurmtune_api.results import Optimization
 
 Device = Literal["cpu", "fp32 gpu", "bf16 gpu"]
-NEEDS_PACKING: tuple[Optimization, ...] = ("sharedPrefix", "lastLayer", "flashAttention")
+NEEDS: dict[Optimization, Optimization] = {  # each comes after the one that it needs
+    "sharedPrefix": "packing",
+    "lastLayer": "packing",
+    "flashAttention": "packing",
+    "linearAttention": "packing",
+    "latestFlashAttention": "flashAttention",
+}
+NEEDS_PACKING = tuple(NEEDS)
 
 
 class Optimizations(NamedTuple):
@@ -16,8 +25,9 @@ class Optimizations(NamedTuple):
 
     def without(self, unsupported: Mapping[Optimization, str]) -> "Optimizations":
         skipped = self.skipped | {name: why for name, why in unsupported.items() if name in self.used}
-        if "packing" in skipped:
-            skipped |= {optimization: "needs packing" for optimization in NEEDS_PACKING if optimization in self.used}
+        for optimization, needed in NEEDS.items():
+            if optimization in self.used and needed in skipped:
+                skipped[optimization] = f"needs {needed}"
         return Optimizations([optimization for optimization in self.used if optimization not in skipped], skipped)
 
 
@@ -31,5 +41,14 @@ def optimizations_for(unsupported: Mapping[Optimization, str], device: Device, *
         "fusedLora": adapter,
         "oneDnn": device == "cpu" and "oneDnn" not in unsupported and platform.machine() == "x86_64",
         "flashAttention": device == "bf16 gpu",
+        "linearAttention": device == "bf16 gpu" and "linearAttention" not in unsupported,
+        # Not by the kind of GPU, since all ranks must try the same optimizations.
+        "latestFlashAttention": device == "bf16 gpu" and bool(installed_flash_versions()),
     }
     return Optimizations([optimization for optimization, does in applies.items() if does], {}).without(unsupported)
+
+
+def installed_flash_versions() -> list[int]:
+    """Beyond torch's own 2. Version 4 is known by its distribution, as version 2's has a module of the same name."""
+    installed = {3: find_spec("flash_attn_interface"), 4: any(distributions(name="flash-attn-4"))}
+    return [version for version, found in installed.items() if found]

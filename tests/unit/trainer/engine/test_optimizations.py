@@ -16,7 +16,7 @@ from slurmtune_trainer.engine.parity_check import check_parity
 from slurmtune_trainer.modeling.mesh import Mesh
 from slurmtune_trainer.planning.memory import Layout
 from slurmtune_trainer.planning.plan import optimizations_of
-from support.engines import FAMILIES, assert_same_step, one_step, tiny_model, varlen_on_a_cpu
+from support.engines import FAMILIES, HYBRIDS, assert_same_step, one_step, tiny_model, varlen_on_a_cpu
 from support.stages import Stages
 from support.tiny import config_of, make_model
 
@@ -43,10 +43,11 @@ CASES = {
 
 
 @pytest.mark.parametrize("adapter", [True, False], ids=["lora", "full"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | HYBRIDS)
 def test_each_optimization_gives_the_plain_paths_loss_and_gradients(family, adapter):
     model = tiny_model(family, adapter=adapter)
-    assert set(ON_A_CPU) & find_unsupported(model, trains=True).keys() == {"oneDnn"}  # right, but slower at this size
+    useless = {"oneDnn", "lastLayer"} if family == "lfm2" else {"oneDnn"}  # right, but no faster
+    assert set(ON_A_CPU) & find_unsupported(model, trains=True).keys() == useless
     plain = one_step(model, [], budget=0)
     for name, case in CASES.items():
         assert_same_step(one_step(model, **case), plain, name)
@@ -127,11 +128,12 @@ def test_what_the_parity_checks_short_rows_cannot_show_is_ruled_out_beforehand()
     assert find_unsupported(windowed, trains=True)["packing"] == "the model keeps its window in its mask"
 
 
-def test_a_model_with_convolutions_takes_the_plain_path(tmp_path, alpaca, monkeypatch):
+def test_a_model_with_mamba_layers_takes_the_plain_path(tmp_path, alpaca, monkeypatch):
     monkeypatch.setattr("slurmtune_trainer.metrics.evaluator.CHAT_ANSWER_TOKENS", 2)
-    base = make_model(tmp_path / "base", model_type="lfm2", layer_types=["conv", "full_attention"])
+    mamba = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
+    base = make_model(tmp_path / "base", model_type="bamba", attn_layer_indices=[1], **mamba)
     job_spec = {"evaluation": {"prompts": 3, "maxNewTokens": 4}}
-    report = Stages(tmp_path, base, alpaca, job_spec, lora={"targets": ["q_proj", "w1"]}).finish()
+    report = Stages(tmp_path, base, alpaca, job_spec, lora={"targets": ["q_proj", "up_proj"]}).finish()
     assert report.plan.skipped_savings["packing"] == "some layers are no plain attention"
     assert report.scores.tuned.loss < report.scores.base.loss
     assert report.scores.prompts == 3

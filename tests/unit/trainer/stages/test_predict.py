@@ -192,7 +192,9 @@ def test_a_pinned_run_follows_a_new_limit_and_refuses_new_rows(tmp_path, model):
 def test_stops_kills_and_lost_files_change_nothing_and_repeat_only_what_was_lost(
     tmp_path, model, unbroken, monkeypatch
 ):
-    monkeypatch.setattr(generation, "_kv_cache_tokens", lambda _: 1000)  # so that answers end at different times
+    monkeypatch.setattr(
+        generation, "_kv_cache_slots", lambda _, tokens: 1000 // tokens
+    )  # so that answers end at different times
     stages = prediction(tmp_path, model, ROWS)
     stages.run("prepare")
 
