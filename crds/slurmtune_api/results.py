@@ -38,6 +38,7 @@ Optimization = Literal[
     "oneDnn",
     "flashAttention",
     "compiledLayers",
+    "groupedExperts",
     "linearAttention",
     "latestFlashAttention",
 ]

@@ -2176,6 +2176,9 @@ spec:
                       - oneDnn
                       - flashAttention
                       - compiledLayers
+                      - groupedExperts
+                      - linearAttention
+                      - latestFlashAttention
                       type: string
                     type: array
                   skippedSavings:

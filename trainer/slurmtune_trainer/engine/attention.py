@@ -145,7 +145,7 @@ def _flash(attention: LayerAttention, query: Tensor, key: Tensor, value: Tensor,
     if (sinks := attention.options.get("s_aux")) is None:
         output = varlen_attn(*arguments, **options)
     else:
-        output = WithSinks.apply(varlen_attn, options, sinks, *arguments)
+        output = WithSinks.apply(varlen_attn, options, sinks, *arguments)  # type: ignore[no-untyped-call]
     assert isinstance(output, Tensor)
     return output
 

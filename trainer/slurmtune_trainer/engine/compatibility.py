@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from slurmtune_api.results import Optimization
 from slurmtune_trainer.engine.fused_lora import plain_lora_layers
 from slurmtune_trainer.engine.linear_attention import convolution_of, mixers_of
+from slurmtune_trainer.modeling.experts import has_routed_experts
 from slurmtune_trainer.modeling.loading import TINY_PARAMETERS, LanguageModel, layers_of, setting, unwrap
 
 _MAX_FLASH_HEAD_DIM = 256
@@ -42,6 +43,7 @@ def find_unsupported(model: LanguageModel, *, trains: bool, longest: float = mat
         ("flashAttention", setting(config, "attn_logit_softcapping"), "attention has a soft cap"),
         ("flashAttention", (setting(config, "head_dim") or 0) > _MAX_FLASH_HEAD_DIM, "the heads are too wide"),
         ("flashAttention", trains and setting(config, "attention_dropout", "attn_pdrop"), "attention has dropout"),
+        ("groupedExperts", not has_routed_experts(model), "it has none"),
         ("linearAttention", not mixers, "it has none"),
         ("compiledLayers", any(name.endswith("experts") for name, _ in decoder.named_modules()), "it has experts"),
     ]

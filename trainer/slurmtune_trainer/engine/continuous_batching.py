@@ -111,11 +111,10 @@ class _DecodeRecurrence:
     def delta_rule(self, step: Step, inputs: list[Tensor], normalize: bool) -> Tensor:
         states = self.cache.states[step.module][: len(inputs[0])]
         options = {"initial_state": states, "output_final_state": True, "use_qk_l2norm_in_kernel": normalize}
-        output: Tensor
         with torch.autocast(states.device.type, enabled=False):  # rounding errors would add up in the state
-            output, final = step.reference(*inputs, chunk_size=1, **options)
-        states.copy_(final)
-        return output
+            output_and_final: tuple[Tensor, Tensor] = step.reference(*inputs, chunk_size=1, **options)
+        states.copy_(output_and_final[1])
+        return output_and_final[0]
 
 
 def decode_continuously(

@@ -34,6 +34,7 @@ from slurmtune_trainer.engine.attention import (
 from slurmtune_trainer.engine.micro_batches import LOGITS_AT_ONCE, longest_first, padded_micro_batches
 from slurmtune_trainer.engine.packing import ForwardRequest, IntArray, Schedule
 from slurmtune_trainer.engine.recurrence import PackRecurrence, StateCallback
+from slurmtune_trainer.modeling import experts
 from slurmtune_trainer.modeling.device import autocast, to_device
 from slurmtune_trainer.modeling.loading import LanguageModel
 
@@ -80,6 +81,8 @@ class Engine:
             enter(attention.custom_attention(model))
         if "latestFlashAttention" in optimizations:
             enter(flash.latest_version(model.device))
+        if "groupedExperts" in optimizations:
+            enter(experts.grouped(model))
         if "oneDnn" in optimizations:
             enter(onednn.onednn_linear(model))
         if "fusedLora" in optimizations:

@@ -39,6 +39,7 @@ def optimizations_for(unsupported: Mapping[Optimization, str], device: Device, *
         "lastLayer": True,
         "chunkedLoss": True,
         "fusedLora": adapter,
+        "groupedExperts": "groupedExperts" not in unsupported,
         "oneDnn": device == "cpu" and "oneDnn" not in unsupported and platform.machine() == "x86_64",
         "flashAttention": device == "bf16 gpu",
         "linearAttention": device == "bf16 gpu" and "linearAttention" not in unsupported,

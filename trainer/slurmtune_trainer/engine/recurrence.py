@@ -56,10 +56,9 @@ class PackRecurrence:
         tails = self._tails(tokens, root, self._segments.predecessors)
         if self._callback:
             self._callback(step.module, self._tails(tokens, root, self._segments.request_ends))
-        output: Tensor
         if self._kernels and activation in _KERNEL_ACTIVATIONS:
             options = self._cu_seqlens(lengths, hidden.device) | {"initial_state": tails.transpose(1, 2)}
-            output, _ = library()[0](tokens[None].contiguous(), weight, bias, activation=activation, **options)
+            output: Tensor = library()[0](tokens[None].contiguous(), weight, bias, activation=activation, **options)[0]
             return output.transpose(1, 2)
         pieces = list(chain.from_iterable(zip(tails, tokens.split(lengths), strict=True)))
         output = step.reference(torch.cat(pieces).T[None], weight, bias, activation=activation)
@@ -67,7 +66,8 @@ class PackRecurrence:
 
     def delta_rule(self, step: Step, inputs: list[Tensor], normalize: bool) -> Tensor:
         self.reached.add(step.module)
-        segments, outputs = self._segments, {}
+        segments = self._segments
+        outputs: dict[int, Tensor] = {}
         states = {} if (root := self._root(step)) is None else {ROOT: root}
         pieces = [tensor.split(segments.lengths, dim=1) for tensor in inputs]
         for wave in self._waves:
