@@ -4,6 +4,7 @@ import random
 from contextlib import closing, contextmanager
 from itertools import pairwise
 
+import numpy
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from slurmtune_api.recipe import Lora
 from slurmtune_trainer.data.store import TokenSequence
 from slurmtune_trainer.engine.engine import Engine
+from slurmtune_trainer.engine.packing import ForwardRequest
 from slurmtune_trainer.modeling.lora import add_adapter, freeze_towers, lora_config
 from slurmtune_trainer.modeling.mesh import Mesh, RankInfo
 from slurmtune_trainer.planning.memory import Layout
@@ -78,6 +80,17 @@ def rows():
     ]
     answers = [[*range(25, 31), *range(40, 47)], range(35, 41), range(22, 27), range(33, 40), range(21, 26)]
     return [TokenSequence(row, [n in own for n in range(len(row))]) for row, own in zip(tokens, answers, strict=True)]
+
+
+def awkward_requests(seed):
+    """Rows of one token, rows that repeat or start another, branches a token apart, and rows of several chunks."""
+    draw = random.Random(seed)
+    rows = [draw.choices(range(VOCABULARY), k=12)]
+    for _ in range(9):
+        start = draw.choice(rows)
+        kept = start[: draw.choice([0, 8, 9, 10, len(start) - 1, len(start)])]
+        rows.append(kept + draw.choices(range(VOCABULARY), k=draw.choice([0, 1, 2, 5, 70])) or [7])
+    return [ForwardRequest(numpy.array(row), numpy.arange(len(row))) for row in (sorted(rows) if seed % 2 else rows)]
 
 
 def one_rank(device):

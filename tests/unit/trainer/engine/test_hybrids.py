@@ -1,32 +1,36 @@
 """Packed hybrids. test_optimizations.py and test_continuous_batching.py compare them with the plain path too."""
 
-import inspect
+import os
 import random
+import subprocess
 import sys
 from contextlib import closing
 from functools import partial
+from importlib.util import find_spec
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy
 import pytest
 import torch
 from torch.nn.functional import conv1d, silu
+from transformers.integrations import use_kernel_func_from_hub_with_fallback
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from slurmtune_trainer.data.store import TokenSequence
-from slurmtune_trainer.engine import packing, recurrence
+from slurmtune_trainer.engine import linear_attention, packing, recurrence
 from slurmtune_trainer.engine.compatibility import find_unsupported
 from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.engine.optimizations import optimizations_for
 from slurmtune_trainer.engine.packing import ForwardRequest
 from slurmtune_trainer.engine.parity_check import check_parity
 from slurmtune_trainer.engine.segments import ROOT, Segments
-from support.engines import HYBRIDS, VOCABULARY, assert_same_step, one_step, tiny_model
+from support.engines import HYBRIDS, VOCABULARY, assert_same_step, awkward_requests, one_step, tiny_model
 
 pytestmark = pytest.mark.slow
 PACKED = ["packing", "sharedPrefix"]
 KERNELS = [*PACKED, "linearAttention"]
-TOKEN_BY_TOKEN = inspect.unwrap(modeling_qwen3_5.torch_recurrent_gated_delta_rule)
+TOKEN_BY_TOKEN = modeling_qwen3_5.torch_recurrent_gated_delta_rule
 
 
 def documented_convolution(x, weight, bias, *, activation, initial_state, cu_seqlens, cu_seqlens_cpu):
@@ -52,17 +56,6 @@ def documented_delta_rule(*inputs, initial_state, output_final_state, cu_seqlens
 @pytest.fixture
 def kernels(monkeypatch):
     monkeypatch.setattr(recurrence, "library", lambda: (documented_convolution, documented_delta_rule))
-
-
-def awkward_requests(seed):
-    """Rows of one token, rows that repeat or start another, branches a token apart, and rows of several chunks."""
-    draw = random.Random(seed)
-    rows = [draw.choices(range(VOCABULARY), k=12)]
-    for _ in range(9):
-        start = draw.choice(rows)
-        kept = start[: draw.choice([0, 8, 9, 10, len(start) - 1, len(start)])]
-        rows.append(kept + draw.choices(range(VOCABULARY), k=draw.choice([0, 1, 2, 5, 70])) or [7])
-    return [ForwardRequest(numpy.array(row), numpy.arange(len(row))) for row in (sorted(rows) if seed % 2 else rows)]
 
 
 def test_segments_end_where_rows_branch():
@@ -96,6 +89,13 @@ def test_gradients_pass_through_the_states_that_the_kernels_are_given(budget):
     assert_same_step(one_step(model, KERNELS, budget=budget, checkpointed_share=0.5), one_step(model, []))
 
 
+@pytest.mark.extended
+@pytest.mark.skipif(not (find_spec("fla") and find_spec("triton")), reason="needs fla-core and triton")
+def test_the_librarys_own_kernels_give_the_plain_paths_gradients(tmp_path):
+    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-m", "support.triton_interpreter"], env=os.environ | variables, check=True)
+
+
 def test_only_hybrids_on_gpus_are_planned_with_the_kernels():
     def planned(family, device):
         found = optimizations_for(find_unsupported(tiny_model(family), trains=True), device, adapter=True)
@@ -109,7 +109,7 @@ def test_without_the_library_or_with_a_leak_in_it_rows_go_one_by_one(monkeypatch
     def leaking(*inputs, initial_state, **options):
         return documented_delta_rule(*inputs, initial_state=None, **options)
 
-    monkeypatch.setitem(sys.modules, "fla", None)
+    monkeypatch.setitem(sys.modules, "fla.modules.causal_conv1d", None)
     with closing(Engine(tiny_model("qwen3_5_text", initializer_range=0.2))) as engine:
         assert "ModuleNotFoundError" in check_parity(engine, KERNELS)["linearAttention"]
         assert engine.optimizations == PACKED
@@ -122,8 +122,10 @@ def test_the_plain_path_never_takes_the_kernel_that_transformers_found(monkeypat
     def refusing(*_, **__):
         raise RuntimeError("Triton is too old for this GPU")
 
-    refusing.__wrapped__ = inspect.unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule)
-    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", refusing)
+    monkeypatch.setitem(sys.modules, "a_library", SimpleNamespace(rule=refusing))
+    reference = linear_attention._reference(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+    found = use_kernel_func_from_hub_with_fallback("rule", "a_library")(reference)
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", found)
     model = tiny_model("qwen3_5_text")
     assert_same_step(one_step(model, PACKED), one_step(model, []))
     with pytest.raises(RuntimeError, match="too old"):
