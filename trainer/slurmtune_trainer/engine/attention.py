@@ -133,7 +133,13 @@ class PackMetadata:
         if varlen.queries is not None:  # back into the pack's order, with zeros for the queries left out
             zeros = output.new_zeros(len(query), *output.shape[1:])
             output = zeros.index_copy_(0, varlen.queries.to(output.device), output)
-        return output.unsqueeze(0)
+        return as_batch(output)
+
+
+def as_batch(tokens: Tensor) -> Tensor:
+    """A batch of one, which is no view: torch.compile would compile what follows again for each kind of base."""
+    batch: Tensor = torch.ops.aten._unsafe_view(tokens.contiguous(), (1, *tokens.shape))
+    return batch
 
 
 def _flash(attention: LayerAttention, query: Tensor, key: Tensor, value: Tensor, varlen: VarlenIndices) -> Tensor:

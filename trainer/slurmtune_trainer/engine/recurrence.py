@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from slurmtune_trainer.engine.attention import as_batch
 from slurmtune_trainer.engine.linear_attention import Step
 from slurmtune_trainer.engine.packing import IntArray, Pack
 from slurmtune_trainer.engine.segments import ROOT, Segments
@@ -59,10 +60,10 @@ class PackRecurrence:
         if self._kernels and activation in _KERNEL_ACTIVATIONS:
             options = self._cu_seqlens(lengths, hidden.device) | {"initial_state": tails.transpose(1, 2)}
             output: Tensor = library()[0](tokens[None].contiguous(), weight, bias, activation=activation, **options)[0]
-            return output.transpose(1, 2)
+            return as_batch(output.squeeze(0)).mT
         pieces = list(chain.from_iterable(zip(tails, tokens.split(lengths), strict=True)))
         output = step.reference(torch.cat(pieces).T[None], weight, bias, activation=activation)
-        return torch.cat(output.squeeze(0).T.split(list(map(len, pieces)))[1::2]).T[None]
+        return as_batch(torch.cat(output.squeeze(0).T.split(list(map(len, pieces)))[1::2])).mT
 
     def delta_rule(self, step: Step, inputs: list[Tensor], normalize: bool) -> Tensor:
         self.reached.add(step.module)
@@ -85,7 +86,7 @@ class PackRecurrence:
                 states.update(zip(wave, final.split(1), strict=True))
         if self._callback:
             self._callback(step.module, torch.cat([states[one] for one in segments.last_of_requests]))
-        return _joined([outputs[one] for one in sorted(outputs)])
+        return as_batch(_joined([outputs[one] for one in sorted(outputs)]).squeeze(0))
 
     def _delta_rule_for(self, step: Step, lengths: list[int], device: torch.device) -> Callable[..., Any]:
         if self._kernels:
