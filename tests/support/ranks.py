@@ -1,13 +1,17 @@
 """What a test can have each rank do before it trains."""
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from slurmtune_trainer.engine.micro_batches import CPU_TOKEN_BUDGET
 from slurmtune_trainer.modeling import device
 from slurmtune_trainer.planning import plan
+from slurmtune_trainer.planning.memory import Layout
+from slurmtune_trainer.stages import train
 from slurmtune_trainer.training import layout
 from slurmtune_trainer.training.distributed import ProcessGroup
 from slurmtune_trainer.training.micro_batch_runner import MicroBatchRunner
+from slurmtune_trainer.training.trainer import Trainer
 
 
 def holds_only_its_part():
@@ -35,7 +39,8 @@ def wants_a_kernel_that_it_lacks():
     real_set_layout = MicroBatchRunner.set_layout
 
     def set_layout(runner, layout):
-        assert {"packing", "flashAttention"} & set(runner.engine.optimizations) == {"packing"}
+        used = runner.engine.optimizations  # none before the parity check
+        assert not used or {"packing", "flashAttention"} & set(used) == {"packing"}
         real_set_layout(runner, layout)
 
     MicroBatchRunner.set_layout = set_layout
@@ -65,3 +70,19 @@ def short_of_memory():
         return losses
 
     MicroBatchRunner.forward = forward
+
+
+def on_mesh(mesh, gradients, token_budget=10**4, checkpointed_share=0):
+    """Trains with that layout, and saves each step's whole gradients, after clipping, in the folder `gradients`."""
+    train.layout_of = lambda *_: Layout(mesh, token_budget, checkpointed_share)
+    real = Trainer.train_step
+
+    def train_step(trainer, samples):
+        real(trainer, samples)
+        found = {name: weight.grad for name, weight in trainer.runner.model.named_parameters() if weight.requires_grad}
+        whole = {name: part.full_tensor() if isinstance(part, DTensor) else part for name, part in found.items()}
+        if trainer.runner.group.is_main:
+            gradients.mkdir(exist_ok=True)
+            torch.save(whole, gradients / f"{trainer.step}.pt")
+
+    Trainer.train_step = train_step

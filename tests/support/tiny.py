@@ -115,13 +115,13 @@ def weights_of(folder):
     return {name: weight for path in Path(folder).glob("*.safetensors") for name, weight in load_file(path).items()}
 
 
-def assert_same_weights(one, other, *, exactly):
+def assert_same_weights(one, other, *, exactly, moved=5e-3):
     import torch
 
     tolerance = {"rtol": 0, "atol": 0} if exactly else {"rtol": 0, "atol": 2e-4}
     weights = weights_of(one)
     assert weights
-    assert all(weight.abs().max() > 5e-3 for weight in weights.values()), "training hardly moved the adapter"
+    assert all(weight.abs().max() > moved for weight in weights.values()), "training hardly moved the adapter"
     torch.testing.assert_close(weights, weights_of(other), **tolerance)
 
 

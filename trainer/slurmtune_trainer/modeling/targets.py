@@ -25,6 +25,7 @@ from slurmtune_trainer.modeling.lora import lora_config
 
 _Modules = dict[str, torch.nn.Module]
 _LINEAR = (torch.nn.Linear, Conv1D)
+_ROUTED = re.compile(r"\.(experts|router)(\.|$)|\.gate$")  # experts and routers that are linear layers
 
 
 class Targets(NamedTuple):
@@ -58,8 +59,11 @@ def choose_targets(base: PreTrainedModel, lora: Lora, untrainable: Collection[st
     modules = [name for name in modules if not (is_default and _peft_refuses(config, base, name))]
 
     warnings, obstacle = [], _why_not_on_weights(config) if wanted else None
+    if not lora.experts:
+        _check_no_expert_is_asked_for(config, weights)
+        modules, obstacle = [name for name in modules if not _ROUTED.search(name)], "lora.experts is false"
     parameters = [] if obstacle else wanted
-    if obstacle:
+    if obstacle and lora.experts:
         warnings.append(f"The experts and their router get no adapter: {obstacle}.")
     _check_each_target_trains(config, base, modules, parameters, asked, obstacle)
 
@@ -99,6 +103,11 @@ def _ways(weight: str) -> list[list[str]]:
     """How a target can name it: itself, its module, or both of the layers that were fused into it."""
     halves = [weight.replace("gate_up_proj", half) for half in ("gate_proj", "up_proj")]
     return [[weight], [weight.rpartition(".")[0]], halves]
+
+
+def _check_no_expert_is_asked_for(config: LoraConfig, weights: list[str]) -> None:
+    if any(_ends_with(name, config.target_parameters or ()) for name in weights):
+        raise InputError("InvalidLora", "lora.experts is false, but target_parameters names them. Leave one out.")
 
 
 def _why_not_on_weights(config: LoraConfig) -> str | None:

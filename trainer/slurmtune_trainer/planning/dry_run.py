@@ -26,6 +26,7 @@ from slurmtune_trainer.modeling.export import stored_dtype
 from slurmtune_trainer.modeling.loading import DEQUANTIZABLE, LanguageModel, from_config, read_config, unwrap
 from slurmtune_trainer.modeling.lora import add_adapter, freeze_towers, load_adapter, lora_config, without_dropout
 from slurmtune_trainer.modeling.targets import Targets, choose_targets
+from slurmtune_trainer.planning import mixtures
 from slurmtune_trainer.planning.sizes import sizes_of
 from slurmtune_trainer.planning.trial_step import Trial
 from slurmtune_trainer.tasks.base import task_for
@@ -43,6 +44,7 @@ class _Adapted(NamedTuple):
 def dry_run(files: ModelFiles, recipe: Recipe) -> ModelShape:
     config, base = _empty_model(files.model, recipe)
     quantization, sizes, trial = _quantization(config, recipe), sizes_of(base), Trial(base, recipe)
+    of_mixture, spreadable = mixtures.fingerprint_parts(base, recipe), mixtures.spreadable_experts(base)
     if recipe.tuning == "qlora":
         trial.in_four_bits()
     adapted = _Adapted(base)
@@ -60,13 +62,15 @@ def dry_run(files: ModelFiles, recipe: Recipe) -> ModelShape:
         trained_layers=_trained_layer_names(model, list(trained)),
         lora_targets=adapted.targets.settings,
         unshardable=_unshardable(model, recipe, quantization),
-        unsupported=find_unsupported(
+        spreadable_experts=spreadable,
+        unsupported=mixtures.ruled_out_by(of_mixture)
+        | find_unsupported(
             model if task_for(recipe).allows_dropout else without_dropout(model),
             trains=recipe.trains,
             longest=recipe.data.max_length,
         ),
         warnings=adapted.targets.warnings + _tower_warnings(config, recipe),
-        fingerprint_parts=adapted.fingerprint_parts or {},
+        fingerprint_parts=(adapted.fingerprint_parts or {}) | of_mixture,
     )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from slurmtune_api.exits import Exit
 from slurmtune_api.report import Report
+from slurmtune_api.results import Optimization
 from slurmtune_trainer.core.errors import StageError
 from slurmtune_trainer.core.files import remove
 from slurmtune_trainer.core.garbage import collecting_as_usual
@@ -14,17 +15,20 @@ from slurmtune_trainer.core.records import Prepared
 from slurmtune_trainer.data.sampler import rows_in_use
 from slurmtune_trainer.data.store import TokenizedData
 from slurmtune_trainer.engine.engine import Engine
+from slurmtune_trainer.engine.optimizations import Optimizations
 from slurmtune_trainer.engine.parity_check import check_parity
 from slurmtune_trainer.modeling.device import choose_device
 from slurmtune_trainer.planning.memory import Layout, state_bytes
+from slurmtune_trainer.planning.mixtures import balancing_of
 from slurmtune_trainer.planning.plan import optimizations_of, plan_of
 from slurmtune_trainer.stages.finish import conclude
 from slurmtune_trainer.stages.job import Job
 from slurmtune_trainer.tasks.base import task_for
 from slurmtune_trainer.training.checkpoints import Checkpoints
 from slurmtune_trainer.training.distributed import ProcessGroup
+from slurmtune_trainer.training.fallback import leaner_after_oom
 from slurmtune_trainer.training.gpu_monitor import GpuMonitor
-from slurmtune_trainer.training.layout import for_cpus, hardware_of, layout_of, leaner_after_oom, trainable_model
+from slurmtune_trainer.training.layout import for_cpus, hardware_of, layout_of, trainable_model
 from slurmtune_trainer.training.loop import TrainingLoop, validation_rows
 from slurmtune_trainer.training.micro_batch_runner import MicroBatchRunner
 from slurmtune_trainer.training.precompute import Precomputer
@@ -37,37 +41,50 @@ log = logging.getLogger(__name__)
 
 
 def train(job: Job) -> None:
-    prepared, device = job.workspace.load_prepared(), choose_device(job.spec, job.rank_info)
+    device = choose_device(job.spec, job.rank_info)
     assert job.rank_info.world_size == job.spec.ranks, f"{job.rank_info.world_size} of {job.spec.ranks} ranks started"
-    group = ProcessGroup(job.rank_info, device, job.reporter, job.spec.hang_timeout_seconds)
-    job.spec.hardware = hardware_of(job.spec, group)  # what it finds also sizes the evaluate stage
+    train_in(job, ProcessGroup(job.rank_info, device, job.reporter, job.spec.hang_timeout_seconds))
+
+
+def train_in(
+    job: Job, group: ProcessGroup, layout: Layout | None = None, optimizations: list[Optimization] | None = None
+) -> None:
+    """The plan chooses the layout and the optimizations, unless they are given."""
+    prepared, scratch = job.workspace.load_prepared(), job.workspace.scratch
+    hardware = job.spec.hardware = hardware_of(job.spec, group)  # what it finds also sizes the evaluate stage
     # A job that was preempted in its last seconds may have finished all the same.
     if not group.any_rank(group.is_main and job.workspace.is_trained(prepared)):
-        _train(job, prepared, group)
+        layout = layout or layout_of(prepared, hardware, scratch, group)
+        wanted = (
+            optimizations_of(prepared, hardware, layout) if optimizations is None else Optimizations(optimizations, {})
+        )
+        with leaner_after_oom(prepared, hardware, scratch, layout):
+            _train(job, prepared, group, layout, wanted)
     if group.is_main:
         if not job.workspace.is_trained(prepared):
             raise StageError(Exit.FILES_MISSING, "Files of the result went as soon as they were written.")
-        remove(job.workspace.scratch)
+        remove(scratch)
         conclude(job, prepared)
 
 
 @collecting_as_usual()
-def _train(job: Job, prepared: Prepared, group: ProcessGroup) -> None:
+def _train(job: Job, prepared: Prepared, group: ProcessGroup, layout: Layout, wanted: Optimizations) -> None:
     spec, workspace, reporter, training = job.spec, job.workspace, job.reporter, prepared.recipe.training
     data, stop = staged_tokens(Path(prepared.tokens_path), spec, group, reporter), job.stop
-    layout = layout_of(prepared, spec.hardware, workspace.scratch, group)
-    engine = _engine(job, prepared, data, layout, group)
-    # Under FSDP, a rank that is stuck may only be waiting for another.
-    heartbeat = partial(reporter.heartbeat, waiting=layout.mesh.is_sharded)
-    runner = MicroBatchRunner(engine, layout if spec.cuda else for_cpus(layout, prepared), group, heartbeat)
+    log.info("Training with %s", layout)
+    reporter.report(Report(plan=plan_of(prepared, spec, layout, wanted)))
+    runner = _runner(job, prepared, data, layout, group)
+    reporter.set_activity("compiling kernels" if "compiledLayers" in wanted.used else "checking the fast path")
+    if (passed := _checked(runner, wanted)) != wanted:
+        reporter.report(Report(plan=plan_of(prepared, spec, layout, passed)))
+    engine = runner.engine
     checkpoints = Checkpoints(workspace, group, spec.checkpoint.keep, state_bytes(prepared))
     trained_rows = data.train_rows[rows_in_use(training, len(data.train_rows))].tolist()
     rows, task = sorted({*trained_rows, *validation_rows(data)}), task_for(prepared.recipe)
 
-    on_oom = leaner_after_oom(prepared, spec.hardware, workspace.scratch, runner)
-    with stop.deferred(), on_oom, closing(checkpoints), closing(engine):
+    with stop.deferred(), closing(checkpoints), closing(engine):
         task.setup(data, Precomputer(rows, training.batch_size, runner, workspace, reporter, stop))
-        trainer = Trainer(runner, task, prepared.total_steps)
+        trainer = Trainer(runner, task, prepared.total_steps, balancing_of(prepared.shape))
         with reporter.slow_io(state_bytes(prepared)):
             if step := checkpoints.latest_valid_step():
                 state = trainer.state_dict()
@@ -82,15 +99,23 @@ def _train(job: Job, prepared: Prepared, group: ProcessGroup) -> None:
             publish_result(engine.model, prepared, data, workspace, group, reporter.heartbeat)
 
 
-def _engine(job: Job, prepared: Prepared, data: TokenizedData, layout: Layout, group: ProcessGroup) -> Engine:
-    log.info("Training with %s", layout)
-    reporter, optimizations = job.reporter, optimizations_of(prepared, job.spec.hardware, layout)
-    reporter.report(Report(plan=plan_of(prepared, job.spec, layout)))
-    reporter.set_activity("loading the model")
-    with reporter.slow_io(prepared.shape.size_bytes):
+def _runner(job: Job, prepared: Prepared, data: TokenizedData, layout: Layout, group: ProcessGroup) -> MicroBatchRunner:
+    job.reporter.set_activity("loading the model")
+    with job.reporter.slow_io(prepared.shape.size_bytes):
         engine = Engine(trainable_model(prepared, layout, group.device, data.contents.stop_token_id).train())
-    reporter.set_activity("compiling kernels" if "compiledLayers" in optimizations.used else "checking the fast path")
-    if failed := check_parity(engine, optimizations.used, sharded=layout.mesh.is_sharded, any_rank=group.any_rank):
-        reporter.report(Report(plan=plan_of(prepared, job.spec, layout, optimizations.without(failed))))
-    log.info("Optimizations: %s", ", ".join(engine.optimizations) or "none")
-    return engine
+    # Under FSDP, a rank that is stuck may only be waiting for another.
+    heartbeat = partial(job.reporter.heartbeat, waiting=layout.mesh.is_sharded)
+    return MicroBatchRunner(engine, layout if job.spec.cuda else for_cpus(layout, prepared), group, heartbeat)
+
+
+def _checked(runner: MicroBatchRunner, wanted: Optimizations) -> Optimizations:
+    """Turns on those that pass the parity check on every rank."""
+    engine, group, is_sharded = runner.engine, runner.group, runner.layout.mesh.is_sharded
+    # Unsharded ranks check on their own, so that one can retry after running out of memory.
+    any_rank = group.any_rank if is_sharded else bool
+    own = runner.retry_on_oom(lambda: check_parity(engine, wanted.used, sharded=is_sharded, any_rank=any_rank))
+    passed = wanted.without({name: why for failed in group.all_gather(own)[::-1] for name, why in failed.items()})
+    engine.configure(passed.used)
+    runner.set_layout(runner.layout)
+    log.info("Optimizations: %s", ", ".join(passed.used) or "none")
+    return passed

@@ -58,7 +58,7 @@ class Checkpoints:
         """Snapshots the state, and starts to write it in the background."""
         began, draft = time.monotonic(), self._draft(history)
         with self._discarding_on_error(draft):
-            snapshot = Snapshot(state, draft, self._group.rank, self._size_bytes / self._group.world_size)
+            snapshot = Snapshot(state, draft, self._group, self._size_bytes / self._group.world_size)
         written = self._writer.submit(lambda: (snapshot.write(), time.monotonic() - began))
         self._save = _PendingSave(history.model_copy(deep=True), written)
 
@@ -123,8 +123,9 @@ class Checkpoints:
 
     def load_into(self, state: dict[str, Any], step: int) -> LossHistory:
         self._group.barrier()  # so the watchdog can tell a rank that hung earlier from those that wait for it
-        checkpoint.load(state, checkpoint_id=self._path(step))  # type: ignore[attr-defined]
-        return Manifest.model_validate_json((self._path(step) / _MANIFEST).read_bytes()).history
+        folder = self._path(step)
+        checkpoint.load(state, checkpoint_id=folder, process_group=self._group.host_group)  # type: ignore[attr-defined]
+        return Manifest.model_validate_json((folder / _MANIFEST).read_bytes()).history
 
     def _checksums_match(self, step: int) -> bool:
         """Of this rank's share of the files."""

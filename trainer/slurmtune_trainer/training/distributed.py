@@ -4,6 +4,7 @@ import os
 import socket
 import time
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import TypeVar
 
 import torch
@@ -27,31 +28,14 @@ class ProcessGroup:
         self.is_main = self.rank == 0
         self.waited_seconds = 0.0
         """Spent in all-reduces, most of which is waiting for the slowest."""
+        self.host_group: distributed.ProcessGroup | None = None
+        """For Python objects, such as a checkpoint's plan. NCCL would take GPU memory that torch's pool may hold."""
         self._is_initialized = False
         if self.world_size > 1:
             self.init_process_group()
 
     def init_process_group(self) -> None:
-        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        loopback_only = self.rank_info.nodes == 1 or os.getenv("GLOO_SOCKET_IFNAME") == "lo"
-        is_host = hosts_rendezvous(self.rank_info.local_rank)
-        listener = socket.create_server(("127.0.0.1", port)).detach() if is_host and loopback_only else None
-        try:
-            store = distributed.TCPStore(  # type: ignore[attr-defined]
-                "127.0.0.1" if loopback_only else host,
-                port,
-                self.world_size,
-                is_master=is_host,
-                timeout=timedelta(seconds=min(_RENDEZVOUS_SECONDS, self._hang_seconds / 2)),
-                master_listen_fd=listener,
-            )
-        except distributed.DistError as error:
-            raise StageError(
-                Exit.CRASHED,
-                f"The {self.world_size} ranks did not meet at {host}:{port} ({first_line(error)}). "
-                "Check that the nodes can resolve and reach each other by name.",
-                reason="RendezvousFailed",
-            ) from error
+        store = rendezvous(self.rank_info, min(_RENDEZVOUS_SECONDS, self._hang_seconds / 2))
         os.environ["LOCAL_RANK"] = str(self.rank_info.local_rank)  # where Transformers puts a sharded model
         distributed.init_process_group(
             "nccl" if self.device.type == "cuda" else "gloo",
@@ -62,6 +46,10 @@ class ProcessGroup:
             timeout=timedelta(seconds=2 * self._hang_seconds),
         )
         self._is_initialized = True
+        if _is_on_loopback(self.rank_info):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        if not self.any_rank(not _gloo_is_reachable()):
+            self.host_group = distributed.new_group(backend="gloo", timeout=timedelta(seconds=2 * self._hang_seconds))
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         if self._is_initialized:
@@ -82,7 +70,7 @@ class ProcessGroup:
         values = [value] * self.world_size
         if self._is_initialized:
             self._heartbeat(waiting=True)
-            distributed.all_gather_object(values, value)
+            distributed.all_gather_object(values, value, self.host_group)
             self._heartbeat()
         return values
 
@@ -97,3 +85,40 @@ class ProcessGroup:
 
     def barrier(self) -> None:
         self.any_rank(False)
+
+
+def rendezvous(rank_info: RankInfo, seconds: float) -> distributed.TCPStore:  # type: ignore[name-defined]
+    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    loopback_only = _is_on_loopback(rank_info)
+    is_host = hosts_rendezvous(rank_info.local_rank)
+    listener = socket.create_server(("127.0.0.1", port)).detach() if is_host and loopback_only else None
+    try:
+        return distributed.TCPStore(  # type: ignore[attr-defined]
+            "127.0.0.1" if loopback_only else host,
+            port,
+            rank_info.world_size,
+            is_master=is_host,
+            timeout=timedelta(seconds=seconds),
+            master_listen_fd=listener,
+        )
+    except distributed.DistError as error:
+        raise StageError(
+            Exit.CRASHED,
+            f"The {rank_info.world_size} ranks did not meet at {host}:{port} ({first_line(error)}). "
+            "Check that the nodes can resolve and reach each other by name.",
+            reason="RendezvousFailed",
+        ) from error
+
+
+def _is_on_loopback(rank_info: RankInfo) -> bool:
+    return rank_info.nodes == 1 or os.getenv("GLOO_SOCKET_IFNAME") == "lo"
+
+
+def _gloo_is_reachable() -> bool:
+    """Unless told an interface, gloo listens on the address of the host's name, which /etc/hosts may make a loopback."""
+    try:
+        return (
+            "GLOO_SOCKET_IFNAME" in os.environ or not ip_address(socket.gethostbyname(socket.gethostname())).is_loopback
+        )
+    except OSError:
+        return False

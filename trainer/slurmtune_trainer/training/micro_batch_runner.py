@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from accelerate.utils.memory import clear_device_cache
@@ -19,7 +20,16 @@ from slurmtune_trainer.tasks.base import LossFunction, Sample
 from slurmtune_trainer.training.distributed import ProcessGroup
 
 log = logging.getLogger(__name__)
+Result = TypeVar("Result")
 _DUMMY_BATCH = [TokenSequence([0, 0, 0], [False, True, True])]
+
+
+class PassTooLargeError(Exception):
+    """A sharded rank ran out of memory in a forward or backward pass, with micro-batches as large as `layout` says."""
+
+    def __init__(self, layout: Layout, cause: Exception) -> None:
+        super().__init__(cause)
+        self.layout, self.cause = layout, cause
 
 
 class MicroBatchRunner:
@@ -27,7 +37,7 @@ class MicroBatchRunner:
         self.engine, self.model, self.group, self._heartbeat = engine, engine.model, group, heartbeat
         self.tokens_computed = 0
         """By this rank, over the whole job."""
-        self._largest_splittable_tokens = 0  # of the last `split`: see Schedule
+        self._largest_splittable_tokens = layout.token_budget  # of the last `split`: see Schedule
         self.set_layout(layout)
 
     def set_layout(self, layout: Layout) -> None:
@@ -54,6 +64,12 @@ class MicroBatchRunner:
         # Under FSDP each pass needs every rank's shards, so a rank with fewer micro-batches adds empty ones.
         empty = max(len(schedule(indexes).batches) for indexes in by_rank) - len(batches) if is_sharded else 0
         return prefix_tokens, [[mine[index] for index in batch] for batch in batches + [[]] * empty]
+
+    def passes(self, samples: list[Sample]) -> int:
+        """How many micro-batches this rank makes of them."""
+        tokens_computed, count = self.tokens_computed, len(self.split(samples)[1])
+        self.tokens_computed = tokens_computed
+        return count
 
     def forward(self, samples: list[Sample], prefix: HoistedPrefix, loss_function: LossFunction) -> torch.Tensor:
         """One loss for each sample of a micro-batch."""
@@ -82,24 +98,31 @@ class MicroBatchRunner:
         self.group.all_reduce(losses)
         return losses
 
-    def retry_on_oom(self, work: Callable[[], None]) -> None:
+    def retry_on_oom(self, work: Callable[[], Result]) -> Result:
         """Retries with a layout that needs less memory. Not under FSDP, where the other ranks take part in `work`."""
         while True:
             try:
                 return work()
-            except torch.OutOfMemoryError:
-                if self.layout.mesh.is_sharded or not (leaner := self.leaner_layout()):
+            except torch.OutOfMemoryError as error:
+                if self.layout.mesh.is_sharded:
+                    raise PassTooLargeError(
+                        self.layout._replace(token_budget=self._splittable_tokens), error
+                    ) from error
+                if not (leaner := self._leaner_layout()):
                     raise
             log.warning("Out of GPU memory: going on with %s", leaner)
             self.set_layout(leaner)
             clear_device_cache(garbage_collection=True)
 
-    def leaner_layout(self) -> Layout | None:
-        """After running out of memory: halve the micro-batch, or at one sample use more gradient checkpointing."""
+    @property
+    def _splittable_tokens(self) -> int:
+        return min(self._largest_splittable_tokens, self.layout.token_budget)
+
+    def _leaner_layout(self) -> Layout | None:
+        """Halve the micro-batch, or at one sample use more gradient checkpointing."""
         layout = self.layout
-        if self._largest_splittable_tokens:
-            return layout._replace(token_budget=min(self._largest_splittable_tokens, layout.token_budget) // 2)
-        # Under FSDP each retry costs a new job, so it goes straight to all layers.
-        shares = CHECKPOINTED_SHARES[-1:] if layout.mesh.is_sharded else CHECKPOINTED_SHARES
-        more = [share for share in shares if share > layout.checkpointed_share]
-        return layout._replace(checkpointed_share=more[0]) if more else None
+        if self._splittable_tokens:
+            return layout._replace(token_budget=self._splittable_tokens // 2)
+        if more := [share for share in CHECKPOINTED_SHARES if share > layout.checkpointed_share]:
+            return layout._replace(checkpointed_share=more[0])
+        return layout._replace(selective=False) if layout.selective else None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
 from peft import PeftModel
 from torch.distributed.tensor import DTensor
 
@@ -25,9 +26,16 @@ def publish_result(
     """Every rank calls this."""
     base = Path(prepared.start.model)
     if isinstance(model, PeftModel):
+        adapter = model.state_dict()
+        for name, weight in model.named_parameters():
+            if weight.requires_grad and isinstance(weight, DTensor):
+                gathered = weight.detach().full_tensor()
+                if group.is_main:
+                    adapter[name] = on_disk(gathered, workspace.results)
+        group.barrier()
         if group.is_main:
             with workspace.atomic_write(workspace.adapter) as draft:
-                _save_adapter(model, prepared, draft)
+                _save_adapter(model, adapter, prepared, draft)
                 complete(draft, base, tokens)
         return
     dtype = stored_dtype(read_config(base, prepared.recipe))
@@ -45,9 +53,9 @@ def publish_result(
             complete(draft, base, tokens)
 
 
-def _save_adapter(model: PeftModel, prepared: Prepared, folder: Path) -> None:
+def _save_adapter(model: PeftModel, weights: dict[str, torch.Tensor], prepared: Prepared, folder: Path) -> None:
     # Named as the user named it, so that the adapter also opens away from this cluster's cache.
     config = model.peft_config["default"]
     config.base_model_name_or_path, config.revision = prepared.recipe.model.source, prepared.start.commit
     # Left to decide, PEFT would ask the Hub whether the vocabulary changed.
-    model.save_pretrained(str(folder), save_embedding_layers=False)
+    model.save_pretrained(str(folder), save_embedding_layers=False, state_dict=weights)

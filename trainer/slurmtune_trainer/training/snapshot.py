@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter
 
 from slurmtune_api.units import GIB
 from slurmtune_trainer.core.files import sync
+from slurmtune_trainer.training.distributed import ProcessGroup
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 _MAX_FILE_BYTES = 2 * GIB  # torch keeps a copy of all of a file's tensors on the host until it is closed
@@ -22,14 +23,14 @@ _MEBIBYTES_WITHOUT_SLURM = 8192
 
 
 class Snapshot:
-    def __init__(self, state: dict[str, Any], folder: Path, rank: int, own_bytes: float) -> None:
+    def __init__(self, state: dict[str, Any], folder: Path, group: ProcessGroup, own_bytes: float) -> None:
         """All ranks make theirs together. What is too large for the host's memory goes straight to the disk."""
-        self._folder, self._rank, self._memory = folder, rank, _InMemory()
+        self._folder, self._rank, self._memory = folder, group.rank, _InMemory()
         writer = FileSystemWriter(folder, single_file_per_rank=own_bytes < _MAX_FILE_BYTES, sync_files=False)
         if own_bytes <= _SHARE_OF_HOST_MEMORY * _host_bytes():
             writer.fs = self._memory
         try:
-            checkpoint.save(state, storage_writer=writer)  # type: ignore[attr-defined]
+            checkpoint.save(state, storage_writer=writer, process_group=group.host_group)  # type: ignore[attr-defined]
         except checkpoint.CheckpointException as failed:  # type: ignore[attr-defined]
             # It is a BaseException, and only wraps the failed rank's error.
             raise next(iter(failed.failures.values()))[0] from None

@@ -1,30 +1,42 @@
 """One optimizer step. Without dropout, its result is the same however the batch is split over ranks and passes."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from transformers import get_scheduler
 
 from slurmtune_api.exits import Exit
 from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.core.errors import StageError
 from slurmtune_trainer.core.records import LossHistory
+from slurmtune_trainer.engine.attention import HoistedPrefix
 from slurmtune_trainer.tasks.base import Sample, Task
+from slurmtune_trainer.training.balancing import BalancingLoss
 from slurmtune_trainer.training.micro_batch_runner import MicroBatchRunner
 
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
 
 
 class Trainer:
-    def __init__(self, runner: MicroBatchRunner, task: Task[Any], total_steps: int) -> None:
+    def __init__(self, runner: MicroBatchRunner, task: Task[Any], total_steps: int, balancing: float = 0) -> None:
+        """`balancing` is the coefficient of a mixture's router balancing loss."""
         self.history = LossHistory()
         self.learning_rate = self.gradient_norm = 0.0
         self.runner, self.task, self._recipe = runner, task, task.recipe
         model = runner.model.train()
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._fsdp_weights = [weight for weight in self._weights.values() if isinstance(weight, DTensor)]
+        self._balancing = BalancingLoss(runner, balancing) if balancing else None
+        for part in model.modules():
+            if isinstance(part, FSDPModule):  # it would average over the ranks, where a sum is wanted
+                part.set_gradient_divide_factor(1.0)
+                part.set_force_sum_reduction_for_comms(True)
 
         # There is no DDP wrapper. The gradients of unsharded weights, and the loss, are views of one flat bucket,
         # which the ranks sum in one all-reduce a step. FSDP reduces the gradients of its own weights.
@@ -49,12 +61,13 @@ class Trainer:
 
     def train_step(self, samples: list[Sample]) -> None:
         """`samples` is the global batch. Every rank gets all of it, and computes its own part."""
+        if self._balancing:
+            self._balancing.begin_step(samples)
         self.runner.retry_on_oom(lambda: self._accumulate_gradients(samples))
         self._fill_missing_gradients()
         self.runner.group.all_reduce(self._bucket)
         loss = self._loss.item()
-        norm = torch.nn.utils.clip_grad_norm_(self._weights.values(), self._recipe.training.max_grad_norm or math.inf)
-        self.gradient_norm = float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
+        self.gradient_norm = _clip_gradients(self._weights.values(), self._recipe.training.max_grad_norm or math.inf)
         if not (math.isfinite(loss) and math.isfinite(self.gradient_norm)):
             what = f"gradient became {self.gradient_norm}" if math.isfinite(loss) else f"loss became {loss}"
             raise _not_finite(what, self.step + 1)
@@ -64,7 +77,6 @@ class Trainer:
     def _accumulate_gradients(self, samples: list[Sample]) -> None:
         """Forward and backward over this rank's micro-batches. It starts from zero, so it can be retried."""
         runner, divisor = self.runner, self.task.loss_divisor(samples)
-        fsdp_scale = runner.layout.mesh.shard if self._fsdp_weights else 1  # FSDP averages, where a sum is wanted
         step_seed = hash((self._recipe.training.seed, self.step))
         self._bucket.zero_()
         for weight in self._fsdp_weights:
@@ -74,10 +86,16 @@ class Trainer:
         prefix = runner.engine.prefill_prefix(prefix_tokens)  # such as a system prompt that all samples share
         for indexes in micro_batches:
             torch.manual_seed(hash((step_seed, *indexes[:1])))  # so dropout needs no saved random state
-            loss = runner.forward([samples[index] for index in indexes], prefix, self.task.losses).sum() / divisor
-            (loss * fsdp_scale).backward()
+            loss = self._micro_batch_loss([samples[index] for index in indexes], prefix, divisor)
+            loss.backward()  # type: ignore[no-untyped-call]
             self._loss += loss.detach()
         prefix.backward()  # the micro-batches left their gradients at the prefix's keys and values
+
+    def _micro_batch_loss(self, samples: list[Sample], prefix: HoistedPrefix, divisor: int) -> torch.Tensor:
+        if not self._balancing:
+            return self.runner.forward(samples, prefix, self.task.losses).sum() / divisor
+        losses, balancing_loss = self._balancing.forward(samples, prefix, self.task.losses)
+        return losses.sum() / divisor + balancing_loss
 
     def validate(self, samples: list[Sample]) -> None:
         self.history.holdout_losses[self.step] = self.checked_loss(samples, "held-out loss")
@@ -121,10 +139,31 @@ def _not_finite(what: str, step: int) -> StageError:
     return StageError(Exit.LOSS_NOT_FINITE, f"The {what} at step {step}. Lower training.learningRate.")
 
 
+def _by_mesh(weights: Iterable[torch.nn.Parameter]) -> list[list[torch.nn.Parameter]]:
+    """Whole weights, sharded ones and spread experts. torch's operations on lists take only one kind at a time."""
+    groups = defaultdict(list)
+    for weight in weights:
+        groups[weight.device_mesh if isinstance(weight, DTensor) else None].append(weight)
+    return list(groups.values())
+
+
+def _clip_gradients(weights: Iterable[torch.nn.Parameter], max_norm: float) -> float:
+    """Returns their norm before clipping."""
+    groups = _by_mesh(weights)
+    norms = [get_total_norm([weight.grad for weight in group if weight.grad is not None]) for group in groups]
+    total = torch.stack([norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]).norm()
+    for group in groups:
+        clip_grads_with_norm_(group, max_norm, total)
+    return float(total)
+
+
 def _optimizer(weights: list[torch.nn.Parameter], recipe: Recipe) -> torch.optim.Optimizer:
+    matrices = [weight for weight in weights if weight.ndim > 1]
+    vectors = [weight for weight in weights if weight.ndim <= 1]  # norms and biases
     groups = [
-        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": recipe.training.weight_decay},
-        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},  # norms and biases
+        {"params": group, "weight_decay": decay}
+        for kind, decay in ((matrices, recipe.training.weight_decay), (vectors, 0.0))
+        for group in _by_mesh(kind)
     ]
     if recipe.training.optimizer == "adamw8bit":
         from bitsandbytes.optim.adamw import AdamW8bit
