@@ -1,7 +1,7 @@
 """A mixture's router balancing loss, as Transformers defines it and TRL adds it, but over the global batch.
 
-It is the sum over experts of an expert's load, which has no gradient, times its mean routing probability. TRL takes both
-from one micro-batch, so its result depends on the number of GPUs. Here the load is counted first, on all ranks.
+It is the sum over experts of an expert's load, which has no gradient, times its mean routing probability. TRL takes
+both from one micro-batch, so its result depends on the GPU count. Here the load is counted first, on all ranks.
 """
 
 from collections.abc import Iterator

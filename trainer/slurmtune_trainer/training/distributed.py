@@ -115,7 +115,7 @@ def _is_on_loopback(rank_info: RankInfo) -> bool:
 
 
 def _gloo_is_reachable() -> bool:
-    """Unless told an interface, gloo listens on the address of the host's name, which /etc/hosts may make a loopback."""
+    """Unless told an interface, gloo listens on its host name's address, which /etc/hosts may make a loopback."""
     try:
         return (
             "GLOO_SOCKET_IFNAME" in os.environ or not ip_address(socket.gethostbyname(socket.gethostname())).is_loopback
