@@ -2,7 +2,10 @@
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from transformers import AutoModelForCausalLM
 
+from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.engine.micro_batches import CPU_TOKEN_BUDGET
 from slurmtune_trainer.modeling import device
 from slurmtune_trainer.planning import plan
@@ -86,3 +89,36 @@ def on_mesh(mesh, gradients, token_budget=10**4, checkpointed_share=0):
             torch.save(whole, gradients / f"{trainer.step}.pt")
 
     Trainer.train_step = train_step
+
+
+def short_of_memory_in_the_check():
+    """Once, with optimizations on. Unsharded, only on the last rank."""
+    real = Engine.forward
+
+    def forward(engine, *arguments):
+        is_sharded = any(isinstance(weight, DTensor) for weight in engine.model.parameters())
+        if engine.optimizations and (is_sharded or torch.distributed.get_rank()):
+            Engine.forward = real
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return real(engine, *arguments)
+
+    Engine.forward = forward
+
+
+def short_of_memory_in_the_optimizer():
+    def before_step(optimizer, *_):
+        if not isinstance(optimizer.param_groups[0]["params"][0], DTensor):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    register_optimizer_step_pre_hook(before_step)
+
+
+def short_of_memory_on_loading():
+    real = AutoModelForCausalLM.from_pretrained
+
+    def from_pretrained(*arguments, **options):
+        if "distributed_config" not in options:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return real(*arguments, **options)
+
+    AutoModelForCausalLM.from_pretrained = from_pretrained

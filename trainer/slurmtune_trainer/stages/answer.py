@@ -89,7 +89,8 @@ class _Answerer:
     def _shared(self, kind: type[Stored], key: str, make: Callable[[], Stored]) -> Stored:
         """Runs that start from the same files share their base model's results."""
         recipe, base, folder = self._recipe, self._base, self._job.workspace.cache
-        how = [recipe.tuning == "qlora", str(precision(self._loader.device)), version("transformers"), sorted(METRICS)]
+        quantised = recipe.tuning == "qlora" and "linear layers and experts"
+        how = [quantised, str(precision(self._loader.device)), version("transformers"), sorted(METRICS)]
         settings = content_digest(config_files(base.model, recipe.model.trust_remote_code), folder)
         file = folder / "scores" / f"{digest([stamp(*filter(None, base)), settings, key, how])}.json"
         waiting = partial(self._job.reporter.set_activity, "waiting for another run's scores of the base model")

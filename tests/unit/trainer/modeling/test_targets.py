@@ -83,3 +83,26 @@ def test_a_target_that_would_train_nothing_is_refused(shape_of, name, lora, caus
     with pytest.raises(InputError, match=cause) as raised:
         shape_of(name, **lora)
     assert raised.value.reason == "InvalidLora"
+
+
+@pytest.mark.parametrize(
+    ("name", "trained"),
+    [
+        ("Qwen3 MoE", ATTENTION),
+        ("gpt-oss", ATTENTION),
+        ("GLM-4 MoE", ATTENTION | MLP),
+        ("Gemma 4 MoE", ATTENTION | MLP),
+    ],
+)
+def test_experts_false_leaves_out_the_routed_experts_and_their_router(shape_of, name, trained):
+    shape = shape_of(name, experts=False)
+    assert set(shape.trained_layers) == trained
+    assert not shape.warnings
+
+
+@pytest.mark.parametrize(
+    "lora", [{"targets": ["q_proj", "down_proj"]}, {"overrides": {"target_parameters": ["experts.down_proj"]}}]
+)
+def test_experts_false_refuses_a_target_that_only_experts_have(shape_of, lora):
+    with pytest.raises(InputError, match=r"lora\.experts is false"):
+        shape_of("Qwen3 MoE", experts=False, **lora)

@@ -15,6 +15,7 @@ from slurmtune_trainer.data.store import TokenizedData
 from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.modeling.mesh import Mesh
 from slurmtune_trainer.planning.memory import Layout
+from slurmtune_trainer.planning.mixtures import balancing_of
 from slurmtune_trainer.planning.plan import optimizations_of
 from slurmtune_trainer.stages.job import Job
 from slurmtune_trainer.tasks.base import task_for
@@ -30,6 +31,8 @@ pytestmark = pytest.mark.slow
 STEPS, RATE, BETA = 3, 1e-3, 0.2
 ROWS = {"sft": alpaca_rows(4), "dpo": pair_rows(4)}
 TRAINING = {"learningRate": RATE, "schedule": "linear", "warmup": 0, "weightDecay": 0.1, "maxGradNorm": 0.5}
+MIXTURE = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+MIXTURE |= {"moe_intermediate_size": 16}
 # Nothing follows an answer's end token. TRL would train on that too, though a model never has to write it.
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -43,8 +46,8 @@ def snapshot(model, part):
 
 
 class Case:
-    def __init__(self, root, task, method):
-        (make_model(root / "model") / "chat_template.jinja").write_text(TEMPLATE)
+    def __init__(self, root, task, method, **config):
+        (make_model(root / "model", **config) / "chat_template.jinja").write_text(TEMPLATE)
         rows = write_jsonl(root / "rows.jsonl", ROWS[task])
         self.stages = Stages(
             root, root / "model", rows, task=task, method=method, training=TRAINING, dpo={"beta": BETA}
@@ -88,7 +91,7 @@ class Case:
 
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
-    return cache(lambda task, method: Case(tmp_path_factory.mktemp("oracle"), task, method))
+    return cache(lambda task, method, **config: Case(tmp_path_factory.mktemp("oracle"), task, method, **config))
 
 
 @pytest.mark.xdist_group("trl")
@@ -96,13 +99,25 @@ def cases(tmp_path_factory):
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("task", ROWS)
 def test_losses_gradients_and_weights_equal_trls(cases, task, method, token_budget):
-    case = cases(task, method)
-    runner, rows, ours = case.runner(token_budget), [0, 1, 2, 3], task_for(case.prepared.recipe)
+    assert_as_trl(cases(task, method), token_budget)
+
+
+@pytest.mark.xdist_group("trl")
+@pytest.mark.parametrize(("token_budget", "fast"), [(0, True), (10**6, True), (10**6, False)])
+@pytest.mark.parametrize("task", ROWS)
+def test_a_mixture_in_full_tuning_gets_trls_balancing_loss_however_the_batch_is_split(cases, task, token_budget, fast):
+    case = cases(task, "full", **MIXTURE)
+    assert balancing_of(case.prepared.shape) == MIXTURE["router_aux_loss_coef"]
+    assert_as_trl(case, token_budget, fast=fast)
+
+
+def assert_as_trl(case, token_budget, *, fast=True):
+    runner, rows, ours = case.runner(token_budget, fast=fast), [0, 1, 2, 3], task_for(case.prepared.recipe)
     job = Job(case.stages.new_job("train"), lambda _: None)
     ours.setup(case.tokens, Precomputer(rows, 4, runner, job.workspace, job.reporter, job.stop))
     samples = ours.samples(rows)
     assert len({len(sample.sequences[0].tokens) for sample in samples}) > 1
-    trainer = Trainer(runner, ours, STEPS)
+    trainer = Trainer(runner, ours, STEPS, balancing_of(case.prepared.shape))
     for expected in case.gradients:
         trainer.train_step(samples)
         torch.testing.assert_close(snapshot(runner.model, lambda weight: weight.grad), expected, rtol=1e-3, atol=2e-5)
