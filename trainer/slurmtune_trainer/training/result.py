@@ -29,7 +29,7 @@ def publish_result(
         adapter = model.state_dict()
         for name, weight in model.named_parameters():
             if weight.requires_grad and isinstance(weight, DTensor):
-                gathered = weight.detach().full_tensor()
+                gathered = weight.full_tensor()
                 if group.is_main:
                     adapter[name] = on_disk(gathered, workspace.results)
         group.barrier()

@@ -87,7 +87,7 @@ class Trainer:
         for indexes in micro_batches:
             torch.manual_seed(hash((step_seed, *indexes[:1])))  # so dropout needs no saved random state
             loss = self._micro_batch_loss([samples[index] for index in indexes], prefix, divisor)
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             self._loss += loss.detach()
         prefix.backward()  # the micro-batches left their gradients at the prefix's keys and values
 
