@@ -42,7 +42,13 @@ def task_environment(spec: Message) -> dict[str, str]:
     forced = {"HOME": home}
     if not spec["gpus"] or spec["hardware"].get("emulated"):
         forced["NVIDIA_VISIBLE_DEVICES"] = "void"  # with an image's "all", enroot fails on a node with no driver
-    return _DEFAULTS | {"USER": user} | _caches(spec["cache"], home) | dict(os.environ) | forced
+    return _DEFAULTS | {"USER": user} | _allocator(spec) | _caches(spec["cache"], home) | dict(os.environ) | forced
+
+
+def _allocator(spec: Message) -> dict[str, str]:
+    """Micro-batches of every size would fragment fixed segments, and leave NCCL no memory. vLLM plans its own."""
+    is_left = spec.get("stage") == "serve" or "PYTORCH_ALLOC_CONF" in os.environ  # which the name below would override
+    return {} if is_left else {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
 def _caches(cache: str, home: str) -> dict[str, str]:

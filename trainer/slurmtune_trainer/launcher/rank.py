@@ -12,6 +12,7 @@ from slurmtune_api.exits import Exit
 from slurmtune_trainer.core.errors import as_stage_error, first_line, raised_at
 from slurmtune_trainer.core.redact import redacted, secrets_of
 from slurmtune_trainer.launcher.channel import Message, send
+from slurmtune_trainer.launcher.kernel_cache import node_local_kernels
 
 _RANK = int(os.getenv("SLURM_PROCID", "0"))
 _CLEAN_EXITS = (Exit.DONE, Exit.STOPPED, Exit.BUDGET_SPENT, Exit.IDLE)
@@ -46,11 +47,13 @@ def run_and_exit(work: Callable[[], None]) -> None:
     logging.basicConfig(format=f"%(asctime)s [{_RANK}] %(message)s", level=logging.INFO if _RANK == 0 else None)
     logging.getLogger("httpx2").setLevel(logging.WARNING)
     notify_launcher({})
+    spec = json.loads(os.environ["SLURMTUNE_ORDER"])
     try:
-        work()
+        with node_local_kernels(spec):
+            work()
         end: Message = {"code": Exit.DONE}
     except Exception as error:
-        end = exit_message(error, secrets_of(json.loads(os.environ["SLURMTUNE_ORDER"])))
+        end = exit_message(error, secrets_of(spec))
     notify_launcher({"end": end})
     # An interpreter's tear-down takes seconds of GPU time, and can hang on a broken process group.
     os._exit(0 if end["code"] in _CLEAN_EXITS else end["code"])
