@@ -4,7 +4,7 @@ The plain path is the engine with no optimizations. Both get a tiny batch, on th
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -16,14 +16,20 @@ from torch.distributed.tensor import DTensor
 from slurmtune_api.results import Optimization
 from slurmtune_trainer.core.errors import first_line
 from slurmtune_trainer.data.store import TokenSequence
-from slurmtune_trainer.engine.engine import Engine
-from slurmtune_trainer.engine.optimizations import NEEDS_PACKING
+from slurmtune_trainer.engine.engine import Engine, forward_request
+from slurmtune_trainer.engine.optimizations import NEEDS
 from slurmtune_trainer.modeling.device import precision
 from slurmtune_trainer.modeling.loading import reshard, unwrap
 
 log = logging.getLogger(__name__)
 # Relative error. A wrong kernel is off by about 1, and bf16 alone by some hundredths in a deep model.
 _TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.2}
+_OUT_OF_MEMORY_SIGNS = (
+    "CUDA out of memory",
+    "CUDA error: out of memory",
+    "[CUDA]: out of memory",
+    "CUBLAS_STATUS_ALLOC",
+)
 _SAMPLES_PER_GRADIENT, _LORA_B_STD = 512, 0.005
 _PREFIX, _BRANCH, _SUFFIXES, _CHUNK_TOKENS = 8, 8, (5, 9, 7), 6  # in tokens, for the test batch
 
@@ -33,71 +39,118 @@ class _Result(NamedTuple):
     gradients: Tensor
 
 
+class Workload(NamedTuple):
+    """How training will use the engine."""
+
+    sequences: Sequence[TokenSequence] = ()
+    """As many as one rank gets in a step."""
+    token_budget: int = 0
+    checkpointed_share: float = 0
+    selective: bool = False
+
+
 def check_parity(
-    engine: Engine, wanted: list[Optimization], *, sharded: bool = False, any_rank: Callable[[bool], bool] = bool
+    engine: Engine,
+    wanted: list[Optimization],
+    workload: Workload = Workload(),  # noqa: B008 (immutable)
+    *,
+    sharded: bool = False,
+    any_rank: Callable[[bool], bool] = bool,
 ) -> dict[Optimization, str]:
-    """Configures the engine with those that pass, and returns why the others failed. Ranks agree by `any_rank`."""
+    """Configures the engine with those that pass, and returns why the others failed. Ranks agree by `any_rank`.
+
+    Running out of memory is no optimization's failure: that error is raised, with the model as it was.
+    """
     failures: dict[Optimization, str] = {}
     # Sharded ranks are in lockstep, so one whose node lacks a compiler must not find that out in mid-pass.
     if sharded and "compiledLayers" in wanted and any_rank(not _can_compile(engine.model.device)):
         failures["compiledLayers"] = "a node cannot compile"
     wanted = [optimization for optimization in wanted if optimization not in failures]
-    with _test_setup(engine, has_dropout="sharedPrefix" not in wanted):
+    with _test_setup(engine, workload, has_dropout="sharedPrefix" not in wanted):
         expected = _forward_backward(engine, sharded)
 
         def failure_of(optimizations: list[Optimization]) -> str | None:
-            failure = _failure(engine, optimizations, expected, sharded)
+            failure = _failure(engine, optimizations, workload, expected, sharded)
             return (failure or "failed on another rank") if any_rank(bool(failure)) else None
 
         passed = [] if failure_of(wanted) else wanted  # all at once, and only if that fails one by one
         for optimization in [] if passed else wanted:
-            if optimization in NEEDS_PACKING and "packing" not in passed:
-                failures[optimization] = "needs packing"
+            if (needed := NEEDS.get(optimization)) and needed not in passed:
+                failures[optimization] = f"needs {needed}"
             elif failure := failure_of([*passed, optimization]):
                 log.warning("Going without %s, which %s", optimization, failure)
                 failures[optimization] = failure
             else:
                 passed.append(optimization)
-    engine.configure(passed)
+    _configure(engine, passed, workload)
     return failures
 
 
+def _configure(engine: Engine, optimizations: list[Optimization], workload: Workload) -> None:
+    engine.configure(optimizations, workload.checkpointed_share, selective=workload.selective)
+
+
 @contextmanager
-def _test_setup(engine: Engine, *, has_dropout: bool) -> Iterator[None]:
+def _test_setup(engine: Engine, workload: Workload, *, has_dropout: bool) -> Iterator[None]:
     """Turns off dropout, and randomizes a new adapter's lora_B, whose zeros would hide most bugs in LoRA."""
     model, generator = engine.model, torch.Generator().manual_seed(0)
-    was_training, chunk_tokens = model.training, engine.chunk_tokens
+    was_training, optimizations = model.training, engine.optimizations
     ups = [_local(weight.data) for name, weight in model.named_parameters() if "lora_B" in name]
     zeros = [weight for weight in ups if not weight.any()]
-    for weight in zeros:
-        weight.copy_(_LORA_B_STD * torch.randn(weight.shape, generator=generator))
-    model.train(was_training and not has_dropout)
-    engine.chunk_tokens = _CHUNK_TOKENS
-    engine.configure([])
-    yield
-    for weight in zeros:
-        weight.zero_()
-    model.train(was_training)
-    engine.chunk_tokens = chunk_tokens
-
-
-def _failure(engine: Engine, optimizations: list[Optimization], expected: _Result, sharded: bool) -> str | None:
     try:
-        engine.configure(optimizations)
+        for weight in zeros:
+            weight.copy_(_LORA_B_STD * torch.randn(weight.shape, generator=generator))
+        model.train(was_training and not has_dropout)
+        _configure(engine, [], workload)
+        yield
+    finally:
+        for weight in zeros:
+            weight.zero_()
+        model.zero_grad()
+        model.train(was_training)
+        _configure(engine, optimizations, workload)
+
+
+def _failure(
+    engine: Engine, optimizations: list[Optimization], workload: Workload, expected: _Result, sharded: bool
+) -> str | None:
+    try:
+        _configure(engine, optimizations, workload)
+        if "compiledLayers" in optimizations and workload.sequences:
+            _compile_on_full_pack(engine, workload)
         return _difference(_forward_backward(engine, sharded), expected, _TOLERANCE[precision(engine.model.device)])
     except Exception as error:
+        _raise_if_out_of_memory(error)
         log.info("With %s", ", ".join(optimizations), exc_info=error)
         if sharded:  # FSDP was left in mid-pass. Before torch 2.13, only a whole pass puts that right
-            engine.configure([])
+            _configure(engine, [], workload)
             getattr(unwrap(engine.model), "reset_iter_state", lambda: _forward_backward(engine, sharded))()
             reshard(engine.model)
         return f"failed at start-up with {type(error).__name__}: {first_line(error)[:60]}"
+
+
+def _compile_on_full_pack(engine: Engine, workload: Workload) -> None:
+    """Inductor tunes each kernel for the sizes of its first call, so that call is a step's largest micro-batch."""
+    groups = [[forward_request(sequence)] for sequence in workload.sequences]
+    costs = engine.token_costs(groups)
+    batches = engine.schedule(groups, workload.token_budget, may_hoist_prefix=False).batches
+    largest = max(batches, key=lambda batch: sum(costs[index] for index in batch))
+    engine.forward([workload.sequences[index] for index in largest]).logprobs.sum().backward()
+
+
+def _raise_if_out_of_memory(error: BaseException) -> None:
+    """The compiler wraps that error in its own, and cuBLAS and Triton, which allocate outside torch, have theirs."""
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    if any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS):
+        raise torch.OutOfMemoryError(first_line(error)) from error
 
 
 def _can_compile(device: torch.device) -> bool:
     try:
         return bool(torch.compile(lambda zeros: zeros.cos() + 1)(torch.zeros(8, device=device)).all())
     except Exception as error:
+        _raise_if_out_of_memory(error)
         log.warning("Cannot compile: %s", first_line(error))
         return False
 
@@ -107,6 +160,7 @@ def _forward_backward(engine: Engine, sharded: bool) -> _Result:
     weights = [weight for weight in model.parameters() if weight.requires_grad and torch.is_grad_enabled()]
     has_prefix = "sharedPrefix" in engine.optimizations and not sharded
     model.zero_grad()
+    chunk_tokens, engine.chunk_tokens = engine.chunk_tokens, _CHUNK_TOKENS
     try:
         prefix = engine.prefill_prefix(numpy.array(sequences[0].tokens[: _PREFIX * has_prefix]))
         losses = -engine.forward(sequences, prefix).logprobs
@@ -116,6 +170,7 @@ def _forward_backward(engine: Engine, sharded: bool) -> _Result:
         samples = [_subsample(weight.grad) for weight in weights if weight.grad is not None]
         return _Result(losses.detach(), torch.cat([losses.new_zeros(1), *samples]))
     finally:
+        engine.chunk_tokens = chunk_tokens
         model.zero_grad()
 
 

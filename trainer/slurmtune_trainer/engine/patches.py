@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.fx.experimental import _config as shapes_config
 from torch.utils.checkpoint import checkpoint
 
 from slurmtune_trainer.engine import selective_checkpointing
@@ -41,6 +42,8 @@ def compiled_for_training(function: Forward) -> Forward:
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     # Beyond its limit torch runs eagerly, and all functions under one decorator of Transformers count as one.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _RECOMPILE_LIMIT)
+    # Or a first pack of 4,096 tokens would be taken for the model's width, and the next one compiled again.
+    shapes_config.use_duck_shape = False
     return partial(_if_training, torch.compile(function, dynamic=True), function)
 
 
