@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from slurmtune_trainer.engine.attention import ATTENTION_METADATA, PackMetadata
 from slurmtune_trainer.engine.patches import forwards_replaced
@@ -19,11 +20,14 @@ _MAX_SHARE = 0.9  # of the tokens. Beyond it, gathering and scattering them cost
 def only_at_logit_indices(model: LanguageModel) -> AbstractContextManager[None]:
     layer = layers_of(model)[-1]
     original, modules = layer.forward, [module for name, module in layer.named_modules() if name in _TOKENWISE_MODULES]
+    # Ranks must reach the collectives of sharded experts in one order, so there no rank may take the shortcut.
+    has_collectives = any(isinstance(part, FSDPModule) for module in modules for part in module.modules())
+    max_share = 1 if has_collectives else _MAX_SHARE
 
     def forward(hidden: Tensor, *arguments: Any, **options: Any) -> Any:
         metadata = options[ATTENTION_METADATA]
         logit_indices = numpy.unique(metadata.pack.logit_indices) if isinstance(metadata, PackMetadata) else None
-        if logit_indices is None or not 0 < len(logit_indices) <= _MAX_SHARE * hidden.shape[1]:
+        if logit_indices is None or not 0 < len(logit_indices) <= max_share * hidden.shape[1]:
             return original(hidden, *arguments, **options)
         indices = to_device(logit_indices, hidden.device)
         with forwards_replaced({module: partial(_forward_at, indices, module.forward) for module in modules}):

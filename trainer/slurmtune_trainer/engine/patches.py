@@ -44,19 +44,21 @@ def compiled_for_training(function: Forward) -> Forward:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _RECOMPILE_LIMIT)
     # Or a first pack of 4,096 tokens would be taken for the model's width, and the next one compiled again.
     shapes_config.use_duck_shape = False
-    return partial(_if_training, torch.compile(function, dynamic=True), function)
+    return partial(_if_training, partial(_with_usual_input, torch.compile(function, dynamic=True)), function)
 
 
 def compiled(model: LanguageModel) -> AbstractContextManager[None]:
     """Layer by layer, so that all share one compilation. The last is left to last_layer.py."""
-    forwards = {layer: compiled_for_training(layer.forward) for layer in layers_of(model)[:-1]}
-    return forwards_replaced({layer: partial(_with_input_gradient, forward) for layer, forward in forwards.items()})
+    return forwards_replaced({layer: compiled_for_training(layer.forward) for layer in layers_of(model)[:-1]})
 
 
-def _with_input_gradient(forward: Forward, hidden: torch.Tensor, /, *arguments: Any, **options: Any) -> Any:
-    """After frozen embeddings the first layer's input needs none, and that layer would be compiled apart."""
-    is_like_others = hidden.requires_grad or not torch.is_grad_enabled()
-    return forward(hidden if is_like_others else hidden.detach().requires_grad_(), *arguments, **options)
+def _with_usual_input(function: Forward, first: torch.Tensor, /, *arguments: Any, **options: Any) -> Any:
+    """A view would be compiled for anew, and so would the output of frozen embeddings, which needs no gradient."""
+    if not first.requires_grad:
+        first = first.detach().requires_grad_()
+    elif first._base is not None:
+        first = torch.ops.aten._unsafe_view(first.contiguous(), first.shape)
+    return function(first, *arguments, **options)
 
 
 def activation_checkpointing(

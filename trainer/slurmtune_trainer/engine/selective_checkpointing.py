@@ -58,7 +58,9 @@ class _UnlessMutated(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            return self._reusing.__torch_dispatch__(func, types, args, kwargs)
+            # Other operators need not recur as in the forward pass: FSDP may have gathered the weights by now.
+            if func.name() in _KEPT or func.name() in _PRODUCTS:
+                return self._reusing.__torch_dispatch__(func, types, args, kwargs)
         except RuntimeError as error:
             if "has been mutated" not in str(error):
                 raise
