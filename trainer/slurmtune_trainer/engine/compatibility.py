@@ -42,6 +42,7 @@ def find_unsupported(model: LanguageModel, *, trains: bool, longest: float = mat
         ("flashAttention", needs_eager, "the model has attention of its own"),
         ("flashAttention", setting(config, "attn_logit_softcapping"), "attention has a soft cap"),
         ("flashAttention", (setting(config, "head_dim") or 0) > _MAX_FLASH_HEAD_DIM, "the heads are too wide"),
+        ("flashAttention", _has_values_of_another_width(config), "values and keys differ in width"),
         ("flashAttention", trains and setting(config, "attention_dropout", "attn_pdrop"), "attention has dropout"),
         ("groupedExperts", not has_routed_experts(model), "it has none"),
         ("linearAttention", not mixers, "it has none"),
@@ -58,6 +59,10 @@ def _mixes_tokens_otherwise(decoder: Any, mixers: list[torch.nn.Module]) -> bool
         return True
     convolutions = {part for part in decoder.modules() if isinstance(part, torch.nn.Conv1d)}
     return bool(convolutions - set(map(convolution_of, mixers)))
+
+
+def _has_values_of_another_width(config: PreTrainedConfig) -> bool:
+    return setting(config, "v_head_dim") not in (None, setting(config, "qk_head_dim", "head_dim"))
 
 
 def _window_only_in_mask(config: PreTrainedConfig, layer: torch.nn.Module) -> bool:

@@ -61,6 +61,8 @@ def test_with_sinks_a_token_keeps_as_much_in_a_long_row_as_in_a_short_one():
 def test_sinks_get_flash_attention_and_soft_caps_do_not():
     assert "flashAttention" not in find_unsupported(tiny_model("gpt_oss"), trains=True)
     assert find_unsupported(tiny_model("gemma2"), trains=True)["flashAttention"] == "attention has a soft cap"
+    narrow = tiny_model("mimo_v2_flash", adapter=False, v_head_dim=4, n_routed_experts=8, moe_intermediate_size=8)
+    assert find_unsupported(narrow, trains=True)["flashAttention"] == "values and keys differ in width"
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from transformers.integrations import use_kernel_func_from_hub_with_fallback
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from slurmtune_trainer.data.store import TokenSequence
-from slurmtune_trainer.engine import linear_attention, packing, recurrence
+from slurmtune_trainer.engine import compatibility, linear_attention, packing, recurrence
 from slurmtune_trainer.engine.compatibility import find_unsupported
 from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.engine.optimizations import optimizations_for
@@ -26,6 +26,8 @@ from slurmtune_trainer.engine.packing import ForwardRequest
 from slurmtune_trainer.engine.parity_check import check_parity
 from slurmtune_trainer.engine.segments import ROOT, Segments
 from support.engines import HYBRIDS, VOCABULARY, assert_same_step, awkward_requests, one_step, tiny_model
+from support.families import make_family
+from support.stages import Stages
 
 pytestmark = pytest.mark.slow
 PACKED = ["packing", "sharedPrefix"]
@@ -96,6 +98,34 @@ def test_the_librarys_own_kernels_give_the_plain_paths_gradients(tmp_path):
     subprocess.run([sys.executable, "-m", "support.triton_interpreter"], env=os.environ | variables, check=True)
 
 
+def dpo_on(folder, pairs, name, method):
+    base = folder / "base" if (folder / "base").exists() else make_family(folder / "base", "Qwen3.5")
+    training = {"maxSteps": 3, "batchSize": 3, "learningRate": 1e-3}
+    return Stages(folder / name, base, pairs, task="dpo", method=method, training=training)
+
+
+def test_dpo_trains_as_on_padded_rows(tmp_path, pairs, monkeypatch):
+    packed, padded = (dpo_on(tmp_path, pairs, name, "lora") for name in ("packed", "padded"))
+    packed.run("prepare")
+    assert set(PACKED) <= set(packed.run("train").plan.savings)
+    monkeypatch.setattr(compatibility, "_mixes_tokens_otherwise", lambda *_: True)
+    padded.run("prepare")
+    assert "packing" not in padded.run("train").plan.savings
+    assert packed.losses == pytest.approx(padded.losses, abs=1e-4)
+    assert len(set(packed.losses)) == 3
+
+
+@pytest.mark.extended
+@pytest.mark.xdist_group("ranks")
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_sharded_ranks_train_as_one_does(tmp_path, pairs, method):
+    alone, sharded = (dpo_on(tmp_path, pairs, name, method) for name in ("one", "many"))
+    alone.train()
+    sharded.run("prepare")
+    assert sharded.train_on_ranks(2, None, "fsdp") == ["done"] * 2
+    assert sharded.losses == pytest.approx(alone.losses, abs=1e-3)
+
+
 def test_only_hybrids_on_gpus_are_planned_with_the_kernels():
     def planned(family, device):
         found = optimizations_for(find_unsupported(tiny_model(family), trains=True), device, adapter=True)
@@ -145,8 +175,7 @@ def test_layers_are_compiled_once_for_all_lengths(monkeypatch):
     monkeypatch.setattr(
         torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
     )
-    kinds = ["linear_attention", "linear_attention", "full_attention"] * 2
-    model = tiny_model("qwen3_5_text", layer_types=kinds, num_hidden_layers=6)
+    model = tiny_model("qwen3_5_text", layer_types=["linear_attention"] * 2 + ["full_attention"])
     torch.compiler.reset()
     counts = []
     with closing(Engine(model)) as engine, torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):

@@ -93,8 +93,9 @@ def marks_in(results, metric, filter_name="none"):
         ("llama", True, evaluation_engine, {"numFewshot": 1}),
         ("mistral", True, Engine, {"numFewshot": 1}),
         ("gemma3", True, evaluation_engine, {"numFewshot": 1, "applyChatTemplate": True, "limit": 4}),
+        ("qwen3_5_text", True, evaluation_engine, {"numFewshot": 1, "limit": 4}),
     ],
-    ids=["base", "adapter", "no optimizations", "chat"],
+    ids=["base", "adapter", "no optimizations", "chat", "hybrid"],
 )
 def test_each_question_of_each_request_type(folder, tokenizer, ours, oracle, family, adapter, engine_for, settings):
     benchmark, model = Benchmark(task="all", source=str(folder), **settings), model_for(tokenizer, family, adapter)
