@@ -1,4 +1,4 @@
-"""Saves full models: trained, merged or random. Weights are memory-mapped, so they need not fit in host memory."""
+"""Saves full models: trained or random. Weights are memory-mapped, so they need not fit in host memory."""
 
 import re
 import shutil
@@ -16,8 +16,7 @@ from transformers.initialization import no_init_weights
 
 from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.data.store import TokenizedData
-from slurmtune_trainer.modeling.loading import from_config, load_weights, quantization_of, read_config
-from slurmtune_trainer.modeling.lora import load_adapter
+from slurmtune_trainer.modeling.loading import from_config, quantization_of, read_config
 
 _SHARD_SIZE = "4GB"
 
@@ -52,24 +51,13 @@ def save_whole(weights: Mapping[str, torch.Tensor], dtype: torch.dtype, like: Pa
         for name, weight in revert_weight_conversion(empty, layer).items():
             published[name] = weight if id(weight) in unchanged else on_disk(weight, to)
     empty.save_pretrained(to, state_dict=published, max_shard_size=_SHARD_SIZE, save_original_format=False)
+    copy_settings(like, to)
+
+
+def copy_settings(like: Path, to: Path) -> None:
     for pattern in ("*processor*.json", "*.py", "generation_config.json"):
         for path in like.glob(pattern):
             shutil.copyfile(path, to / path.name)
-
-
-def write_merged(model: Path, adapter: Path, recipe: Recipe, to: Path, *, in_16_bits: bool) -> None:
-    """Merges the adapter into the unquantized base weights, also if it was trained with QLoRA."""
-    to.mkdir()
-    config = read_config(model, recipe)
-    with _offloading(to):
-        base = load_weights(model, recipe, dtype=stored_dtype(config) if quantization_of(config) else "auto")
-    dtype = torch.bfloat16 if in_16_bits and base.dtype.itemsize > 2 else base.dtype
-    merged = load_adapter(base, adapter).merge_and_unload()
-    weights = {
-        name: on_disk(weight.to(dtype), to) if weight.dtype == base.dtype != dtype else weight
-        for name, weight in merged.state_dict().items()
-    }
-    save_whole(weights, dtype, model, recipe, to)
 
 
 def write_random(like: Path, recipe: Recipe, to: Path) -> None:
@@ -100,7 +88,7 @@ def write_end_tokens(folder: Path, base: Path, stop_token_id: int) -> None:
 
 
 def _offloading(folder: Path) -> RemovableHandle:
-    """Moves each weight to disk as it is made: dequantized weights and fused experts would add up in host memory."""
+    """Moves each weight to disk as it is made: together they would fill host memory."""
 
     def offload(_: torch.nn.Module, __: str, weight: torch.nn.Parameter) -> None:
         if not weight.is_meta and weight.numel():

@@ -83,7 +83,8 @@ def _evidence(job: Job, eval_set: EvalSet, side: Side, scored: ModelScores) -> E
 
 
 def _merge(job: Job, prepared: Prepared) -> None:
-    from slurmtune_trainer.modeling.export import complete, write_merged
+    from slurmtune_trainer.modeling.export import complete
+    from slurmtune_trainer.modeling.merge import write_merged
 
     job.reporter.set_activity("merging the adapter")
     base, adapter = Path(prepared.start.model), job.workspace.tuned_adapter(prepared)

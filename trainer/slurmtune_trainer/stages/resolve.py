@@ -100,7 +100,8 @@ def start_of(recipe: Recipe, files: ModelFiles, content: str, cache: Path) -> In
     if recipe.model.from_scratch or (adapter and recipe.trains_all_weights):
         model, adapter = cache / "models" / digest([content, fingerprint.settings_digest(files, cache)]), None
         if not is_intact(model, "weights"):
-            from slurmtune_trainer.modeling.export import write_merged, write_random
+            from slurmtune_trainer.modeling.export import write_random
+            from slurmtune_trainer.modeling.merge import write_merged
 
             with atomic_write(model, with_manifest=True) as draft:
                 if files.adapter:

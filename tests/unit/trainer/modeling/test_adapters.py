@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.hub import model_files
-from slurmtune_trainer.modeling.export import write_merged
 from slurmtune_trainer.modeling.loading import load_base
 from slurmtune_trainer.modeling.lora import add_adapter, load_adapter, lora_config
+from slurmtune_trainer.modeling.merge import write_merged
 from slurmtune_trainer.planning.dry_run import dry_run
 from support.endpoints import Endpoint
 from support.families import make_family
