@@ -68,7 +68,9 @@ def test_each_kind_of_run_succeeds(bench, model, alpaca, texts, pairs):
 
     for run in (qlora, full, pretrain):
         assert (logits_of(run.last["modelPath"]) - logits_of(model)).abs().max() > 0.01
-        assert [job["stage"] for job in run.last["jobs"]] == ["prepare", "train", "evaluate"]
+        evaluations = [1] if run is full else [1, 0]  # the merge and the push hold no GPU
+        assert [job["stage"] for job in run.last["jobs"]][:2] == ["prepare", "train"]
+        assert [job["gpus"] for job in run.last["jobs"][2:]] == evaluations
     assert ("adapterPath" in qlora.last, "adapterPath" in full.last) == (True, False)
     assert (pretrain.last["plan"]["strategy"], pretrain.last["jobs"][1]["nodes"]) == ("fsdp", "node[1-2]")
     assert ("Staged the tokens" in pretrain.logs(), list((ssd / JOB_USER).iterdir())) == (True, [])

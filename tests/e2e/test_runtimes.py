@@ -80,7 +80,7 @@ def test_a_rendered_script_does_a_whole_run_under_plain_sbatch(bench, tmp_path):
         wait_until(lambda: not bench.queue(), PATIENCE_SECONDS, "the script's jobs")
         return max(root.glob("default/plain/logs/*"), key=lambda path: path.stat().st_mtime).read_text()
 
-    log = last_log_of(evaluation={"prompts": 1, "gate": [{"metric": "loss", "max": 0.01}]})
+    log = last_log_of(evaluation={"prompts": 1, "gate": [{"metric": "loss", "max": 0.01}]}, output={"merge": True})
     assert (done := re.search("The gate failed. The results are in (.*)", log)), log
     assert log.count("The site is set up") == 1
     assert weights_of(Path(done[1], "adapter")) and Path(done[1], "report.html").exists()
@@ -88,7 +88,9 @@ def test_a_rendered_script_does_a_whole_run_under_plain_sbatch(bench, tmp_path):
         json.loads(path.read_text())
         for path in sorted(root.glob("default/plain/jobs/*"), key=lambda p: p.stat().st_mtime)
     ]
-    assert [(entry["stage"], entry["gpus"]) for entry in entries] == [("prepare", 0), ("train", 2), ("evaluate", 1)]
+    jobs = [(entry["stage"], entry["gpus"]) for entry in entries]
+    assert jobs == [("prepare", 0), ("train", 2), ("evaluate", 1), ("evaluate", 0)]
+    assert weights_of(Path(done[1], "model"))
     spent = sum(entry["gpus"] * entry["seconds"] for entry in entries) / 3600
     assert "The budget is spent" in last_log_of(evaluation={"prompts": 2}, budget={"gpuHours": 0.99 * spent})
     assert "Done. The results" in last_log_of()

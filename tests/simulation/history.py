@@ -64,6 +64,7 @@ class History:
         return [
             {"training": {"seed": pick([1, 2, 42])}},
             {"evaluation": pick([{"prompts": 200}, {"prompts": 10, "graders": [{"name": "same", "type": "exact"}]}])},
+            {"output": {"merge": pick([True, True, False])}},
             {"resources": {"gpus": pick([1, 2, 4]), "timeLimit": pick(["1m", "1h"])}},
         ]
 
@@ -106,6 +107,7 @@ class History:
                 assert abs(status.total_gpu_hours - true) <= true * 0.02, "the hours are wrong"
             if key.kind == "FineTuneRun" and status.state == "Succeeded":
                 assert status.fingerprint in self.slurm.disk.adapters, "no adapter"
+                assert status.fingerprint in self.slurm.disk.merged or not subject.spec.output.merge, "no merged model"
 
     def take_turn(self):
         index = self.world.random.randrange(len(self._operators))

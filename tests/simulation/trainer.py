@@ -20,6 +20,7 @@ class Disk:
     adapters: set = field(default_factory=set)
     answers: set = field(default_factory=set)
     scores: set = field(default_factory=set)
+    merged: set = field(default_factory=set)
     ledger: dict = field(default_factory=dict)
     idle_seconds: int = 0
 
@@ -86,8 +87,11 @@ class ModelTrainer:
         if self._job_spec.stage == "evaluate":
             leaves_grading = self._job_spec.evaluation.graders and self._job_spec.gpus
             (self._disk.answers if leaves_grading else self._disk.scores).add(self._scores_key)
-        self.report.scoring_gpus = 0 if self._scores_key in self._disk.answers else 1
+            if self._job_spec.output.merge and not self._job_spec.gpus:
+                self._disk.merged.add(self.fingerprint)
+        self.report.scoring_gpus = 0 if self._scores_key in self._disk.answers | self._disk.scores else 1
+        must_merge = self._job_spec.output.merge and self.fingerprint not in self._disk.merged
         scored, trained = self._scores_key in self._disk.scores, self.fingerprint in self._disk.adapters
         self.report.fingerprint, self.report.scores = self.fingerprint, _SCORES if scored else None
         self.report.files = ["adapter"] if trained else []
-        self.report.next = "done" if scored else "evaluate" if trained else "train"
+        self.report.next = "done" if scored and not must_merge else "evaluate" if trained else "train"

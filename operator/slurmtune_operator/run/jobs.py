@@ -75,9 +75,8 @@ def plan_submission(
     record.open.recovers = recovers is not None
     code = code_digest() if stage == "prepare" or not work.code else work.code
     is_small = placed_as == "prepare"
-    merges = stage == "evaluate" and behavior_of(run).merges_adapter()
     cpus = resources.cpus_per_gpu or (_PREPARE_CPUS if is_small else _DEFAULT_CPUS)
-    memory = resources.memory_per_gpu or (_PREPARE_MEMORY if is_small and not merges else _DEFAULT_MEMORY)
+    memory = resources.memory_per_gpu or (_PREPARE_MEMORY if is_small else _DEFAULT_MEMORY)
     shares = 1 if stage == "train" else max(gpus, 1)  # its one task has all its GPUs
     job_spec = job_spec_of(run, status, site, record, cpus * shares, recovers)
     request = JobRequest(

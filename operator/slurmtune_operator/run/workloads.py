@@ -89,9 +89,6 @@ class Behavior(ABC, Generic[WorkloadT, StatusT]):
     def needs_service(self) -> FineTuneEndpoint | None:
         return None
 
-    def merges_adapter(self) -> bool:
-        return False
-
     def extra_variables(self) -> list[EnvVar]:
         return []
 
@@ -141,8 +138,8 @@ class RunBehavior(Behavior[FineTuneRun, RunStatus]):
 
     def has_finished(self, job: JobRecord, report: Report) -> bool:
         # Only a job with GPUs hands over to one without, so this cannot go on for ever.
-        leaves_grading = (job.stage, report.next, report.scoring_gpus) == ("evaluate", "evaluate", 0) and job.gpus > 0
-        return (leaves_grading or report.next in _MAY_FOLLOW.get(job.stage, ())) and report.fingerprint is not None
+        hands_over = (job.stage, report.next, report.scoring_gpus) == ("evaluate", "evaluate", 0) and job.gpus > 0
+        return (hands_over or report.next in _MAY_FOLLOW.get(job.stage, ())) and report.fingerprint is not None
 
     def state_while(self, stage: Stage) -> State:
         return "Predicting" if stage == "train" and self.workload.spec.predicts else super().state_while(stage)
@@ -181,9 +178,6 @@ class RunBehavior(Behavior[FineTuneRun, RunStatus]):
         status.absorb(report.model_copy(update={"fingerprint": None, "scores": scores}), status.work.directory)
         if table and self.workload.unreadable:  # they have to be reported again, to a spec that can name them
             status.work.next = "prepare"
-
-    def merges_adapter(self) -> bool:
-        return self.workload.spec.output.merge
 
     def resume_point(self, work: Work) -> str:
         step = work.checkpoint_step

@@ -33,13 +33,13 @@ def test_each_stage_has_its_own_placement():
     assert all(job.scheduling.exclude == ["node-[0-1]", "node-7"] for job in jobs)
 
 
-def test_jobs_with_no_gpu_fit_a_small_worker_by_default_unless_they_merge():
+def test_jobs_with_no_gpu_fit_a_small_worker_by_default():
     def shape(request):
         return request.cpus_per_task, request.cpus_per_task * request.memory_per_cpu_mib // 1024
 
     assert (shape(Scenario().request), shape(training().request)) == ((2, 10), (4, 16))
     ends = [training(output={"merge": merge}).finishes("evaluate", scoring_gpus=0) for merge in (False, True)]
-    assert [shape(end.request) for end in ends] == [(2, 10), (2, 16)]
+    assert [shape(end.request) for end in ends] == [(2, 10), (2, 10)]
 
 
 @pytest.mark.parametrize(

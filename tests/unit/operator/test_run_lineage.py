@@ -71,6 +71,15 @@ def test_evaluate_takes_the_gpus_that_it_needs_in_one_task(needed, partitions, c
     assert job.scheduling.partitions == partitions
 
 
+def test_the_merge_follows_the_scores_in_a_job_that_costs_no_hours():
+    scenario = training(output={"merge": True}, budget={"gpuHours": 1.5}).finishes("evaluate", 3600)
+    scenario.exits(Exit.DONE, 1800, next="evaluate", fingerprint=FINGERPRINT, scores=SCORES, scoring_gpus=0)
+    assert (scenario.request.gpus, scenario.status.gpu_hours, scenario.status.model_path) == (0, 1.5, None)
+    scenario.exits(Exit.DONE, 3600, next="done", fingerprint=FINGERPRINT, scores=SCORES, files=["adapter", "model"])
+    assert (scenario.status.state, scenario.status.gpu_hours) == ("Succeeded", 1.5)
+    assert scenario.status.model_path
+
+
 def test_an_edit_to_the_output_trains_nothing_again():
     scenario = succeeded().edit(output={"merge": True}).look()
     assert (scenario.job_spec.stage, scenario.job_spec.fingerprint, scenario.job_spec.output.merge) == (

@@ -51,10 +51,12 @@ def main() -> int:
         outcome = "The gate failed" if has_failed else "Done"
         log(f"{outcome}. The results are in {directory / state['fingerprint']}")
         return int(has_failed)
-    if code == Exit.BUDGET_SPENT or gpu_hours(directory, state["fingerprint"]) >= budget:
+    next_job = _next_job(chain, state, spec, code, report)
+    is_free = next_job == "evaluate-0"  # grading, merging and pushing
+    if code == Exit.BUDGET_SPENT or (gpu_hours(directory, state["fingerprint"]) >= budget and not is_free):
         log(_BUDGET_SPENT)
         return Exit.BUDGET_SPENT
-    if next_job := _next_job(chain, state, spec, code, report):
+    if next_job:
         log(f"Next: {next_job.partition('-')[0]}. {_submit(chain['jobs'][next_job], state | {'job': next_job})}")
     else:
         log(f"Ended: {code.name}. {report.get('message', '')} Submit the script again to go on.")

@@ -1,6 +1,7 @@
 """The third stage: store both models' answers, grade and compare them, merge and push.
 
-A job that holds GPUs leaves graders to one that holds none. Only what needs torch imports it.
+A job that holds GPUs leaves graders, the merge and the push to one that holds none.
+Only what needs torch imports it.
 """
 
 import logging
@@ -30,23 +31,28 @@ def evaluate(job: Job) -> None:
     must_score = bool(eval_set.rows and not workspace.scored())
     if must_score and workspace.needs_the_models(eval_set):
         _answer(job, prepared, eval_set)
-    leaves_grading = must_score and bool(job.spec.evaluation.graders and job.spec.gpus)
-    if must_score and not leaves_grading:
+    if must_score and not (job.spec.evaluation.graders and job.spec.gpus):
         _assess(job, prepared, eval_set)
+    if not job.spec.gpus:
+        _publish(job, prepared)
+    conclude(job, prepared)
+
+
+def _publish(job: Job, prepared: Prepared) -> None:
+    workspace = job.workspace
     if workspace.must_merge(prepared):
         _merge(job, prepared)
-    if (target := job.spec.output.hub) and not leaves_grading and (folder := workspace.to_push(prepared)):
+    if (target := job.spec.output.hub) and (folder := workspace.to_push(prepared)):
         job.reporter.set_activity(f"pushing to {target.repo}")
         write_cards(job, prepared)
         push(folder, target, f"slurmtune {prepared.fingerprint}", job.reporter.heartbeat)
         workspace.write(workspace.pushed_file, str(folder))
-    conclude(job, prepared)
 
 
 def _answer(job: Job, prepared: Prepared, eval_set: EvalSet) -> None:
     if not eval_set.is_intact(job.workspace.cache):
         raise StageError(Exit.FILES_MISSING, "The rows to score on have gone since prepare.")
-    if job.spec.hardware.memory_bytes and not job.spec.gpus:  # this job was meant only to grade
+    if job.spec.hardware.memory_bytes and not job.spec.gpus:  # this job was meant only to grade, merge or push
         raise StageError(Exit.FILES_MISSING, "The stored answers have gone since they were generated.")
     from slurmtune_trainer.stages.answer import answer
 

@@ -111,6 +111,20 @@ def test_the_gate(rule, breach):
     assert Evaluation(gate=[rule], **named).breaches(SCORES) == ([breach] if breach else [])
 
 
+@pytest.mark.parametrize("merge", [True, False])
+def test_a_job_with_gpus_leaves_the_merge_and_the_push_to_one_with_none(tmp_path, model, alpaca, merge):
+    output, writes = {"merge": merge, "hub": {"repo": "ada/tuned"}}, []
+    stages = Stages(tmp_path, model, alpaca, {"evaluation": QUICK, "output": output}, training={"maxSteps": 1})
+    with pointing_at(hub_handler({}, {}, {"hf_ada": Account("ada")}, writes), token="hf_ada"):
+        stages.train()
+        for _ in range(2):  # the second is a retry, which finds the scores
+            scored = stages.run("evaluate", gpus=1, hardware={"gpus": 1, "emulated": True})
+            assert (scored.next, scored.scoring_gpus, scored.files, writes) == ("evaluate", 0, ["adapter"], [])
+        last = stages.run("evaluate", hardware={"gpus": 1, "memoryBytes": 80 << 30})
+    assert (last.next, last.scores, "model" in last.files) == ("done", scored.scores, merge)
+    assert [write[0] for write in writes] == ["create", "commit"]
+
+
 def test_nothing_is_pushed_until_the_gate_passes_and_nothing_is_scored_or_pushed_twice(tmp_path, model, alpaca):
     repositories, writes = {}, []
     stages = Stages(tmp_path, model, alpaca, {"output": {"merge": True, "hub": {"repo": "ada/tuned"}}})
