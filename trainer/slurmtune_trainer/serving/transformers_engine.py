@@ -20,6 +20,7 @@ from slurmtune_trainer.data.examples import Json, TooLongError
 from slurmtune_trainer.engine.generation import stop_ids
 from slurmtune_trainer.metrics.tool_calls import parse_json
 from slurmtune_trainer.modeling.device import autocast, choose_device
+from slurmtune_trainer.modeling.experts import grouped
 from slurmtune_trainer.modeling.loading import load_base, setting
 from slurmtune_trainer.modeling.lora import load_adapter
 from slurmtune_trainer.modeling.mesh import RankInfo
@@ -84,7 +85,7 @@ class TokenStreamer:
         stops, tokens = self.stops(codec), torch.tensor([prompt], device=self._base.device)
         sampling = {"do_sample": True, "temperature": request.temperature, "top_p": request.top_p, "top_k": 0}
         torch.manual_seed(torch.seed() if request.seed is None else request.seed)
-        with self._select_adapter(codec), autocast(self._base.device):
+        with self._select_adapter(codec), autocast(self._base.device), grouped(self._base):
             self._base.generate(
                 input_ids=tokens,
                 attention_mask=torch.ones_like(tokens),

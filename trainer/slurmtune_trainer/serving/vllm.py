@@ -22,12 +22,11 @@ from slurmtune_trainer.launcher import venvs
 from slurmtune_trainer.runtime.reporter import Reporter
 from slurmtune_trainer.serving.catalog import Catalog, ServedModel
 from slurmtune_trainer.serving.gateway import Handler, RequestError, is_upload, read_body
+from slurmtune_trainer.serving.vllm_adapters import adapter_options, unfit
 
 REQUIREMENT = "vllm==0.35.0"
-_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _NAME_FLAGS = ("--served-model-name", "--lora-modules")
 _RESERVED = ("--host", "--port", "--uds", "--api-key", "--config", "--grpc", "--headless", *_NAME_FLAGS)
-_UNSUPPORTED = {"use_dora": False, "modules_to_save": None, "bias": "none", "trainable_token_indices": None}
 # vLLM's tool-call parser for each marker in a chat template. The first match wins.
 _PARSERS = {
     "<arg_key>": "glm45",
@@ -57,12 +56,12 @@ def program(spec: JobSpec, set_activity: Callable[[str], None]) -> list[str]:
     return [python, "-m", "vllm.entrypoints.cli.main", "serve"]
 
 
-def options(catalog: Catalog, spec: JobSpec) -> list[str]:
+def options(catalog: Catalog, spec: JobSpec, model_type: str) -> list[str]:
     assert spec.serving
     first, given = catalog.served[0], spec.serving.engine_args
     _check_engine_args(given)
     if other := next((one for one in catalog.served if _rendering(one) != _rendering(first)), None):
-        raise _unfit(f"{first.name} and {other.name} have different chat templates, and vLLM has one. Part them")
+        raise unfit(f"{first.name} and {other.name} have different chat templates, and vLLM has one. Part them")
     own = {
         "--tokenizer": first.tokenizer,
         "--tokenizer-mode": "hf",
@@ -70,13 +69,21 @@ def options(catalog: Catalog, spec: JobSpec) -> list[str]:
         "--chat-template": f"{first.tokenizer}/chat_template.jinja",
         "--chat-template-content-format": "string",
         "--default-chat-template-kwargs": json.dumps(first.template_variables),
+        "--max-model-len": "auto",  # or it would not start unless its cache held the model's whole context
         "--tensor-parallel-size": str(spec.hardware.gpus),
         "--tool-call-parser": _parser(first),
     }
     chosen = [catalog.model, "--served-model-name", *(one.name for one in catalog.served if not one.adapter)]
     chosen += [part for pair in own.items() for part in pair] + ["--enable-auto-tool-choice"]
     chosen += ["--trust-remote-code"] * catalog.recipe.model.trust_remote_code
-    return [*chosen, *_adapter_options([one for one in catalog.served if one.adapter]), *given]
+    return [*chosen, *adapter_options([one for one in catalog.served if one.adapter], model_type), *given]
+
+
+def check_prompt(model_type: str, *, is_as_published: bool) -> None:
+    """vLLM writes gpt-oss's prompts with OpenAI's Harmony library, whatever template it is given."""
+    if model_type == "gpt_oss" and not is_as_published:
+        cause = "vLLM ignores the chat template of gpt-oss, so a tuned one would not get the prompts of its training."
+        raise InputError("EngineUnfit", f"{cause} Set engine to transformers.")
 
 
 def _check_engine_args(arguments: list[str]) -> None:
@@ -99,29 +106,6 @@ def _parser(served: ServedModel) -> str:
     if served.call_syntax != "native":
         return "hermes" if served.call_syntax == "hermes" else "xlam"
     return next((parser for mark, parser in _PARSERS.items() if mark in _template(served)), "hermes")
-
-
-def _adapter_options(adapters: list[ServedModel]) -> list[str]:
-    if not adapters:
-        return []
-    rank, targets = 1, ""
-    for served in adapters:
-        config = json.loads(Path(str(served.adapter), "adapter_config.json").read_bytes())
-        rank = max(rank, config["r"], *(config.get("rank_pattern") or {}).values())
-        targets += str(config.get("target_modules"))
-        odd = [field for field, plain in _UNSUPPORTED.items() if (config.get(field) or plain) != plain]
-        if odd or rank > _LORA_RANKS[-1]:
-            what = odd[0] if odd else f"rank {rank}"
-            raise _unfit(f"vLLM cannot load {served.name}'s adapter, for its {what}. Serve its merged model by path")
-    modules = [json.dumps({"name": served.name, "path": served.adapter}) for served in adapters]
-    max_rank = min(size for size in _LORA_RANKS if size >= rank)
-    sizes = ["--max-loras", str(len(adapters)), "--max-lora-rank", str(max_rank)]
-    tables = ["--enable-lora-embedding-modules"] * ("embed_tokens" in targets or "lm_head" in targets)
-    return ["--lora-modules", *modules, "--enable-lora", *sizes, *tables]
-
-
-def _unfit(cause: str) -> InputError:
-    return InputError("EngineUnfit", f"{cause}, or set engine to transformers.")
 
 
 @asynccontextmanager

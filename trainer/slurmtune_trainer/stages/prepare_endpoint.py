@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from transformers import PreTrainedConfig
 
 from slurmtune_api.base import digest
 from slurmtune_api.job_spec import JobSpec
@@ -17,7 +18,7 @@ from slurmtune_trainer.data.tokenize.encoder import Encoder
 from slurmtune_trainer.hub import fingerprint, model_files
 from slurmtune_trainer.modeling.adapter_names import read_adapter, write_renamed
 from slurmtune_trainer.modeling.export import write_end_tokens
-from slurmtune_trainer.modeling.loading import from_config, read_config
+from slurmtune_trainer.modeling.loading import from_config, quantization_of, read_config
 from slurmtune_trainer.planning.memory import weights_bytes
 from slurmtune_trainer.serving import vllm
 from slurmtune_trainer.serving.catalog import Catalog, ServedModel, catalog_file
@@ -50,7 +51,11 @@ def prepare(job: Job) -> None:
     shape = resolve.shape_of(recipe, first.files, cache)
     _check_fits(weights_bytes(shape, recipe, width=2), spec)
 
+    model_type = ""
     if spec.serving.engine == "vllm":
+        config = read_config(first.files.model, recipe)
+        model_type = config.model_type
+        vllm.check_prompt(model_type, is_as_published=all(_is_as_published(source, config) for source in sources))
         sources = [_with_the_models_names(source, Path(spec.directory)) for source in sources]
     served = [_served(source, Path(spec.directory), cache) for source in sources]
     base = None if spec.serving.runs and any(not one.adapter for one in served) else str(first.recipe.model.source)
@@ -58,7 +63,7 @@ def prepare(job: Job) -> None:
         served.append(served[0].model_copy(update={"name": base, "adapter": None}))
     catalog = Catalog(model=str(first.files.model), recipe=recipe, size_bytes=shape.size_bytes, served=served)
     if spec.serving.engine == "vllm":
-        options = vllm.options(catalog, spec)
+        options = vllm.options(catalog, spec, model_type)
         catalog.vllm = [*vllm.program(spec, job.reporter.set_activity), *options]
     job.workspace.store(catalog_file(spec), catalog)
     job.workspace.write(stamp_file(spec), stamp_of(catalog))
@@ -95,6 +100,13 @@ def _check_fits(size_bytes: float, spec: JobSpec) -> None:
     if memory and size_bytes > _WEIGHTS_SHARE_OF_MEMORY * memory * spec.hardware.gpus:
         message = f"The weights leave no room for requests on {spec.hardware.gpus} GPUs. Raise resources.gpus."
         raise InputError("ModelTooLarge", message)
+
+
+def _is_as_published(source: _Source, config: PreTrainedConfig) -> bool:
+    """Of gpt-oss, which is published in MXFP4. A merged or fully tuned one is in 16 bits."""
+    model = source.recipe.model
+    has_own_prompts = model.chat_template or model.chat_template_kwargs or model.tokenizer
+    return bool(quantization_of(config)) and not (source.files.adapter or has_own_prompts)
 
 
 def _with_the_models_names(source: _Source, directory: Path) -> _Source:
