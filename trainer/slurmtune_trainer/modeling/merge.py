@@ -88,7 +88,7 @@ class _Checkpoint:
         return list(map(list, parts))
 
     def load(self, keys: list[str]) -> PreTrainedModel:
-        model, weights = deepcopy(self.empty), {}
+        model, weights = deepcopy(self.empty), _Weights()
         for file in {self._file_of[key] for key in keys}:
             weights |= dict(_read(file, [key for key in keys if self._file_of[key] == file]))
         outcome, _ = self._load(model, weights, None, self._settings)
