@@ -65,8 +65,9 @@ def _weight_names(served: ServedModel) -> set[str]:
 def _adapts_fused_experts(served: ServedModel, names: set[str], model_type: str) -> bool:
     """In PEFT's files, experts.base_layer is the adapter of gate_up_proj, and experts is that of down_proj."""
     stacks = [name.removesuffix(".lora_A.weight") for name in names if name.endswith(".experts.lora_A.weight")]
-    if stacks and model_type not in _MIXTURES:
-        raise _cannot_load(served, f"weights on the experts of a {model_type} model")
+    has_router = any(name.endswith((".mlp.gate.lora_A.weight", ".router.lora_A.weight")) for name in names)
+    if (stacks or has_router) and model_type not in _MIXTURES:
+        raise _cannot_load(served, f"weights on the experts or the router of a {model_type} model")
     if not all(f"{stack}.base_layer.lora_A.weight" in names for stack in stacks):
         raise _cannot_load(served, "weights on only one of the experts' two matrices")
     return bool(stacks)

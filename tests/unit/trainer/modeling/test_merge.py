@@ -17,7 +17,8 @@ from support.merge_memory import peak_of_merge
 from support.tiny import make_model, weights_of
 from support.whole_run import logits
 
-ALWAYS = ["Qwen3 MoE", "Qwen3 MoE in FP8", "gpt-oss in MXFP4", "Qwen3.5 MoE"]
+ALWAYS = ["Qwen3 MoE in FP8", "gpt-oss in MXFP4"]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +57,7 @@ def test_each_family_gets_pefts_sum_rounded_once(tmp_path, name):
     assert FAMILIES[name].storage or weights_of(merged).keys() == weights_of(base).keys()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("overrides", [{"use_dora": True}, {"use_rslora": True, "rank_pattern": {"up_proj": 3}}])
 def test_a_checkpoint_in_torchs_format_and_pefts_variants_merge(tmp_path, overrides):
     base, adapter, merged = make_model(tmp_path / "base"), tmp_path / "adapter", tmp_path / "merged"
@@ -70,11 +72,11 @@ def test_a_checkpoint_in_torchs_format_and_pefts_variants_merge(tmp_path, overri
 @pytest.mark.parametrize(
     ("lora", "token", "stays_tied"),
     [
-        ({}, None, True),
+        pytest.param({}, None, True, marks=pytest.mark.extended),
         ({}, 5, True),
-        ({"overrides": {"init_lora_weights": "pissa"}}, None, True),
+        pytest.param({"overrides": {"init_lora_weights": "pissa"}}, None, True, marks=pytest.mark.extended),
         ({"targets": ["lm_head", "q_proj"]}, None, False),
-        ({"targets": ["embed_tokens", "q_proj"]}, None, False),
+        pytest.param({"targets": ["embed_tokens", "q_proj"]}, None, False, marks=pytest.mark.extended),
         ({"overrides": {"modules_to_save": ["lm_head"]}}, None, False),
     ],
     ids=["plain", "a trained token", "PiSSA", "LoRA on the head", "LoRA on the embeddings", "a trained head"],
@@ -88,7 +90,6 @@ def test_a_model_with_tied_embeddings_answers_as_with_the_adapter(tmp_path, lora
     assert model.config.tie_word_embeddings == ("lm_head.weight" not in weights_of(merged)) == stays_tied
 
 
-@pytest.mark.slow
 def test_the_memory_of_a_merge_does_not_grow_with_the_layers(tmp_path):
     sizes = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 8, "num_experts_per_tok": 2}
     sizes |= {"vocab_size": 600, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}

@@ -42,7 +42,7 @@ def test_an_adapter_of_fused_experts_is_declared_as_one(tmp_path, lora, is_fused
 @pytest.mark.parametrize(
     ("family", "lora", "words"),
     [
-        ("Nemotron-H", {}, "experts of a nemotron_h model"),
+        ("Nemotron-H", {}, "experts or the router of a nemotron_h model"),
         ("Qwen3 MoE", {"targets": ["down_proj"]}, "only one of the experts' two matrices"),
         (None, {"overrides": {"init_lora_weights": "pissa"}}, "init_lora_weights"),
     ],
