@@ -1,6 +1,7 @@
 """The second stage: load the model, find where to resume, run the loop, and publish the result."""
 
 import logging
+import math
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -13,10 +14,10 @@ from slurmtune_trainer.core.files import remove
 from slurmtune_trainer.core.garbage import collecting_as_usual
 from slurmtune_trainer.core.records import Prepared
 from slurmtune_trainer.data.sampler import rows_in_use
-from slurmtune_trainer.data.store import TokenizedData
+from slurmtune_trainer.data.store import Row, TokenizedData
 from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.engine.optimizations import Optimizations
-from slurmtune_trainer.engine.parity_check import check_parity
+from slurmtune_trainer.engine.parity_check import Workload, check_parity
 from slurmtune_trainer.modeling.device import choose_device
 from slurmtune_trainer.planning.memory import Layout, state_bytes
 from slurmtune_trainer.planning.mixtures import balancing_of
@@ -75,7 +76,8 @@ def _train(job: Job, prepared: Prepared, group: ProcessGroup, layout: Layout, wa
     reporter.report(Report(plan=plan_of(prepared, spec, layout, wanted)))
     runner = _runner(job, prepared, data, layout, group)
     reporter.set_activity("compiling kernels" if "compiledLayers" in wanted.used else "checking the fast path")
-    if (passed := _checked(runner, wanted)) != wanted:
+    one_ranks_rows = data.train_rows[: math.ceil(training.batch_size / group.world_size)].tolist()
+    if (passed := _checked(runner, wanted, list(map(data.row, one_ranks_rows)))) != wanted:
         reporter.report(Report(plan=plan_of(prepared, spec, layout, passed)))
     engine = runner.engine
     checkpoints = Checkpoints(workspace, group, spec.checkpoint.keep, state_bytes(prepared))
@@ -108,12 +110,19 @@ def _runner(job: Job, prepared: Prepared, data: TokenizedData, layout: Layout, g
     return MicroBatchRunner(engine, layout if job.spec.cuda else for_cpus(layout, prepared), group, heartbeat)
 
 
-def _checked(runner: MicroBatchRunner, wanted: Optimizations) -> Optimizations:
+def _checked(runner: MicroBatchRunner, wanted: Optimizations, rows: list[Row]) -> Optimizations:
     """Turns on those that pass the parity check on every rank."""
     engine, group, is_sharded = runner.engine, runner.group, runner.layout.mesh.is_sharded
     # Unsharded ranks check on their own, so that one can retry after running out of memory.
     any_rank = group.any_rank if is_sharded else bool
-    own = runner.retry_on_oom(lambda: check_parity(engine, wanted.used, sharded=is_sharded, any_rank=any_rank))
+    sequences = [sequence for row in rows for sequence in (*row.sequences, *row.rejected)]
+
+    def check() -> dict[Optimization, str]:
+        layout = runner.layout
+        workload = Workload(sequences, layout.token_budget, layout.checkpointed_share, layout.selective)
+        return check_parity(engine, wanted.used, workload, sharded=is_sharded, any_rank=any_rank)
+
+    own = runner.retry_on_oom(check)
     passed = wanted.without({name: why for failed in group.all_gather(own)[::-1] for name, why in failed.items()})
     engine.configure(passed.used)
     runner.set_layout(runner.layout)
