@@ -16,6 +16,26 @@ RowKind = Literal["conversations", "pairs", "blocks"]
 """What a task trains on: answers to prompts, a chosen and a rejected answer, or text packed to a fixed length."""
 
 
+class BytesPerToken(Model):
+    fixed: float
+    per_key: float = 0
+    """More for each token of its row, where attention keeps its scores."""
+
+    def in_row_of(self, length: int) -> float:
+        return self.fixed + self.per_key * length
+
+
+class LayerMemory(Model):
+    """The activations of one layer."""
+
+    kept: BytesPerToken
+    """For the backward pass, as a mean over the layers."""
+    kept_selectively: BytesPerToken
+    """The same, under selective checkpointing."""
+    working: BytesPerToken
+    """The most that any layer has at once, during its backward pass."""
+
+
 class ModelShape(Model):
     """A model's sizes, as the recipe would train it."""
 
@@ -25,12 +45,13 @@ class ModelShape(Model):
     trainable: int
     trained_layers: list[str]
     quantisable: int
-    """Parameters that QLoRA holds in 4 bits. Embeddings and fused experts are not among them."""
+    """Parameters that QLoRA holds in 4 bits. Embeddings are not among them."""
     active: int
     """Parameters used per token. In a mixture of experts, only the routed experts count."""
     expert_parameters: int = 0
     """Parameters of a mixture's routed experts, in all layers."""
     active_expert_parameters: int = 0
+    trainable_in_experts: int = 0
     experts_per_token: int = 0
     largest_layer: int
     layers: int
@@ -40,6 +61,7 @@ class ModelShape(Model):
     feed_forward: int
     """The MLP's intermediate size, as one token uses it."""
     vocabulary: int
+    tied_embeddings: bool = False
     positions: int | None = None
     """The context limit of a model with a table of position embeddings, which crashes on longer inputs."""
     context: int | None = None
@@ -54,6 +76,10 @@ class ModelShape(Model):
     """Why FSDP cannot shard the model."""
     spreadable_experts: int = 0
     """How many routed experts a layer has, if expert parallelism can spread them. Otherwise 0."""
+    layer_memory: LayerMemory | None = None
+    """As traced in bf16. Without it, the plan estimates it from the sizes above."""
+    sharded_layer_memory: LayerMemory | None = None
+    """Where it differs under FSDP."""
     unsupported: dict[Optimization, str] = Field({}, alias="misfits")
     """The optimizations that its architecture rules out, each with the reason."""
     warnings: list[str] = []

@@ -27,7 +27,8 @@ from slurmtune_trainer.modeling.loading import DEQUANTIZABLE, LanguageModel, fro
 from slurmtune_trainer.modeling.lora import add_adapter, freeze_towers, load_adapter, lora_config, without_dropout
 from slurmtune_trainer.modeling.targets import Targets, choose_targets
 from slurmtune_trainer.planning import mixtures
-from slurmtune_trainer.planning.sizes import sizes_of
+from slurmtune_trainer.planning.layer_trace import with_layer_memory
+from slurmtune_trainer.planning.sizes import sizes_of, trainable_in_experts
 from slurmtune_trainer.planning.trial_step import Trial
 from slurmtune_trainer.tasks.base import task_for
 
@@ -54,11 +55,12 @@ def dry_run(files: ModelFiles, recipe: Recipe) -> ModelShape:
         adapted = _with_new_adapter(base, recipe, trial)
     model = freeze_towers(_empty_model(files.model, recipe)[1]) if recipe.tuning == "full" else adapted.model
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad and recipe.trains}
-    return ModelShape(
+    shape = ModelShape(
         **sizes,
         model_class=loading.model_class(config).__name__,
         dequantized_from=quantization and DEQUANTIZABLE[quantization].__name__,
         trainable=sum(weight.numel() for weight in trained.values()),
+        trainable_in_experts=trainable_in_experts(trained),
         trained_layers=_trained_layer_names(model, list(trained)),
         lora_targets=adapted.targets.settings,
         unshardable=_unshardable(model, recipe, quantization),
@@ -72,6 +74,7 @@ def dry_run(files: ModelFiles, recipe: Recipe) -> ModelShape:
         warnings=adapted.targets.warnings + _tower_warnings(config, recipe),
         fingerprint_parts=(adapted.fingerprint_parts or {}) | of_mixture,
     )
+    return with_layer_memory(shape, model, recipe)
 
 
 def _empty_model(folder: Path, recipe: Recipe) -> tuple[PreTrainedConfig, PreTrainedModel]:

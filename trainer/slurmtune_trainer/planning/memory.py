@@ -10,6 +10,7 @@ from slurmtune_api.units import GIB
 from slurmtune_trainer.core.records import ModelShape, PlanInputs
 from slurmtune_trainer.engine.micro_batches import GPU_TOKEN_BUDGET, LOGITS_AT_ONCE
 from slurmtune_trainer.modeling.mesh import Mesh
+from slurmtune_trainer.planning.activations import estimated_layer_memory, layer_bytes
 from slurmtune_trainer.planning.meshes import meshes
 from slurmtune_trainer.planning.step_time import step_time
 from slurmtune_trainer.tasks.base import task_for
@@ -17,6 +18,8 @@ from slurmtune_trainer.tasks.base import task_for
 CHECKPOINTED_SHARES = (0.25, 0.5, 0.75, 1.0)
 _TOKEN_BUDGETS = (2 * GPU_TOKEN_BUDGET, GPU_TOKEN_BUDGET, 6144, 4096, 3072, 2048, 1024, 0)
 _HEADROOM = 0.1
+_AS_FAST = 1.02  # the time model cannot tell layouts apart that are this close
+_STREAM_BYTES = 12  # for each number of a hidden state: the last norm, and the gradients between layers
 _NF4_BYTES = 0.516
 _CUDA_BYTES = 1.5 * GIB  # the context, NCCL's buffers and cuBLAS's workspace
 _FRAGMENTATION = 1.05
@@ -52,12 +55,11 @@ def choose_layout(inputs: PlanInputs, hardware: Hardware) -> Layout | None:
     """The fastest that fits. One that takes the last tenth of the memory must be much faster to be worth the risk."""
     costs = {}
     for layout in _candidates(inputs, hardware):
-        if layout.mesh.experts > 1 or (layout.mesh.is_sharded and layout.mesh.replicate > 1):
-            continue  # training does not build these meshes yet
         if (full := gpu_bytes(inputs, layout, hardware) / (hardware.memory_bytes or math.inf)) <= 1:
             risk = max(full - (1 - _HEADROOM), 0) / _HEADROOM
             costs[layout] = step_time(inputs, hardware, layout).total * (1 + risk)
-    return min(costs, key=costs.__getitem__, default=None)
+    least = min(costs.values(), default=0)
+    return next((layout for layout, cost in costs.items() if cost <= least * _AS_FAST), None)
 
 
 def leaner_layouts(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> list[Layout]:
@@ -81,11 +83,12 @@ def least_bytes(inputs: PlanInputs, hardware: Hardware) -> float:
 
 
 def _candidates(inputs: PlanInputs, hardware: Hardware) -> list[Layout]:
-    """Of two that are equally fast, the earlier is better: a larger budget also holds a step of unusually long rows."""
+    """The simplest first, which wins a tie. A larger budget also holds a step of unusually long rows."""
     return [
-        Layout(mesh, budget, share)
+        Layout(mesh, budget, share, selective)
         for mesh in meshes(inputs.shape, hardware)
         for share in (0.0, *CHECKPOINTED_SHARES)
+        for selective in ((True, False) if share else (False,))
         for budget in _TOKEN_BUDGETS
         if mesh.is_sharded or budget <= GPU_TOKEN_BUDGET  # FSDP gathers the weights for each micro-batch
     ]
@@ -96,7 +99,7 @@ def scoring_bytes(inputs: PlanInputs, hardware: Hardware) -> float:
     shape, sizes, width = inputs.shape, inputs.sizes, _width(hardware)
     cache = 2 * shape.layers * shape.keys * width * round(sizes.longest * 1.25)
     logits = min(sizes.longest_answer * shape.vocabulary, LOGITS_AT_ONCE) * 10
-    working = sizes.longest * _layer_bytes_per_token(inputs, width) + logits
+    working = sizes.longest * estimated_layer_memory(inputs, width).kept.in_row_of(sizes.longest) + logits
     adapter = 0 if inputs.recipe.tuning == "full" else 4 * shape.trainable
     return (weights_bytes(inputs.shape, inputs.recipe, width) + adapter + cache + working) * _FRAGMENTATION
 
@@ -122,43 +125,66 @@ def weights_bytes(shape: ModelShape, recipe: Recipe, width: int) -> float:
 
 
 def _persistent_bytes(inputs: PlanInputs, layout: Layout, width: int) -> float:
+    """Weights, gradients and the optimizer's state. Of an adapter, FSDP shards only the experts' part."""
     shape, shards = inputs.shape, layout.mesh.shard
     trained = state_bytes(inputs) + 4 * shape.trainable
     if inputs.recipe.tuning == "full":
         return (trained + 4 * (shape.parameters - shape.trainable)) / shards
-    return trained + weights_bytes(inputs.shape, inputs.recipe, width) / shards
+    sharded_share = shape.trainable_in_experts / max(shape.trainable, 1)
+    return (
+        trained * (1 - sharded_share) + (trained * sharded_share + weights_bytes(shape, inputs.recipe, width)) / shards
+    )
 
 
 def _step_bytes(inputs: PlanInputs, layout: Layout, width: int) -> float:
-    shape, sizes, recipe = inputs.shape, inputs.sizes, inputs.recipe
-    per_sample = task_for(recipe).sequences_per_sample
-    per_rank = math.ceil(recipe.training.batch_size / layout.mesh.world_size) * per_sample * sizes.longest
+    """The most of three moments of the backward pass: at the LM head, at the last layer, and at the embeddings."""
+    shape, sizes, mesh, is_full = inputs.shape, inputs.sizes, layout.mesh, inputs.recipe.tuning == "full"
+    per_sample = task_for(inputs.recipe).sequences_per_sample
+    per_rank = math.ceil(inputs.recipe.training.batch_size / mesh.world_size) * per_sample * sizes.longest
     tokens = max(per_sample * sizes.longest, min(layout.token_budget, per_rank))
-    layer = tokens * _layer_bytes_per_token(inputs, width)
     answers = max(per_sample * sizes.longest_answer, tokens * sizes.summary.supervised_tokens / sizes.summary.tokens)
     logits = min(answers * shape.vocabulary, LOGITS_AT_ONCE) * 12  # the log-probabilities, and two gradients
 
-    embedding, is_full = shape.vocabulary * shape.hidden, recipe.tuning == "full"
-    # A checkpointed layer keeps only its input. When it is recomputed, the logits and the later layers are freed.
+    each = layer_bytes(inputs, mesh, width)
     checkpointed = math.ceil(layout.checkpointed_share * shape.layers)
-    layer_inputs = checkpointed * tokens * shape.hidden * (4 if is_full else width)
-    activations = layer_inputs + max((shape.layers - checkpointed) * layer + logits, 2 * layer if checkpointed else 0)
-    copies, gathered = 0.0, shape.largest_layer - shape.expert_parameters / shape.layers * (1 - 1 / layout.mesh.experts)
-    if layout.mesh.is_sharded:  # the LM head, a layer and the next, unsharded
-        copies += (embedding + 2 * gathered) * width
-    if is_full:  # the largest gradient, before it is added to its sum
-        copies += max(embedding, gathered if layout.mesh.is_sharded else 0) * (4 + width)
-    if width == 2 and not (is_full and layout.mesh.is_sharded):  # autocast's copy of fp32 weights
-        copies += shape.trainable * 2
-    if recipe.tuning == "qlora":  # one layer in 16 bits
-        copies += shape.largest_layer * width
-    return activations + copies
+    kept_by_checkpointed = each.kept_selectively if layout.selective else each.input
+    kept = tokens * (checkpointed * kept_by_checkpointed + (shape.layers - checkpointed) * each.kept)
+    kept += tokens * shape.hidden * _STREAM_BYTES
+    if "balancingLoss" in shape.fingerprint_parts:  # every router's logits and probabilities, and their gradients
+        experts = shape.experts_per_token * shape.expert_parameters / max(shape.active_expert_parameters, 1)
+        kept += tokens * shape.layers * experts * 12
+    working = tokens * (each.working - (kept_by_checkpointed if checkpointed == shape.layers else each.kept))
+
+    # Autocast holds its copies of fp32 weights to the end of the forward pass. Then only checkpointed layers drop them.
+    cast = shape.trainable - shape.trainable_in_experts * (1 if mesh.is_sharded else layout.checkpointed_share)
+    casts = 2 * cast if width == 2 and not (is_full and mesh.is_sharded) else 0
+    copies = _weight_copies(inputs, mesh, width)
+    return max(kept + casts + max(logits + copies.at_head, working + copies.at_layer), copies.at_embeddings)
 
 
-def _layer_bytes_per_token(inputs: PlanInputs, width: int) -> int:
-    """What one layer keeps for its backward pass. Norms keep theirs in fp32."""
-    shape = inputs.shape
-    norms = 4 * ((4 if inputs.recipe.tuning == "full" else 2) * shape.hidden + shape.queries + shape.keys)
-    # In bf16 each projection keeps a cast of its input. In fp32 they share one.
-    casts = 5 * shape.hidden + shape.queries if width == 2 else 2 * shape.hidden
-    return norms + width * (casts + 2 * shape.queries + 2 * shape.keys + 4 * shape.feed_forward)
+class _Copies(NamedTuple):
+    at_head: float
+    at_layer: float
+    at_embeddings: float
+
+
+def _weight_copies(inputs: PlanInputs, mesh: Mesh, width: int) -> _Copies:
+    """Gathered and dequantised weights, and gradients on the way to their sums. The multiples are from traces."""
+    shape, tuning = inputs.shape, inputs.recipe.tuning
+    head = shape.vocabulary * shape.hidden
+    tied = head * shape.tied_embeddings  # such a matrix is gathered twice, and its first gradient waits for the second
+    layer = shape.largest_layer + (0 if tuning == "full" else shape.trainable_in_experts / shape.layers)
+    layer -= shape.expert_parameters / shape.layers * (1 - 1 / mesh.experts)
+    if not mesh.is_sharded and tuning == "full":
+        return _Copies(4 * head, 4 * tied + (4 + width) * layer, 4 * head + 8 * tied)
+    if not mesh.is_sharded:
+        return _Copies(0, width * layer * (tuning == "qlora"), 0)
+    # FSDP gathers into a buffer and copies from it. It reduces an fp32 copy of the gradients, beside the next unit.
+    if tuning == "full":
+        return _Copies(
+            at_head=(2 * width + 4) * head + width * (tied + layer) + 4 * head / mesh.shard,
+            at_layer=4 * max(head, layer) + 2 * width * tied + 3 * width * layer + 4 * layer / mesh.shard,
+            at_embeddings=(2 * width + 4) * head + 8 * tied,
+        )
+    at_head = width * max(2 * head, head + layer + tied, 3 * layer + tied)
+    return _Copies(at_head, width * (2 * tied + 2 * layer), 2 * width * (head + tied))

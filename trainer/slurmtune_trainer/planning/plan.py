@@ -5,17 +5,18 @@ from typing import NamedTuple
 from slurmtune_api.job_spec import Hardware, JobSpec
 from slurmtune_api.recipe import is_hub_id
 from slurmtune_api.results import DeviceMesh, Plan
-from slurmtune_api.units import GIB, format_size
+from slurmtune_api.units import GIB
 from slurmtune_trainer.core.records import PlanInputs
 from slurmtune_trainer.data.sampler import rows_to_train
 from slurmtune_trainer.engine.optimizations import Device, Optimizations, optimizations_for
 from slurmtune_trainer.planning import memory
+from slurmtune_trainer.planning.advice import explain
 from slurmtune_trainer.planning.memory import Layout
 from slurmtune_trainer.planning.step_time import forward_flops_per_token, gpu_of, passes
 from slurmtune_trainer.tasks.base import task_for
 
 _MFU = 0.3  # model FLOPs utilization
-_HOURS_THAT_REPAY_COMPILING = 0.25  # compiling takes a minute, and saves a tenth of the time or more
+_COMPILING_SECONDS, _SHARE_SAVED_BY_COMPILING = 75, 0.25  # the share is from counting a traced step's bytes
 _TOKEN_BYTES = 8  # an id, its loss mask, and its share of the prompt's text
 
 
@@ -40,7 +41,7 @@ def plan_of(
     return Plan(
         strategy="fsdp" if layout.mesh.is_sharded and trains else "ddp",
         mesh=DeviceMesh(**layout.mesh._asdict()) if trains else None,
-        why=_why(inputs, hardware, layout) if trains else "Nothing is trained.",
+        why=explain(inputs, hardware, layout) if trains else "Nothing is trained.",
         trainable_parameters=inputs.shape.trainable,
         trained_layers=inputs.shape.trained_layers[:16],
         memory_per_gpu_gib=_gib(memory.gpu_bytes(inputs, layout, hardware) if trains else peak),
@@ -62,7 +63,7 @@ def optimizations_of(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> 
     optimizations = optimizations_for(unsupported, device, adapter=adapter)
     if device == "cpu" or not trains:
         return optimizations
-    if _gpu_hours(inputs, hardware, layout) < _HOURS_THAT_REPAY_COMPILING * hardware.gpus:
+    if 3600 * _gpu_hours(inputs, hardware, layout) / hardware.gpus * _SHARE_SAVED_BY_COMPILING < _COMPILING_SECONDS:
         unsupported = {**unsupported, "compiledLayers": "the run is too short to repay it"}
     return Optimizations([*optimizations.used, "compiledLayers"], optimizations.skipped).without(unsupported)
 
@@ -77,24 +78,6 @@ def storage_of(inputs: PlanInputs, spec: JobSpec) -> Storage:
     checkpoints = min(spec.checkpoint.keep + 1, max(inputs.total_steps - 1, 0)) * memory.state_bytes(inputs)
     results = 2 * model if is_full else 4 * shape.trainable + (2 * model if spec.output.merge else 0)
     return Storage(model * (downloaded + derived) + tokens * _TOKEN_BYTES, checkpoints, results)
-
-
-def _why(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> str:
-    share = layout.checkpointed_share
-    checkpointing = f" {share:.0%} of the layers use gradient checkpointing to fit." if share else ""
-    if hardware.gpus < 2:
-        return f"With {'one GPU' if hardware.gpus else 'no GPU'} there is nothing to shard over.{checkpointing}"
-    if hardware.strategy != "auto":
-        return f"resources.strategy says so.{checkpointing}"
-    if not hardware.memory_bytes:
-        return "The profile gives no gpus.memory, so training decides again once it sees its GPUs."
-    room = format_size(hardware.memory_bytes)
-    if not layout.mesh.is_sharded:
-        return f"A whole copy fits in one GPU's {room}.{checkpointing}"
-    whole = memory.least_bytes(inputs, hardware.model_copy(update={"strategy": "ddp"}))
-    if whole <= hardware.memory_bytes:
-        return f"Sharding is faster than a whole copy on each GPU.{checkpointing}"
-    return f"A whole copy needs {format_size(whole)}, and a GPU has {room}.{checkpointing}"
 
 
 def _trained_tokens(inputs: PlanInputs) -> float:

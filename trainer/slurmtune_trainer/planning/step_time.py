@@ -19,29 +19,32 @@ class Gpu(NamedTuple):
     """Dense bf16."""
     memory_gb_per_second: int
     link_gb_per_second: int
-    """What a collective reaches between the GPUs of a node: two thirds of NVLink's or PCIe's rate."""
+    """What a collective reaches between the GPUs of a node: two thirds of NVLink's rate."""
+    network_gb_per_second: int
+    """Between nodes, for each GPU: half the rate of the network cards that such nodes usually have."""
 
 
+_PCIE_GB_PER_SECOND = 10  # several GPUs share a link to the host
 # By the first name that gpus.type holds. A kind that is not listed counts as an H100.
 _GPUS = {
-    "B300": Gpu(2250, 8000, 600),
-    "B200": Gpu(2250, 8000, 600),
-    "H200": Gpu(989, 4800, 300),
-    "H100": Gpu(989, 3350, 300),
-    "A100": Gpu(312, 2000, 200),
-    "L40S": Gpu(362, 864, 20),
-    "L40": Gpu(181, 864, 20),
-    "L4": Gpu(121, 300, 20),
-    "A10": Gpu(125, 600, 20),
-    "4090": Gpu(165, 1008, 20),
+    "B300": Gpu(2250, 8000, 600, 25),
+    "B200": Gpu(2250, 8000, 600, 25),
+    "H200": Gpu(989, 4800, 300, 25),
+    "H100": Gpu(989, 3350, 300, 25),
+    "A100": Gpu(312, 2000, 200, 12),
+    "L40S": Gpu(362, 864, _PCIE_GB_PER_SECOND, 2),
+    "L40": Gpu(181, 864, _PCIE_GB_PER_SECOND, 2),
+    "L4": Gpu(121, 300, _PCIE_GB_PER_SECOND, 2),
+    "A10": Gpu(125, 600, _PCIE_GB_PER_SECOND, 2),
+    "4090": Gpu(165, 1008, _PCIE_GB_PER_SECOND, 2),
 }
-_NETWORK_BYTES_PER_SECOND = 12.5e9  # for each GPU of a node. 100 Gb/s is cautious: the best networks have 400
-_COMPUTE_EFFICIENCY = 0.55  # of the peak, over a layer's matrix products and all that lies between them
+# Shares of the peak, with all that lies between the matrix products. Experts' are small, and their tokens are sorted.
+_DENSE_EFFICIENCY, _EXPERT_EFFICIENCY = 0.55, 0.35
 _HOST_SECONDS_PER_LAYER_PASS = 1.2e-3  # to launch a layer's kernels, forward or backward
-_UNHIDDEN_SHARE = 0.2  # of FSDP's transfers, which run beside the computation and slow it
-_LOCKSTEP = 1.05  # under FSDP every layer waits for the slowest rank
-_BUSIEST_EXPERTS = 1.2  # under expert parallelism, the tokens of the busiest rank over the mean
-_SELECTIVE_SHARE = 0.3  # of a forward pass, which selective checkpointing repeats
+_UNHIDDEN_SHARE = 0.1  # of FSDP's transfers, which run beside the computation and slow it
+_LOCKSTEP_IN_NODE, _LOCKSTEP_ACROSS_NODES = 0.05, 0.12  # under FSDP every layer waits for the slowest rank and link
+BUSIEST_EXPERTS = 1.2  # under expert parallelism, the tokens of the busiest rank over the mean
+_ELEMENTWISE_SHARE, _MLP_SHARE = 0.2, 0.7  # of the time of a forward pass
 
 
 class StepTime(NamedTuple):
@@ -59,7 +62,9 @@ class StepTime(NamedTuple):
 
 
 def gpu_of(name: str | None) -> Gpu:
-    return next((gpu for kind, gpu in _GPUS.items() if kind in (name or "").upper()), _GPUS["H100"])
+    name = (name or "").upper()
+    gpu = next((gpu for kind, gpu in _GPUS.items() if kind in name), _GPUS["H100"])
+    return gpu._replace(link_gb_per_second=_PCIE_GB_PER_SECOND) if "PCIE" in name else gpu
 
 
 def tokens_per_row(inputs: PlanInputs) -> float:
@@ -74,8 +79,15 @@ def forward_flops_per_token(inputs: PlanInputs) -> float:
 
 def passes(inputs: PlanInputs, layout: Layout) -> float:
     """In forward passes: the backward pass costs one for activations, and one more for trained weights."""
-    recomputed = layout.checkpointed_share * (_SELECTIVE_SHARE if layout.selective else 1)
-    return 2 + (inputs.recipe.tuning == "full") + recomputed
+    repeated = _repeated_selectively(inputs) if layout.selective else 1
+    return 2 + (inputs.recipe.tuning == "full") + layout.checkpointed_share * repeated
+
+
+def _repeated_selectively(inputs: PlanInputs) -> float:
+    """The share of a forward pass. Selective checkpointing keeps no product of experts or of 4-bit weights."""
+    shape = inputs.shape
+    products = _MLP_SHARE if inputs.recipe.tuning == "qlora" else shape.active_expert_parameters / shape.active
+    return min(_ELEMENTWISE_SHARE + products, 1)
 
 
 def step_time(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> StepTime:
@@ -88,16 +100,18 @@ def step_time(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> StepTim
     local_weights = shape.parameters - shape.expert_parameters * (1 - 1 / mesh.experts)
     trained = shape.trainable / (mesh.shard if is_full else 1)
     traffic = micro_batches * (2 * work * local_weights + 18 * trained) + 36 * trained  # the last for the optimizer
-    flops = work * forward_flops_per_token(inputs) * tokens
-    if mesh.experts > 1:
-        flops += work * 2 * shape.active_expert_parameters * tokens * (_BUSIEST_EXPERTS - 1)
-    compute = flops / (gpu.teraflops * 1e12 * _COMPUTE_EFFICIENCY) + traffic / (gpu.memory_gb_per_second * 1e9)
+    of_experts = 2 * shape.active_expert_parameters
+    flops = (forward_flops_per_token(inputs) - of_experts) / _DENSE_EFFICIENCY
+    flops += of_experts / _EXPERT_EFFICIENCY * (BUSIEST_EXPERTS if mesh.experts > 1 else 1)
+    compute = work * tokens * flops / (gpu.teraflops * 1e12) + traffic / (gpu.memory_gb_per_second * 1e9)
     host = micro_batches * shape.layers * (2 + layout.checkpointed_share) * _HOST_SECONDS_PER_LAYER_PASS
     busy = max(compute, host)
 
     overlapped = micro_batches * _fsdp_seconds(inputs, hardware, layout)
     exposed = max(overlapped - busy, 0) + _UNHIDDEN_SHARE * min(overlapped, busy)
-    exposed += busy * (_LOCKSTEP - 1) * mesh.is_sharded + tokens * _all_to_all_seconds(inputs, hardware, layout)
+    exposed += tokens * _all_to_all_seconds(inputs, hardware, layout)
+    if mesh.is_sharded:
+        exposed += busy * (_LOCKSTEP_ACROSS_NODES if mesh.shard > gpus_per_node(hardware) else _LOCKSTEP_IN_NODE)
     if not (is_full and mesh.is_sharded):  # the one all-reduce of a step, after the last backward pass
         exposed += 2 * _ring_seconds(4 * shape.trainable, mesh.world_size, 1, hardware)
     return StepTime(compute, busy - compute, exposed)
@@ -111,22 +125,25 @@ def _fsdp_seconds(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> flo
     each, spread = 8 if is_full else 4, shape.expert_parameters if mesh.experts > 1 else 0
     seconds = _ring_seconds(each * (shape.parameters - spread), mesh.shard, 1, hardware)
     seconds += _ring_seconds(each * spread / mesh.experts, mesh.shard // mesh.experts, mesh.experts, hardware)
-    if is_full:
-        seconds += 2 * _ring_seconds(4 * shape.trainable / mesh.shard, mesh.replicate, mesh.shard, hardware)
-    return seconds
+    between_copies = 2 * _ring_seconds(4 * shape.trainable / mesh.shard, mesh.replicate, mesh.shard, hardware)
+    if is_full and mesh.shard > gpus_per_node(hardware):
+        return seconds + between_copies
+    return max(seconds, between_copies * is_full)  # one has the node's links, and the other the network
 
 
 def _all_to_all_seconds(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> float:
     """Of a token, which goes to each of its experts and back, in every layer and pass."""
     shape, ranks, node = inputs.shape, layout.mesh.experts, gpus_per_node(hardware)
-    size = 2 * shape.layers * (2 + layout.checkpointed_share) * shape.experts_per_token * shape.hidden * 2
-    within_node = size * (1 - 1 / ranks) / (gpu_of(hardware.type).link_gb_per_second * 1e9)
-    return max(within_node, size * (1 - node / ranks) / _NETWORK_BYTES_PER_SECOND)
+    repeated = 0 if layout.selective else layout.checkpointed_share
+    size = 2 * shape.layers * (2 + repeated) * shape.experts_per_token * shape.hidden * 2
+    gpu = gpu_of(hardware.type)
+    return size * max((1 - 1 / ranks) / gpu.link_gb_per_second, (1 - node / ranks) / gpu.network_gb_per_second) / 1e9
 
 
 def _ring_seconds(size: float, ranks: int, stride: int, hardware: Hardware) -> float:
     """An all-gather or a reduce-scatter of `size` bytes, over ranks that are `stride` apart. An all-reduce is both."""
-    speed, node = gpu_of(hardware.type).link_gb_per_second * 1e9, gpus_per_node(hardware)
+    gpu, node = gpu_of(hardware.type), gpus_per_node(hardware)
+    speed: float = gpu.link_gb_per_second
     if ranks * stride > node:  # it has the network cards of its own ranks
-        speed = min(speed, _NETWORK_BYTES_PER_SECOND * max(node / stride, 1))
-    return size * (1 - 1 / ranks) / speed
+        speed = min(speed, gpu.network_gb_per_second * max(node / stride, 1))
+    return size * (1 - 1 / ranks) / (speed * 1e9)

@@ -13,6 +13,7 @@ from slurmtune_trainer.data.store import SKIPPED_FILE, TokenizedData
 from slurmtune_trainer.hub import model_files
 from slurmtune_trainer.hub.fingerprint import fingerprint, inputs_intact
 from slurmtune_trainer.metrics.records import EvalSet
+from slurmtune_trainer.planning.advice import batch_warnings
 from slurmtune_trainer.planning.checks import check_free_space, check_quota, check_scoring_fits, check_training_fits
 from slurmtune_trainer.planning.plan import storage_of
 from slurmtune_trainer.reporting.push import check_token
@@ -49,7 +50,7 @@ def prepare(job: Job) -> None:
         workspace.scratch.mkdir(parents=True, exist_ok=True)  # fails here, not at the first save
         needed = storage_of(prepared, spec)
         check_free_space(needed._replace(cache=0, scratch=max(needed.scratch - size_of(workspace.scratch), 0)), spec)
-    for warning in warnings_of(prepared, eval_set):
+    for warning in warnings_of(prepared, eval_set) + batch_warnings(prepared, job.spec.hardware):
         log.info("Warning: %s", warning)
     log.info("Fingerprint %s. Next: %s", prepared.fingerprint, next_stage)
     conclude(job, prepared)

@@ -13,6 +13,7 @@ from slurmtune_trainer.data.store import TokenizedData, shown_row
 from slurmtune_trainer.data.tokenize.blocks import blocks_needed
 from slurmtune_trainer.hub import model_files
 from slurmtune_trainer.metrics.records import EvalSet
+from slurmtune_trainer.planning.advice import batch_warnings
 from slurmtune_trainer.planning.checks import check_quota, check_scoring_fits, check_training_fits
 from slurmtune_trainer.planning.plan import plan_of
 from slurmtune_trainer.planning.token_estimate import guessed_sizes
@@ -57,7 +58,8 @@ def preview(spec: JobSpec, show: int) -> Preview:
     check_training_fits(inputs, spec.hardware)
     check_scoring_fits(scored, spec.hardware)
     check_quota(inputs, spec)
-    return Preview(inputs.sizes.summary, plan_of(inputs, spec), rows, warnings_of(inputs, eval_set))
+    warnings = warnings_of(inputs, eval_set) + batch_warnings(inputs, spec.hardware)
+    return Preview(inputs.sizes.summary, plan_of(inputs, spec), rows, warnings)
 
 
 def _as_the_model_sees_them(tokens: TokenizedData, recipe: Recipe, count: int) -> list[str]:

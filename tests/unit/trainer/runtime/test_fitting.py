@@ -78,7 +78,12 @@ def a_report(chance, **fields):
     sizes = dict.fromkeys(["memoryPerGpuGiB", "checkpointGiB", "storageGiB", "estimatedGpuHours"], 1234.5)
     sizes["savings"] = ["packing", "lastLayer", "chunkedLoss", "fusedLora", "flashAttention"]
     sizes["skippedSavings"] = {"sharedPrefix": "each row draws its own dropout", "compiledLayers": "it has experts"}
-    why = "A whole copy needs 591.3 GiB, and a GPU has 140.0 GiB. 75% of the layers use gradient checkpointing to fit."
+    sizes["mesh"] = {"replicate": 128, "shard": 16, "experts": 16}
+    why = (
+        "DDP would wait for an all-reduce of 113.7 GiB, and be an estimated 132% slower. Every 16 GPUs hold a copy, "
+        "which spares the network. Tokens travel to their experts, which need no gathering. 100% of the layers use "
+        "selective checkpointing to fit."
+    )
     counts = {name: chance.randrange(10**9) for name in DataSummary.model_fields.keys() - {"formats"}}
     curve = [round(3 * chance.random(), 2) for _ in range(24)]
     return Report(
