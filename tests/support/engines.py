@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from itertools import pairwise
 
 import numpy
+import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM
@@ -34,6 +35,7 @@ HYBRIDS = {
     "qwen3_next": _DELTA | _EXPERTS | {"head_dim": 16, "shared_expert_intermediate_size": 16},
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16, "conv_bias": True},
 }
+HYBRID_CASES = ["qwen3_5_text", pytest.param("qwen3_next", marks=pytest.mark.extended), "lfm2"]
 FAMILIES = {
     "llama": {},
     "qwen2": {},

@@ -41,7 +41,9 @@ class Recurrence(Protocol):
 
 def mixers_of(model: LanguageModel) -> list[torch.nn.Module]:
     """Those that can be packed. Other kinds, such as Mamba's, are not listed."""
-    return [part for part in unwrap(model).get_decoder().modules() if _functions_of(part) and convolution_of(part)]
+    return [
+        part for part in unwrap(model).get_decoder().modules() if _functions_of(type(part)) and convolution_of(part)
+    ]
 
 
 def convolution_of(mixer: torch.nn.Module) -> torch.nn.Conv1d | None:
@@ -50,13 +52,15 @@ def convolution_of(mixer: torch.nn.Module) -> torch.nn.Conv1d | None:
 
 
 def count_steps(mixers: list[torch.nn.Module]) -> int:
-    return sum(len(_functions_of(mixer)) for mixer in mixers)
+    return sum(len(_functions_of(type(mixer))) for mixer in mixers)
 
 
 def state_bytes(mixer: Any) -> int:
     """What one sequence needs of this mixer to go on from where it is, in fp32."""
     convolution: Any = convolution_of(mixer)
-    matrices = mixer.num_v_heads * mixer.head_k_dim * mixer.head_v_dim if _DELTA_RULE in _functions_of(mixer) else 0
+    matrices = (
+        mixer.num_v_heads * mixer.head_k_dim * mixer.head_v_dim if _DELTA_RULE in _functions_of(type(mixer)) else 0
+    )
     return int(4 * (convolution.weight.numel() + matrices))
 
 
@@ -68,16 +72,18 @@ def routed(mixers: list[torch.nn.Module]) -> AbstractContextManager[None]:
     """
     for mixer in mixers:
         namespace = vars(inspect.getmodule(type(mixer)))
-        for name in _functions_of(mixer):
+        for name in _functions_of(type(mixer)):
             if not hasattr(namespace[name], "is_router"):
                 namespace[name] = _router(namespace[name], _convolve if name == _CONVOLUTION else _delta_rule)
     return forwards_replaced({mixer: partial(mixer.forward, mixer=mixer) for mixer in mixers})
 
 
-def _functions_of(module: torch.nn.Module) -> tuple[str, ...]:
+def _functions_of(kind: type[torch.nn.Module]) -> tuple[str, ...]:
     for suffix, names in _FUNCTIONS_BY_CLASS_SUFFIX.items():
-        if type(module).__name__.endswith(suffix):
-            return names if all(hasattr(inspect.getmodule(type(module)), name) for name in names) else ()
+        if kind.__name__.endswith(suffix):
+            has_functions = all(hasattr(inspect.getmodule(kind), name) for name in names)
+            takes_keywords = inspect.getfullargspec(inspect.unwrap(kind.forward)).varkw
+            return names if has_functions and takes_keywords else ()
     return ()
 
 

@@ -9,7 +9,7 @@ from slurmtune_trainer.engine import continuous_batching, generation
 from slurmtune_trainer.engine.continuous_batching import GenerationRequest, decode_continuously
 from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.metrics.evaluator import evaluation_engine
-from support.engines import FAMILIES, HYBRIDS, rows, tiny_model
+from support.engines import FAMILIES, HYBRID_CASES, rows, tiny_model
 
 pytestmark = pytest.mark.slow
 STOPS, LIMIT = list(range(0, 200, 9)), 9
@@ -22,7 +22,7 @@ def one_by_one(model):
     return [model.generate(**own, **settings)[0, own["input_ids"].shape[1] :].tolist() for own in inputs]
 
 
-@pytest.mark.parametrize("family", FAMILIES | HYBRIDS)
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRID_CASES])
 def test_answers_are_those_of_generate_however_many_slots_there_are(family):
     model = tiny_model(family).eval()
     expected = one_by_one(model)

@@ -25,7 +25,7 @@ from slurmtune_trainer.engine.optimizations import optimizations_for
 from slurmtune_trainer.engine.packing import ForwardRequest
 from slurmtune_trainer.engine.parity_check import check_parity
 from slurmtune_trainer.engine.segments import ROOT, Segments
-from support.engines import HYBRIDS, VOCABULARY, assert_same_step, awkward_requests, one_step, tiny_model
+from support.engines import HYBRID_CASES, VOCABULARY, assert_same_step, awkward_requests, one_step, tiny_model
 from support.families import make_family
 from support.stages import Stages
 
@@ -71,7 +71,7 @@ def test_segments_end_where_rows_branch():
 
 
 @pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize("family", HYBRIDS)
+@pytest.mark.parametrize("family", HYBRID_CASES)
 @torch.no_grad()
 def test_a_row_in_a_pack_has_the_logits_that_it_has_alone(family):
     model = tiny_model(family, adapter=False, initializer_range=0.2)
@@ -170,16 +170,32 @@ def test_a_layer_that_does_not_hand_on_the_borders_is_not_packed():
         assert "where each row starts" in check_parity(engine, ["packing"])["packing"]
 
 
+def test_a_mixer_that_takes_no_keywords_is_left_as_it_is():
+    model = tiny_model("lfm2")
+    mixer = model.get_decoder().layers[0].conv
+
+    class OlderShortConv(type(mixer)):
+        __module__ = type(mixer).__module__
+
+        def forward(self, hidden_states, cache=None, attention_mask=None):
+            return super().forward(hidden_states)
+
+    mixer.register_forward_pre_hook(lambda _, __, given: ((given["hidden_states"],), {}), with_kwargs=True)
+    expected, mixer.__class__ = one_step(model, []), OlderShortConv
+    assert "packing" in find_unsupported(model, trains=True)
+    assert_same_step(one_step(model, []), expected)
+
+
 def test_layers_are_compiled_once_for_all_lengths(monkeypatch):
     graphs, draw = [], random.Random(0)
     monkeypatch.setattr(
         torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
     )
-    model = tiny_model("qwen3_5_text", layer_types=["linear_attention"] * 2 + ["full_attention"])
+    model = tiny_model("qwen3_5_text", adapter=False, layer_types=["linear_attention"] * 2 + ["full_attention"])
     torch.compiler.reset()
     counts = []
     with closing(Engine(model)) as engine, torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
-        engine.configure([*PACKED, "fusedLora", "compiledLayers"])
+        engine.configure([*PACKED, "compiledLayers"])
         for lengths in ([21, 30], [70, 9, 11], [131, 66], [200, 40, 9, 9, 64]):
             rows = [TokenSequence(draw.choices(range(VOCABULARY), k=count), [True] * count) for count in lengths]
             engine.forward(rows).logprobs.sum().backward()

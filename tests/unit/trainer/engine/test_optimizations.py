@@ -16,7 +16,7 @@ from slurmtune_trainer.engine.parity_check import check_parity
 from slurmtune_trainer.modeling.mesh import Mesh
 from slurmtune_trainer.planning.memory import Layout
 from slurmtune_trainer.planning.plan import optimizations_of
-from support.engines import FAMILIES, HYBRIDS, assert_same_step, one_step, tiny_model, varlen_on_a_cpu
+from support.engines import FAMILIES, HYBRID_CASES, assert_same_step, one_step, tiny_model, varlen_on_a_cpu
 from support.stages import Stages
 from support.tiny import config_of, make_model
 
@@ -43,7 +43,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("adapter", [True, False], ids=["lora", "full"])
-@pytest.mark.parametrize("family", FAMILIES | HYBRIDS)
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRID_CASES])
 def test_each_optimization_gives_the_plain_paths_loss_and_gradients(family, adapter):
     model = tiny_model(family, adapter=adapter)
     useless = {"oneDnn", "lastLayer"} if family == "lfm2" else {"oneDnn"}  # right, but no faster
