@@ -1,6 +1,9 @@
 """What a test can have each rank do before it trains."""
 
+from functools import partial
+
 import torch
+from torch.distributed import checkpoint
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import AutoModelForCausalLM
@@ -75,9 +78,9 @@ def short_of_memory():
     MicroBatchRunner.forward = forward
 
 
-def on_mesh(mesh, gradients, token_budget=10**4, checkpointed_share=0):
+def on_mesh(mesh, gradients, token_budget=10**4, checkpointed_share=0, selective=False):
     """Trains with that layout, and saves each step's whole gradients, after clipping, in the folder `gradients`."""
-    train.layout_of = lambda *_: Layout(mesh, token_budget, checkpointed_share)
+    train.layout_of = lambda *_: Layout(mesh, token_budget, checkpointed_share, selective)
     real = Trainer.train_step
 
     def train_step(trainer, samples):
@@ -89,6 +92,22 @@ def on_mesh(mesh, gradients, token_budget=10**4, checkpointed_share=0):
             torch.save(whole, gradients / f"{trainer.step}.pt")
 
     Trainer.train_step = train_step
+
+
+def on_mesh_in_bf16(*arguments):
+    on_mesh(*arguments)
+    in_bf16()
+
+
+def checkpoints_over_gloo():
+    """On GPUs the default group is NCCL's, so a checkpoint must not use it."""
+
+    def checked(real, *arguments, process_group, **options):
+        assert process_group not in (None, torch.distributed.group.WORLD)
+        assert torch.distributed.get_backend(process_group) == "gloo"
+        return real(*arguments, process_group=process_group, **options)
+
+    checkpoint.save, checkpoint.load = partial(checked, checkpoint.save), partial(checked, checkpoint.load)
 
 
 def short_of_memory_in_the_check():

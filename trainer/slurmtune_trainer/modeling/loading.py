@@ -133,6 +133,10 @@ def load_base(folder: str | Path, recipe: Recipe, device: torch.device, **option
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=precision(device),
         )
+        if options.get("device_map") == "auto":
+            # Transformers counts fused experts at 16 bits, and would refuse a mixture that fits in 4.
+            gpus = range(torch.cuda.device_count())
+            defaults["max_memory"] = {gpu: 4 * torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus}
     with quantising_experts() if recipe.tuning == "qlora" else nullcontext():
         model = load_weights(folder, recipe, **defaults | options)
     for layer in model.modules():

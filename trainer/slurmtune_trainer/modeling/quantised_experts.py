@@ -17,7 +17,8 @@ def quantising_experts() -> RemovableHandle:
     """While it is entered, each stack is quantised as it is loaded, so that they never lie side by side in 16 bits."""
 
     def quantise(experts: Any, name: str, weight: torch.nn.Parameter) -> None:
-        if is_fused_experts(experts) and name in stack_names(experts) and not weight.is_meta:
+        is_loaded = not weight.is_meta and all(weight.stride())
+        if is_loaded and is_fused_experts(experts) and name in stack_names(experts):
             take_over(experts)
             experts.quantised[name] = QuantisedStack(weight.data, is_inputs_first(experts))
             # PEFT reads its shape. One number stands for all, and whatever computed with it would show.

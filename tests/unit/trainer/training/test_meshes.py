@@ -8,7 +8,7 @@ from torch.distributed.checkpoint import FileSystemReader
 
 from slurmtune_trainer.modeling.mesh import Mesh
 from support.families import make_family
-from support.ranks import on_mesh
+from support.ranks import on_mesh, on_mesh_in_bf16
 from support.stages import Stages
 from support.tiny import assert_same_weights, make_model
 
@@ -29,7 +29,7 @@ def train_on(stages, mesh, until, gradients, **layout):
 
 
 def assert_each_mesh_goes_on_as_one_rank_would(tmp_path, model, rows, meshes, **recipe):
-    """`meshes` has each with the rest of its layout. Each takes one step from the checkpoint of the one before."""
+    """`meshes` has each with the rest of its layout. Each goes on from the checkpoint of the one before."""
     training = TRAINING | {"maxSteps": len(meshes) + 1}
     alone, many = (Stages(tmp_path / name, model, rows, training=training, **recipe) for name in ("one", "many"))
     for stages in (alone, many):
@@ -82,3 +82,24 @@ def test_the_experts_adapters_are_sharded_and_the_others_are_not(tmp_path, alpac
     tensors = FileSystemReader(saved).read_metadata().state_dict_metadata
     chunks = {(".experts." in name, len(tensor.chunks)) for name, tensor in tensors.items() if "step" not in name}
     assert chunks == {(True, 2), (False, 1)}
+
+
+@pytest.mark.extended
+def test_an_earlier_adapter_goes_on_by_dpo_on_spread_experts(tmp_path, alpaca, pairs):
+    model = make_model(tmp_path / "base", num_experts=4, **MIXTURE)
+    start = {"source": str(model), "adapter": str(Stages(tmp_path / "sft", model, alpaca, training=TRAINING).train())}
+    meshes = [(Mesh(1, 2, 2), {"checkpointed_share": 1.0, "selective": True})]
+    alone, many = assert_each_mesh_goes_on_as_one_rank_would(tmp_path, start, pairs, meshes, task="dpo")
+    assert_same_weights(many.result, alone.result, exactly=False, moved=1e-3)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("recipe", [{}, {"method": "full"}, {"lora": {"experts": False}}], ids=str)
+def test_spread_experts_in_bf16_follow_fp32(tmp_path, alpaca, recipe):
+    model = make_model(tmp_path / "base", num_experts=4, **MIXTURE)
+    alone, two = (Stages(tmp_path / name, model, alpaca, training=TRAINING, **recipe) for name in "ab")
+    alone.train()
+    two.run("prepare")
+    assert two.train_on_ranks(2, before=partial(on_mesh_in_bf16, Mesh(1, 2, 2), tmp_path / "gradients")) == ["done"] * 2
+    assert two.losses == pytest.approx(alone.losses, abs=0.15)
+    assert two.losses != pytest.approx(alone.losses, abs=1e-4)

@@ -4,7 +4,13 @@ import pytest
 from safetensors.torch import save_file
 from torch.distributed.checkpoint import FileSystemReader
 
-from support.ranks import holds_only_its_part, in_bf16, short_of_memory, wants_a_kernel_that_it_lacks
+from support.ranks import (
+    checkpoints_over_gloo,
+    holds_only_its_part,
+    in_bf16,
+    short_of_memory,
+    wants_a_kernel_that_it_lacks,
+)
 from support.stages import Stages
 from support.tiny import SPECIAL_TOKENS, assert_same_weights, logits_of, make_model, weights_of
 
@@ -27,7 +33,7 @@ def test_every_shard_comes_back_on_another_gpu_count_and_strategy(tmp_path, mode
     (saved,) = sharded.workspace.scratch.glob("step-*")
     tensors = FileSystemReader(saved).read_metadata().state_dict_metadata
     assert {len(tensor.chunks) for name, tensor in tensors.items() if "step" not in name} == {1 + (method == "full")}
-    assert sharded.train_on_ranks(2, 3, "ddp") == ["Stopped at step 3."] * 2
+    assert sharded.train_on_ranks(2, 3, "ddp", checkpoints_over_gloo) == ["Stopped at step 3."] * 2
     assert sharded.train_on_ranks(3, None, "fsdp") == ["done"] * 3
     assert sharded.losses == pytest.approx(alone.losses, abs=1e-4)
     assert_same_weights(sharded.result, alone.result, exactly=False)
