@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.functional import pad
+from torch.nn.utils.stateless import _reparametrize_module
 
 from slurmtune_trainer.modeling.experts import Multiply, is_fused_experts, is_inputs_first, stack_names, take_over
 
@@ -26,8 +27,10 @@ def act_on_activations(model: torch.nn.Module) -> None:
         for wrapper in filter(lambda sibling: isinstance(sibling, ParamWrapper), siblings):
             if wrapper.get_base_layer() is experts:
                 _adapt_stacks(wrapper, experts)
-            elif wrapper.get_base_layer() is wrapper.base_layer and len(wrapper.get_param()) == len(experts.down_proj):
-                wrapper.forward = partial(_route_in_fp32, wrapper)
+            elif _is_of_router(wrapper, experts):
+                # Inside the router's hooks, since FSDP gathers one that is kept in fp32 apart from its layer.
+                vars(wrapper.base_layer)["forward"] = partial(_route_in_fp32, wrapper)
+                vars(wrapper)["forward"] = partial(_without_adapter, wrapper)
 
 
 def shard_expert_adapters(model: torch.nn.Module, mesh: DeviceMesh, dtype: torch.dtype) -> None:
@@ -48,6 +51,12 @@ def _mixture_blocks(model: torch.nn.Module) -> list[tuple[Any, list[Any]]]:
         for child in block.children()
         if is_fused_experts(experts := child.get_base_layer() if isinstance(child, ParamWrapper) else child)
     ]
+
+
+def _is_of_router(wrapper: Any, experts: Any) -> bool:
+    """A plain linear layer is left to PEFT, since optimizations replace the forward of those."""
+    is_of_own_class = not isinstance(wrapper.base_layer, ParamWrapper) and type(wrapper.base_layer) is not torch.nn.Linear
+    return is_of_own_class and len(wrapper.get_param()) == len(experts.down_proj)
 
 
 def _adapt_stacks(wrapper: Any, experts: Any) -> None:
@@ -98,10 +107,11 @@ def _route_in_fp32(wrapper: Any, hidden: Tensor, *arguments: Any, **options: Any
     """A router's matrix is small, so its update is added into a copy, in a precision that keeps it."""
     router = wrapper.base_layer
     if not (active := _active(wrapper)):
-        return router(hidden, *arguments, **options)
+        return type(router).forward(router, hidden, *arguments, **options)
     with torch.autocast(hidden.device.type, enabled=False):
-        weights = {name: weight.float() for name, weight in router.named_parameters()}
+        weights = {name: weight.float() for name, weight in router.named_parameters(recurse=False)}
         for name in active:
             update = wrapper.lora_B[name].weight.float() @ wrapper.lora_A[name].weight.float()
             weights[wrapper.parameter_name] = weights[wrapper.parameter_name] + wrapper.scaling[name] * update
-        return torch.func.functional_call(router, weights, (hidden.float(), *arguments), options)
+        with _reparametrize_module(router, weights):  # as functional_call does, which would run the hooks again
+            return type(router).forward(router, hidden.float(), *arguments, **options)

@@ -40,7 +40,8 @@ def ruled_out_by(parts: Json) -> dict[Optimization, str]:
 def spreadable_experts(base: Any) -> int:
     """How many experts a layer has, if Transformers knows how to send tokens to them on other GPUs. Otherwise 0."""
     counts = {len(experts.down_proj) for experts in fused_experts(base)}
-    dispatches = "ep_dispatch_experts" in (getattr(base, "ep_plan", None) or {}).values()
+    # Gemma 4's plan also splits its dense layers, which works only where all ranks have the same rows.
+    dispatches = {*(getattr(base, "ep_plan", None) or {}).values()} == {"ep_dispatch_experts", "grouped_gemm"}
     return counts.pop() if dispatches and len(counts) == 1 else 0
 
 

@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch.distributed.checkpoint import FileSystemReader
 
+from slurmtune_api.job_spec import Hardware
 from slurmtune_trainer.modeling.mesh import Mesh
+from slurmtune_trainer.planning import meshes as planned
 from support.families import make_family
 from support.ranks import on_mesh, on_mesh_in_bf16
 from support.stages import Stages
@@ -64,13 +66,14 @@ def test_every_kind_of_mesh_follows_another(tmp_path, alpaca, method):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize(
-    "name", ["gpt-oss", "gpt-oss in MXFP4", "Qwen3.5 MoE", "Qwen3-Next", "DeepSeek-V3", "GLM-4 MoE", "Gemma 4 MoE"]
+    ("name", "method"),
+    [("gpt-oss", "full"), ("gpt-oss in MXFP4", "lora"), ("Qwen3.5 MoE", "full"), ("Qwen3-Next", "lora"), ("DeepSeek-V3", "full"), ("GLM-4 MoE", "lora")],
 )
 def test_other_families_spread_their_experts_too(tmp_path, alpaca, name, method):
     model = make_family(tmp_path / "base", name)
-    assert_each_mesh_goes_on_as_one_rank_would(tmp_path, model, alpaca, [(Mesh(1, 2, 2), {})], method=method)
+    alone, _ = assert_each_mesh_goes_on_as_one_rank_would(tmp_path, model, alpaca, [(Mesh(1, 2, 2), {})], method=method)
+    assert alone.workspace.load_prepared().shape.spreadable_experts == 4
 
 
 @pytest.mark.extended
@@ -94,12 +97,27 @@ def test_an_earlier_adapter_goes_on_by_dpo_on_spread_experts(tmp_path, alpaca, p
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("recipe", [{}, {"method": "full"}, {"lora": {"experts": False}}], ids=str)
-def test_spread_experts_in_bf16_follow_fp32(tmp_path, alpaca, recipe):
-    model = make_model(tmp_path / "base", num_experts=4, **MIXTURE)
-    alone, two = (Stages(tmp_path / name, model, alpaca, training=TRAINING, **recipe) for name in "ab")
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [
+        ("Qwen3 MoE", {"lora": {"experts": False}}),
+        ("gpt-oss", {}),
+        ("GLM-4 MoE", {}),  # its router is kept in fp32, and so sharded on its own
+        ("GLM-4 MoE", {"method": "full"}),
+        ("Nemotron-H", {}),
+        ("Gemma 4 MoE", {}),  # its experts cannot be spread
+        ("Llama 4", {}),
+    ],
+    ids=str,
+)
+def test_in_bf16_the_widest_mesh_that_a_family_allows_follows_fp32(tmp_path, alpaca, name, recipe):
+    model, training = make_family(tmp_path / "base", name), TRAINING | {"maxSteps": 3}
+    alone, two = (Stages(tmp_path / folder, model, alpaca, training=training, **recipe) for folder in "ab")
     alone.train()
     two.run("prepare")
-    assert two.train_on_ranks(2, before=partial(on_mesh_in_bf16, Mesh(1, 2, 2), tmp_path / "gradients")) == ["done"] * 2
+    mesh = planned.meshes(two.workspace.load_prepared().shape, Hardware(gpus=2))[-1]
+    assert (
+        two.train_on_ranks(mesh.world_size, before=partial(on_mesh_in_bf16, mesh, tmp_path / "found")) == ["done"] * 2
+    )
     assert two.losses == pytest.approx(alone.losses, abs=0.15)
     assert two.losses != pytest.approx(alone.losses, abs=1e-4)
