@@ -55,7 +55,9 @@ def _mixture_blocks(model: torch.nn.Module) -> list[tuple[Any, list[Any]]]:
 
 def _is_of_router(wrapper: Any, experts: Any) -> bool:
     """A plain linear layer is left to PEFT, since optimizations replace the forward of those."""
-    is_of_own_class = not isinstance(wrapper.base_layer, ParamWrapper) and type(wrapper.base_layer) is not torch.nn.Linear
+    is_of_own_class = (
+        not isinstance(wrapper.base_layer, ParamWrapper) and type(wrapper.base_layer) is not torch.nn.Linear
+    )
     return is_of_own_class and len(wrapper.get_param()) == len(experts.down_proj)
 
 

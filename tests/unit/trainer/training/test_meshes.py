@@ -68,7 +68,14 @@ def test_every_kind_of_mesh_follows_another(tmp_path, alpaca, method):
 @pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "method"),
-    [("gpt-oss", "full"), ("gpt-oss in MXFP4", "lora"), ("Qwen3.5 MoE", "full"), ("Qwen3-Next", "lora"), ("DeepSeek-V3", "full"), ("GLM-4 MoE", "lora")],
+    [
+        ("gpt-oss", "full"),
+        ("gpt-oss in MXFP4", "lora"),
+        ("Qwen3.5 MoE", "full"),
+        ("Qwen3-Next", "lora"),
+        ("DeepSeek-V3", "full"),
+        ("GLM-4 MoE", "lora"),
+    ],
 )
 def test_other_families_spread_their_experts_too(tmp_path, alpaca, name, method):
     model = make_family(tmp_path / "base", name)
