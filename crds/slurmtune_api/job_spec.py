@@ -14,6 +14,11 @@ from slurmtune_api.runtime import Runtime
 from slurmtune_api.units import size_bytes
 
 KEY_VARIABLE = "SLURMTUNE_API_KEY"
+SELFTEST_PREFIX = "train="  # in the checkup annotation, before the seconds to train for
+
+
+def selftest_seconds(checkup_annotation: str) -> int | None:
+    return int(found[1]) if (found := re.fullmatch(f"{SELFTEST_PREFIX}([0-9]{{1,9}})", checkup_annotation)) else None
 
 
 class Hardware(Model):
@@ -75,6 +80,8 @@ class JobSpec(Model):
     serving: Serving | None = None
     is_checkup: bool = False
     """The stage only checks the cluster, for slurmtune doctor."""
+    selftest_seconds: int | None = None
+    """With doctor --train: for how long it trains random models, in place of those checks."""
 
     runtime: Runtime = Runtime()
     directory: str

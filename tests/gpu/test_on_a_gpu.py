@@ -1,49 +1,36 @@
-"""What only a GPU really shows. Without one, the same code runs at tiny size, in emulated bf16."""
+"""What only a GPU shows, beyond the cases of doctor. Without one, the same code runs in emulated bf16."""
 
 import os
 import subprocess
 import sys
-from contextlib import closing
-from functools import partial
-from importlib.util import find_spec
+from contextlib import closing, nullcontext
 
 import pytest
 import torch
 
-from slurmtune_trainer.engine import attention, optimizations
 from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.engine.parity_check import check_parity
-from slurmtune_trainer.metrics import evaluator
-from slurmtune_trainer.modeling import device, driver
+from slurmtune_trainer.modeling import driver
 from slurmtune_trainer.modeling.mesh import Mesh
-from slurmtune_trainer.planning import plan
 from slurmtune_trainer.planning.memory import Layout
 from slurmtune_trainer.training import gpu_monitor
-from support.engines import assert_same_step, one_step, tiny_model, varlen_on_a_cpu
+from support import bf16_worker
+from support.engines import assert_same_step, one_step, tiny_model
 from support.memory import DEVICE, planned_and_measured, qwen3_shaped
 from support.ranks import joins_a_group_even_alone
 from support.stages import Stages
-from support.tiny import make_model
 
 CUDA = DEVICE.type == "cuda"
 JOB_SPEC = {"gpus": int(CUDA), "evaluation": {"prompts": 4, "maxNewTokens": 6}}
 KERNELS = ["packing", "sharedPrefix", "lastLayer", "chunkedLoss", "fusedLora", "flashAttention"]
 GENTLE = {"initializer_range": 0.05, "hidden_size": 64, "intermediate_size": 128}  # bf16 is chaos on larger weights
 needs_a_gpu = pytest.mark.skipif(not CUDA, reason="a CPU cannot show this")
-needs_bitsandbytes = pytest.mark.skipif(not find_spec("bitsandbytes"), reason="bitsandbytes is not installed")
 
 
 @pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    if not CUDA:
-        monkeypatch.setattr(device, "has_bf16", lambda _: True)
-        monkeypatch.setattr(attention, "varlen_attn", varlen_on_a_cpu)
-        # The same graphs and guards. Tracing their backward pass and building their C++ takes minutes.
-        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-        for module in (plan, evaluator):
-            monkeypatch.setattr(
-                module, "optimizations_for", lambda a, _, **b: optimizations.optimizations_for(a, "bf16 gpu", **b)
-            )
+def as_on_a_gpu():
+    with nullcontext() if CUDA else bf16_worker.as_on_a_gpu():
+        yield
 
 
 def bf16_model(family, **options):
@@ -74,29 +61,14 @@ def test_compiled_layers_follow_the_plain_path_and_new_lengths_compile_nothing(a
         assert_same_step(one_step(model, everything, checkpointed_share=1), plain, tolerance=0.06)
 
 
-@pytest.mark.parametrize("method", ["lora", pytest.param("qlora", marks=needs_bitsandbytes), "full"])
-def test_a_run_in_bf16_learns_with_every_optimization(as_on_a_gpu, tmp_path, alpaca, method, caplog):
-    stages = Stages(tmp_path, make_model(tmp_path / "base", **GENTLE), alpaca, JOB_SPEC, method=method)
-    report = stages.finish()
-    assert "flashAttention" in report.plan.savings
-    assert "Going without" not in caplog.text
-    assert report.scores.tuned.loss < report.scores.base.loss - 0.05
-    assert report.scores.prompts == 4
-
-
-@pytest.mark.xdist_group("ranks")
-def test_ranks_meet_stop_save_and_resume(tmp_path, model, alpaca):
-    alone, grouped = (
-        Stages(tmp_path / name, model, alpaca, {"gpus": int(CUDA)} if name == "a" else {}) for name in "ab"
-    )
+@pytest.mark.skipif(torch.cuda.device_count() != 1, reason="with several GPUs, the cases of doctor show this")
+def test_a_run_stops_and_resumes_in_an_nccl_group_of_one(tmp_path, model, alpaca):
+    alone, grouped = Stages(tmp_path / "a", model, alpaca, {"gpus": 1}), Stages(tmp_path / "b", model, alpaca)
     alone.train()
     grouped.run("prepare")
-    ranks, options = (
-        min(max(torch.cuda.device_count(), 1), 2),
-        {"before": joins_a_group_even_alone, "emulated": not CUDA},
-    )
-    assert grouped.train_on_ranks(ranks, 3, **options) == ["Stopped at step 3."] * ranks
-    assert grouped.train_on_ranks(ranks, **options) == ["done"] * ranks
+    options = {"before": joins_a_group_even_alone, "emulated": False}
+    assert grouped.train_on_ranks(1, 3, **options) == ["Stopped at step 3."]
+    assert grouped.train_on_ranks(1, **options) == ["done"]
     assert grouped.losses == pytest.approx(alone.losses, abs=0.1)
 
 

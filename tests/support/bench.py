@@ -53,7 +53,7 @@ class Bench:
     def secret(self, name, **data):
         self.cluster.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": data})
 
-    def cli(self, *arguments, before_path="", **options):
+    def cli(self, *arguments, before_path="", timeout=800, **options):
         """The installed command, as a user with kubectl and ssh has it."""
         path = f"{before_path}:{self._operator.parent}:{self.cluster.path}:/usr/sbin:/usr/bin:/bin".lstrip(":")
         environment = {
@@ -62,7 +62,7 @@ class Bench:
             "HOME": str(self.cluster.folder),
         }
         command = ["kubectl", "finetune", *map(str, arguments)]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=800, **options)
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout, **options)
         return Done(done.returncode, done.stdout, done.stderr)
 
     def queue(self):

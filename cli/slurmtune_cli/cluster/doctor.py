@@ -1,36 +1,50 @@
 """Check a profile from end to end with two tiny jobs, and print the fix for what would stop or slow a run.
 
 It goes through the operator, as a run does. The first time, the managed runtime is built, which takes minutes.
+With --train, two more jobs train, resume and score small random models, by each method and layout.
 """
 
 import argparse
 import json
+import os
 import sys
 import time
+from importlib.metadata import version
+from pathlib import Path
 
-from slurmtune_api.base import API_VERSION
+from slurmtune_api.base import API_VERSION, Json
 from slurmtune_api.checks import WARNING, failed, level_of, ok
+from slurmtune_api.job_spec import SELFTEST_PREFIX
+from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.results import Check
 from slurmtune_api.run import CHECKUP_ANNOTATION, FineTuneRun
 from slurmtune_api.status import Note
 from slurmtune_api.units import seconds
-from slurmtune_cli.cluster import kubectl
+from slurmtune_cli.cluster import kubectl, selftest
 from slurmtune_cli.cluster.diagnosis import CHECKS, of_profile, of_run
 from slurmtune_cli.cluster.files import Files
 from slurmtune_cli.cluster.kubectl import CommandError, Kubectl
-from slurmtune_cli.output import print_result
+from slurmtune_cli.output import print_message, print_result
 from slurmtune_operator.run.site import Site
+from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.stages.selftest.results import SelfTest
+from slurmtune_trainer.stages.selftest.table import MARKS, table
 
 _OPERATOR_SECONDS = 45
-_MARKS = {"failed": "FAILED", "warning": "WARNING"}
+_CHECKUP_MINUTES, _SELFTEST_SPARE_MINUTES = 10, 20  # the spare ones are for starting, and for cases that hang
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--nodes", type=int, default=2, help="for the all-reduce, with one GPU each (%(default)s)")
-    parser.add_argument("--gpus", type=int, help="in all; 0 checks CPUs alone (default: one a node)")
+    parser.add_argument("--nodes", type=int, default=2, help="to run on (%(default)s)")
+    parser.add_argument("--gpus", type=int, help="in all; 0 checks CPUs alone (default: one a node; to train, two)")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="to look for on the Hub")
     parser.add_argument("--no-hub", action="store_true", help="for a cluster that is meant to have no way there")
     parser.add_argument("--timeout", type=_duration, default="30m", help="how long to wait for the jobs (%(default)s)")
+    parser.add_argument("--train", action="store_true", help="also train small random models on those GPUs")
+    parser.add_argument("--for", dest="seconds", metavar="TIME", type=_duration, default="5m", help="to train (5m)")
+    parser.add_argument(
+        "--file", type=Path, default="slurmtune-doctor.json", help="where --train writes its results (%(default)s)"
+    )
     kubectl.add_arguments(parser, with_profile=True)
 
 
@@ -41,38 +55,69 @@ def _duration(text: str) -> int:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    cluster = Kubectl(arguments)
+    if arguments.train and (arguments.file.is_dir() or not os.access(arguments.file.parent, os.W_OK)):
+        raise InputError("FileNotWritable", f"cannot write {arguments.file}. Name another with --file")
+    cluster, trained = Kubectl(arguments), None
     profile, deadline = cluster.profile(arguments.profile), time.monotonic() + _OPERATOR_SECONDS
     while profile.status.observed_generation != profile.metadata.generation and time.monotonic() < deadline:
         time.sleep(kubectl.POLL_SECONDS)
         profile = cluster.profile(arguments.profile)
     checks = of_profile(profile)
     if all(check.passed for check in checks.values()):
-        run = _checkup(cluster, arguments)
+        gpus = arguments.nodes if arguments.gpus is None else arguments.gpus
+        run = _checkup(cluster, arguments, f"doctor-{arguments.profile}", gpus)
         checks |= of_run(run, site := Site.of(run, profile))
         if not isinstance(site, Note) and "runtime" in checks:
             checks["access"] = _access(cluster, site, run)
-    names = [name for name in CHECKS if name != "hub" or not arguments.no_hub]
+            if arguments.train and run.status.state == "Succeeded":
+                checks["training"], trained = _train(cluster, arguments, profile)
+    names = [name for name in CHECKS if name != "hub" or not arguments.no_hub] + ["training"] * arguments.train
     levels = {name: level_of(checks[name]) if name in checks else "skipped" for name in names}
     details = {name: checks[name].detail.removeprefix(WARNING) if name in checks else "" for name in names}
     passed = "failed" not in levels.values()
-    result = {"passed": passed, "checks": [{"name": n, "result": levels[n], "detail": details[n]} for n in names]}
-    lines = (f"{_MARKS.get(levels[name], levels[name]):8}{name:11} {details[name]}".rstrip() for name in names)
+    listed = [{"name": name, "result": levels[name], "detail": details[name]} for name in names]
+    result: Json = {"passed": passed, "checks": listed}
+    lines = [f"{MARKS.get(levels[n], levels[n]):8}{n:11} {details[n]}".rstrip() for n in names]
+    if trained:
+        result["training"] = trained.model_dump(mode="json", exclude_none=True)
+        lines += ["", *table(trained)]
     print_result(result, arguments.output, "\n".join(lines))
+    if arguments.train:
+        arguments.file.write_text(json.dumps({"slurmtune": version("slurmtune")} | result, indent=2), encoding="utf-8")
+        print_message(f"To report a problem, attach {arguments.file}.")
     return int(not passed)
 
 
-def _checkup(cluster: Kubectl, arguments: argparse.Namespace) -> FineTuneRun:
+def _train(cluster: Kubectl, arguments: argparse.Namespace, profile: SlurmProfile) -> tuple[Check, SelfTest | None]:
+    """Two GPUs on each of two nodes are the fewest that allow every layout."""
+    gpus = arguments.nodes * min(2, profile.spec.gpus.per_node) if arguments.gpus is None else arguments.gpus
+    name = f"selftest-{arguments.profile}"
+    if isinstance(site := Site.named(cluster.namespace, name, arguments.profile, profile), Note):
+        return failed(site.message), None
+    try:
+        run = _checkup(cluster, arguments, name, gpus, arguments.seconds)
+    except KeyboardInterrupt:
+        selftest.clean_up(cluster, site, name)
+        raise
+    if run.status.state != "Succeeded":
+        selftest.clean_up(cluster, site, name)
+    return selftest.outcome(cluster, site, run)
+
+
+def _checkup(
+    cluster: Kubectl, arguments: argparse.Namespace, name: str, gpus: int, selftest_seconds: int = 0
+) -> FineTuneRun:
     """The run as it ended, or as it was when it got stuck. It is deleted either way."""
-    name, gpus = f"doctor-{arguments.profile}", arguments.nodes if arguments.gpus is None else arguments.gpus
+    minutes = selftest_seconds // 60 + _SELFTEST_SPARE_MINUTES if selftest_seconds else _CHECKUP_MINUTES
     spec = {
         "profile": arguments.profile,
         "model": {"source": arguments.model},
         "datasets": [{"source": "/dev/null"}],
-        "resources": {"gpus": gpus, "nodes": arguments.nodes if gpus else 1, "timeLimit": "10m"},
+        "resources": {"gpus": gpus, "nodes": arguments.nodes if gpus else 1, "timeLimit": f"{minutes}m"},
         "retries": 0,
     }
-    metadata = {"name": name, "annotations": {CHECKUP_ANNOTATION: "true"}}
+    kind = f"{SELFTEST_PREFIX}{selftest_seconds}" if selftest_seconds else "true"
+    metadata = {"name": name, "annotations": {CHECKUP_ANNOTATION: kind}}
     checkups = (run for run in cluster.all(FineTuneRun, skip_unreadable=True) if run.metadata.name == name)
     if any(CHECKUP_ANNOTATION in run.metadata.annotations for run in checkups):
         cluster("delete", kubectl.RUNS, name, "--ignore-not-found", "--timeout=2m")
@@ -83,7 +128,8 @@ def _checkup(cluster: Kubectl, arguments: argparse.Namespace) -> FineTuneRun:
         while True:
             run, waited = cluster.run(name), time.monotonic() - began
             is_blocked = run.status.state == "Pending" and run.status.reason not in ("TenantLimit", "SubmitLimit")
-            if run.is_at_rest or is_blocked or waited > (arguments.timeout if run.status.state else _OPERATOR_SECONDS):
+            patience = arguments.timeout + selftest_seconds if run.status.state else _OPERATOR_SECONDS
+            if run.is_at_rest or is_blocked or waited > patience:
                 return run
             if run.status.message and said != (said := run.status.message):
                 print(said, file=sys.stderr, flush=True)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from slurmtune_api.base import Json, digest
 from slurmtune_api.endpoint import SERVICE_PORT, EndpointStatus, FineTuneEndpoint
-from slurmtune_api.job_spec import KEY_VARIABLE
+from slurmtune_api.job_spec import KEY_VARIABLE, selftest_seconds
 from slurmtune_api.kinds import Workload
 from slurmtune_api.meta import RERUN_ANNOTATION
 from slurmtune_api.placement import EnvSource, EnvVar, Placement
@@ -134,6 +134,7 @@ class RunBehavior(Behavior[FineTuneRun, RunStatus]):
             "fingerprint": status.fingerprint if status.work.pinned else None,
             "parent": parent.folder if parent else None,
             "is_checkup": CHECKUP_ANNOTATION in self.workload.metadata.annotations,
+            "selftest_seconds": selftest_seconds(self.workload.metadata.annotations.get(CHECKUP_ANNOTATION, "")),
         }
 
     def has_finished(self, job: JobRecord, report: Report) -> bool:

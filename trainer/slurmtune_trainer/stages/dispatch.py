@@ -10,6 +10,10 @@ from slurmtune_trainer.stages.job import Job
 def run_stage(job: Job) -> None:
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(job.workspace.cache / "kernels"))  # read as torch is imported
     match job.spec.stage:
+        case stage if job.spec.selftest_seconds:
+            from slurmtune_trainer.stages.selftest import jobs
+
+            (jobs.before_gpus if stage == "prepare" else jobs.on_gpus)(job)
         case stage if job.spec.is_checkup:
             from slurmtune_trainer.stages import doctor
 
