@@ -5,6 +5,13 @@ PIP := $(BIN)/python -m pip install --quiet
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 4 --dist loadgroup
 OFFLINE := HF_HUB_OFFLINE=1 PYTHONPATH=crds:trainer:tests:$(PYTHONPATH) $(PYTHON)
 SHAPES ?= Llama-3.1-8B Qwen3-8B
+# The machine that `make wheels` gathers for.
+GPU_PYTHON ?= 3.12
+GPU_CUDA ?= 13.0
+GPU_MACHINE ?= x86_64
+WITH_WHEELS := tests/offline/run.sh $(PYTHON) .wheels
+GPU_TESTS := -m pytest tests/gpu --verbose -p no:cacheprovider
+BENCHMARK ?= training.py --shapes Llama-3.1-8B --seconds 240
 BUILDAH ?= buildah
 TARGET ?= operator
 IMAGE ?= slurmtune-$(TARGET):0.1.0
@@ -18,6 +25,7 @@ CLUSTER := PYTHONPATH=tests $(BIN)/python -m localcluster
 
 .PHONY: demo up down check test lint format crds lock simulate image bench bench-prepare bench-controller bench-sweep
 .PHONY: bench-harness test-extended test-gpu test-models bench-gpu test-slurm-releases test-upgrade freeze
+.PHONY: wheels test-offline bench-offline
 
 demo: .venv/.operator  ## Train a small model on a local Kubernetes and Slurm, or without them if they cannot start
 	@if $(CLUSTER) check; then $(CLUSTER) demo; \
@@ -70,11 +78,20 @@ bench-sweep: .venv/.all  ## What early stopping saves in a small real sweep
 	PYTHONPATH=tests $(BIN)/python benchmarks/early_stopping.py
 
 # These two install and download nothing: they use the packages that PYTHON has.
-test-gpu:  ## bf16, NCCL, QLoRA, the kernels, and running out of memory
-	$(OFFLINE) -m pytest tests/gpu
+test-gpu:  ## The cases of doctor --train, and what else only a GPU shows
+	$(OFFLINE) $(GPU_TESTS)
 
 bench-gpu:  ## Training beside TRL, on random models of 8 billion parameters
 	$(OFFLINE) benchmarks/training.py --shapes $(SHAPES) --seconds 280
+
+wheels:  ## Gather in .wheels what a GPU machine with torch and no network lacks
+	$(PYTHON) tests/offline/wheels.py .wheels --python $(GPU_PYTHON) --cuda $(GPU_CUDA) --machine $(GPU_MACHINE)
+
+test-offline:  ## On that machine: the GPU tests, or those that K matches, for under 9 minutes
+	GPU_TESTS_SECONDS=450 $(WITH_WHEELS) $(GPU_TESTS) -k '$(K)'
+
+bench-offline:  ## On that machine: BENCHMARK, for under 9 minutes
+	$(WITH_WHEELS) benchmarks/$(BENCHMARK)
 
 image:  ## Build the operator's image with buildah, and start it as its Pod. TARGET=trainer builds the one for pyxis
 	$(BUILDAH) bud --isolation chroot --target $(TARGET) --tag $(IMAGE) $(if $(BASE),--build-arg BASE=$(BASE)) $(BUILD_OPTIONS) .
