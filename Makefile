@@ -4,14 +4,14 @@ PIP := $(BIN)/python -m pip install --quiet
 # More workers than cores, since each often waits for its cluster. Many tests start Python, so its bytecode is kept.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 4 --dist loadgroup
 OFFLINE := HF_HUB_OFFLINE=1 PYTHONPATH=crds:trainer:tests:$(PYTHONPATH) $(PYTHON)
-SHAPES ?= Llama-3.1-8B Qwen3-8B
+SHAPES ?= Llama-3.1-8B
 # The machine that `make wheels` gathers for.
 GPU_PYTHON ?= 3.12
 GPU_CUDA ?= 13.0
 GPU_MACHINE ?= x86_64
 WITH_WHEELS := tests/offline/run.sh $(PYTHON) .wheels
 GPU_TESTS := -m pytest tests/gpu --verbose -p no:cacheprovider
-BENCHMARK ?= training.py --shapes Llama-3.1-8B --seconds 240
+BENCHMARK ?= training.py --shapes $(SHAPES) --seconds 480
 BUILDAH ?= buildah
 TARGET ?= operator
 IMAGE ?= slurmtune-$(TARGET):0.1.0
@@ -82,7 +82,7 @@ test-gpu:  ## The cases of doctor --train, and what else only a GPU shows
 	$(OFFLINE) $(GPU_TESTS)
 
 bench-gpu:  ## Training beside TRL, on random models of 8 billion parameters
-	$(OFFLINE) benchmarks/training.py --shapes $(SHAPES) --seconds 280
+	$(OFFLINE) benchmarks/training.py --shapes $(SHAPES) --seconds 480
 
 wheels:  ## Gather in .wheels what a GPU machine with torch and no network lacks
 	$(PYTHON) tests/offline/wheels.py .wheels --python $(GPU_PYTHON) --cuda $(GPU_CUDA) --machine $(GPU_MACHINE)

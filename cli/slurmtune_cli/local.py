@@ -137,7 +137,8 @@ class LocalRun:
         """Returns what comes next."""
         self._bar.begin("predict" if self._stage == "train" and self._spec.predicts else self._stage)
         job_spec, started = self._job_spec(), time.time()
-        entry = job_spec.wire() | {"job": f"{self._name}-{self._stage}"}
+        # evaluate may run twice, with a GPU and then without, and each has its own entry in the ledger.
+        entry = job_spec.wire() | {"job": f"{self._name}-{self._stage}-{job_spec.gpus}"}
         reported: Message = {}
 
         def on_message(message: Message) -> None:

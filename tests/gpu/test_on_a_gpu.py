@@ -59,6 +59,7 @@ def test_compiled_layers_follow_the_plain_path_and_new_lengths_compile_nothing(a
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_step(one_step(model, everything, 48), plain, tolerance=0.06)
         assert_same_step(one_step(model, everything, checkpointed_share=1), plain, tolerance=0.06)
+    assert_same_step(one_step(model, everything, checkpointed_share=1, selective=True), plain, tolerance=0.06)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() != 1, reason="with several GPUs, the cases of doctor show this")
