@@ -66,7 +66,6 @@ class Engine:
         self.model = model
         self.chunk_tokens = max(LOGITS_AT_ONCE // model.config.get_text_config().vocab_size, 1)
         self.mixers = linear_attention.mixers_of(model)
-        self._mixer_steps = linear_attention.count_steps(self.mixers)
         self._patches = ExitStack()
         self.configure([])
 
@@ -157,7 +156,7 @@ class Engine:
             # When packed, each layer's attention ends up in `PackMetadata.attend`.
             logits: Tensor = self.model(**inputs, use_cache=False).logits
         recurrence = inputs.get(linear_attention.RECURRENCE)
-        if recurrence and len(recurrence.reached) < self._mixer_steps:
+        if recurrence and len(recurrence.reached) < linear_attention.count_steps(self.mixers):
             raise RuntimeError("a layer was not told where each row starts")
         return logits.squeeze(0)
 

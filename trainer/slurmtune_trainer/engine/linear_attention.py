@@ -52,15 +52,13 @@ def convolution_of(mixer: torch.nn.Module) -> torch.nn.Conv1d | None:
 
 
 def count_steps(mixers: list[torch.nn.Module]) -> int:
-    return sum(len(_functions_of(type(mixer))) for mixer in mixers)
+    return len(mixers) + sum(map(_has_delta_rule, mixers))
 
 
 def state_bytes(mixer: Any) -> int:
     """What one sequence needs of this mixer to go on from where it is, in fp32."""
     convolution: Any = convolution_of(mixer)
-    matrices = (
-        mixer.num_v_heads * mixer.head_k_dim * mixer.head_v_dim if _DELTA_RULE in _functions_of(type(mixer)) else 0
-    )
+    matrices = mixer.num_v_heads * mixer.head_k_dim * mixer.head_v_dim if _has_delta_rule(mixer) else 0
     return int(4 * (convolution.weight.numel() + matrices))
 
 
@@ -76,6 +74,10 @@ def routed(mixers: list[torch.nn.Module]) -> AbstractContextManager[None]:
             if not hasattr(namespace[name], "is_router"):
                 namespace[name] = _router(namespace[name], _convolve if name == _CONVOLUTION else _delta_rule)
     return forwards_replaced({mixer: partial(mixer.forward, mixer=mixer) for mixer in mixers})
+
+
+def _has_delta_rule(mixer: torch.nn.Module) -> bool:
+    return type(mixer).__name__.endswith("GatedDeltaNet")
 
 
 def _functions_of(kind: type[torch.nn.Module]) -> tuple[str, ...]:
