@@ -33,8 +33,9 @@ def balancing_of(shape: ModelShape) -> float:
 
 
 def ruled_out_by(parts: Json) -> dict[Optimization, str]:
-    why = "the balancing loss routes every token"
-    return {"sharedPrefix": why, "lastLayer": why} if _BALANCING in parts else {}
+    why = "the balancing loss records every token's routing"
+    # Transformers records routers by hooks, which a layer that is already compiled would not run.
+    return {"sharedPrefix": why, "lastLayer": why, "compiledLayers": why} if _BALANCING in parts else {}
 
 
 def spreadable_experts(base: Any) -> int:
