@@ -16,6 +16,7 @@ from slurmtune_trainer.core.records import LossHistory, PlanInputs, Prepared, lo
 from slurmtune_trainer.hub.fingerprint import inputs_intact
 from slurmtune_trainer.metrics.benchmarks.result import BenchmarkResult
 from slurmtune_trainer.metrics.records import Assessment, EvalSet, ModelScores
+from slurmtune_trainer.planning.advice import batch_warnings
 from slurmtune_trainer.planning.checks import context_warnings
 from slurmtune_trainer.planning.memory import scoring_gpus
 from slurmtune_trainer.planning.plan import plan_of
@@ -201,12 +202,13 @@ class Workspace:
     def survey(self, prepared: Prepared) -> Report:
         """What is done, and which stage comes next."""
         progress, eval_set = Progress(total_steps=prepared.total_steps), self.eval_set()
+        advice = batch_warnings(prepared, self._spec.hardware) if self._spec.stage == "prepare" else []
         report = Report(
             next="train",
             fingerprint=prepared.fingerprint,
             data=prepared.sizes.summary,
             plan=plan_of(prepared, self._spec) if self._spec.stage == "prepare" else None,  # training has its own
-            warnings=None if self._spec.stage == "train" else warnings_of(prepared, eval_set),
+            warnings=None if self._spec.stage == "train" else warnings_of(prepared, eval_set) + advice,
             progress=progress,
         )
         if not self.is_trained(prepared):
