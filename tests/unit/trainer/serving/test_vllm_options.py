@@ -5,10 +5,12 @@ import sys
 from itertools import pairwise
 
 import pytest
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from slurmtune_trainer.core.errors import InputError
 from support.adapters import recipe_of, write_adapter
-from support.endpoints import Endpoint
+from support.endpoints import Endpoint, client_of
 from support.families import make_family
 from support.tiny import make_model
 
@@ -64,3 +66,23 @@ def test_gpt_oss_is_served_only_as_published(tmp_path):
         with pytest.raises(InputError, match=r"ignores the chat template of gpt-oss.*engine to transformers") as error:
             command_for(tmp_path, tuned)
         assert error.value.reason == "EngineUnfit"
+
+
+@pytest.mark.extended
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
+def test_the_other_engine_serves_the_experts_adapter_of_gpt_oss(tmp_path):
+    model = with_adapter(tmp_path, base := make_family(tmp_path / "base", "gpt-oss"))
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    prompt = tokenizer("Weather in Lima", return_tensors="pt")
+    tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), model["adapter"])
+    expected = tokenizer.decode(tuned.generate(**prompt, max_new_tokens=6)[0, prompt.input_ids.shape[1] :])
+    answers = []
+
+    def visit(address):
+        name = client_of(address).models.list().data[0].id
+        question = {"model": name, "prompt": "Weather in Lima", "max_tokens": 6, "temperature": 0}
+        answers.append(client_of(address).completions.create(**question).choices[0].text)
+
+    (endpoint := Endpoint(tmp_path, model=model)).prepare()
+    endpoint.serve(visit)
+    assert answers == [expected]
