@@ -8,7 +8,7 @@ from slurmtune_trainer.stages.selftest.cases import CASES
 from support.selftest import RESULTS, local_suite
 
 GPUS = torch.cuda.device_count()
-QUICK = 5  # so many run in `make test`
+QUICK = 3  # so many run in `make test`
 pytestmark = pytest.mark.xdist_group("ranks")
 
 

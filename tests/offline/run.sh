@@ -13,4 +13,4 @@ PIP_ROOT_USER_ACTION=ignore "$python" -m pip install --quiet --disable-pip-versi
 }
 export PYTHONPATH="$PWD/crds:$PWD/trainer:$PWD/tests:$site" PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 HF_DATASETS_OFFLINE=1
 # Under 9 minutes in all. pytest answers the interrupt with its summary.
-timeout --foreground --signal=INT --kill-after=10 $((525 - $(date +%s) + began)) "$python" "$@"
+timeout --foreground --signal=INT --kill-after=20 $((515 - $(date +%s) + began)) "$python" "$@"
