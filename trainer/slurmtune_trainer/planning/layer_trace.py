@@ -29,8 +29,13 @@ from slurmtune_trainer.modeling.loading import TINY_PARAMETERS, LanguageModel, l
 from slurmtune_trainer.planning.fake_gpu import fake_gpu, traceable_optimizations
 
 log = logging.getLogger(__name__)
-_LENGTH = 1021  # of the row. It is a prime, so that no size of a model is taken for it
+_LENGTH, _SHORT_LENGTH = 1021, 61  # of the row. They are primes, so that no size of a model is taken for them
+_MAX_OPERATIONS = 2000  # a layer with more loops over its tokens, as Mamba's does, and gets the short row
 _TEMPORARIES = 3  # a backward pass has about this many gradients at once of a layer's largest activation
+
+
+class _TooManyOperationsError(Exception):
+    pass
 
 
 class _Origin(NamedTuple):
@@ -62,23 +67,26 @@ def _layer_memory(model: LanguageModel, used: list[Optimization], trained: torch
     with fake_gpu(), _fake_weights(model, skipped, trained), closing(Engine(model.train())) as engine:
         engine.mixers = [mixer for mixer in engine.mixers if mixer not in skipped]
         engine.configure(used)
-        kept, largest = _forward(engine, stand_ins)
+        try:
+            kept, largest = _forward(engine, stand_ins, length := _LENGTH)
+        except _TooManyOperationsError:
+            kept, largest = _forward(engine, stand_ins, length := _SHORT_LENGTH)
         engine.configure(used, 1, selective=True)
-        kept_selectively, _ = _forward(engine, stand_ins)
+        kept_selectively, _ = _forward(engine, stand_ins, length)
 
     def mean(sizes: Counter[_Origin]) -> BytesPerToken:
-        return _per_token(lambda square: fmean(sizes[_Origin(layer, square)] for layer in stand_ins.values()))
+        return _per_token(lambda square: fmean(sizes[_Origin(layer, square)] for layer in stand_ins.values()), length)
 
     def most(square: bool) -> int:
         origins = (_Origin(layer, square) for layer in first_of_kind.values())
         return max(kept[origin] + _TEMPORARIES * largest[origin] for origin in origins)
 
-    return LayerMemory(kept=mean(kept), kept_selectively=mean(kept_selectively), working=_per_token(most))
+    return LayerMemory(kept=mean(kept), kept_selectively=mean(kept_selectively), working=_per_token(most, length))
 
 
-def _forward(engine: Engine, stand_ins: dict[Module, Module]) -> tuple[Counter[_Origin], Counter[_Origin]]:
+def _forward(engine: Engine, stand_ins: dict[Module, Module], length: int) -> tuple[Counter[_Origin], Counter[_Origin]]:
     """What one row leaves in memory, and its largest tensors. A layer whose kind has run hands on the last output."""
-    allocations = _Allocations(engine.model)
+    allocations = _Allocations(engine.model, length)
     outputs: list[Any] = []
 
     def run(layer: Module, forward: Forward, /, *arguments: Any, **options: Any) -> Any:
@@ -88,7 +96,7 @@ def _forward(engine: Engine, stand_ins: dict[Module, Module]) -> tuple[Counter[_
             allocations.layer = None
         return outputs[0]
 
-    row = TokenSequence([0] * (_LENGTH + 1), [False] * _LENGTH + [True])
+    row = TokenSequence([0] * (length + 1), [False] * length + [True])
     # Without a gradient for its input, the first layer would keep less than the others.
     hook = engine.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())
     with hook, forwards_replaced({layer: partial(run, layer, layer.forward) for layer in stand_ins}), allocations:
@@ -102,14 +110,19 @@ def _forward(engine: Engine, stand_ins: dict[Module, Module]) -> tuple[Counter[_
 class _Allocations(TorchDispatchMode):
     """The activations that each layer makes. Casts of weights do not grow with the tokens, and are left out."""
 
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: LanguageModel, length: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.layer: Module | None = None
         self.largest: Counter[_Origin] = Counter()
+        self._length = length
+        self._operations: Counter[Module | None] = Counter()
         self._of_weights = weakref.WeakSet(weight.untyped_storage() for weight in model.parameters())
         self._origins: weakref.WeakKeyDictionary[torch.UntypedStorage, _Origin] = weakref.WeakKeyDictionary()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._operations[self.layer] += func is not torch.ops.prim.device.default
+        if self._length == _LENGTH and self._operations[self.layer] > _MAX_OPERATIONS:
+            raise _TooManyOperationsError
         result = func(*args, **kwargs or {})
         sources = [tensor.untyped_storage() in self._of_weights for tensor in _tensors((args, kwargs))]
         for tensor in _tensors(result):
@@ -117,7 +130,7 @@ class _Allocations(TorchDispatchMode):
             if sources and all(sources):
                 self._of_weights.add(storage)
             elif storage not in self._origins and storage not in self._of_weights:
-                is_square = sum(size in (_LENGTH, _LENGTH + 1) for size in tensor.shape) > 1  # a sink is one more key
+                is_square = sum(0 <= size - self._length <= 1 for size in tensor.shape) > 1  # a sink is one more key
                 origin = self._origins[storage] = _Origin(self.layer, is_square)
                 self.largest[origin] = max(self.largest[origin], storage.nbytes())
         return result
@@ -156,6 +169,6 @@ def _kind(layer: Module) -> object:
     return tuple((name, weight.shape) for name, weight in layer.named_parameters()), tuple(switches)
 
 
-def _per_token(size: Callable[[bool], float]) -> BytesPerToken:
+def _per_token(size: Callable[[bool], float], length: int) -> BytesPerToken:
     """`size` gives the bytes of the square tensors, or of the others."""
-    return BytesPerToken(fixed=round(size(False) / _LENGTH), per_key=round(size(True) / _LENGTH**2, 2))
+    return BytesPerToken(fixed=round(size(False) / length), per_key=round(size(True) / length**2, 2))

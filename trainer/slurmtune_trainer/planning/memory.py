@@ -18,6 +18,7 @@ from slurmtune_trainer.tasks.base import task_for
 CHECKPOINTED_SHARES = (0.25, 0.5, 0.75, 1.0)
 _TOKEN_BUDGETS = (2 * GPU_TOKEN_BUDGET, GPU_TOKEN_BUDGET, 6144, 4096, 3072, 2048, 1024, 0)
 _HEADROOM = 0.1
+_PACKING_OVERHEAD = 1.02  # over the one row that is traced: rows that share a prefix each have a copy of its keys
 _AS_FAST = 1.02  # the time model cannot tell layouts apart that are this close
 _STREAM_BYTES = 12  # for each number of a hidden state: the last norm, and the gradients between layers
 _NF4_BYTES = 0.516
@@ -149,7 +150,7 @@ def _step_bytes(inputs: PlanInputs, layout: Layout, width: int) -> float:
     checkpointed = math.ceil(layout.checkpointed_share * shape.layers)
     kept_by_checkpointed = each.kept_selectively if layout.selective else each.input
     kept = tokens * (checkpointed * kept_by_checkpointed + (shape.layers - checkpointed) * each.kept)
-    kept += tokens * shape.hidden * _STREAM_BYTES
+    kept = kept * _PACKING_OVERHEAD + tokens * shape.hidden * _STREAM_BYTES
     if "balancingLoss" in shape.fingerprint_parts:  # every router's logits and probabilities, and their gradients
         experts = shape.experts_per_token * shape.expert_parameters / max(shape.active_expert_parameters, 1)
         kept += tokens * shape.layers * experts * 12

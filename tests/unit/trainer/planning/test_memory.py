@@ -60,6 +60,12 @@ def test_attention_that_keeps_its_scores_is_counted_by_the_length_of_a_row():
     assert eager.layer_memory.kept.per_key >= 64 * 2  # at least one bf16 score for each head
 
 
+@extended
+def test_a_family_that_loops_over_its_tokens_is_traced_too():
+    shape = inputs_of("Mamba", config={"model_type": "mamba", "num_hidden_layers": 4}).shape
+    assert shape.layer_memory.kept.fixed > 2 * 1536 * 16 * 4  # each token leaves its states in fp32
+
+
 def test_a_model_that_cannot_be_traced_is_estimated_from_its_sizes(monkeypatch, caplog):
     traced = inputs_of("Qwen2.5-0.5B")
     forward = layer_trace.Engine.forward
