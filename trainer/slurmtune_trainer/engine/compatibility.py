@@ -29,6 +29,7 @@ def find_unsupported(model: LanguageModel, *, trains: bool, longest: float = mat
     needs_eager = config._attn_implementation == "eager" and not any(
         hasattr(part, "sinks") for part in decoder.modules()
     )
+    has_experts = any(name.endswith("experts") for name, _ in decoder.named_modules())
     has_dropout = trains and _has_dropout(model)
     rules: list[tuple[Optimization, object, str]] = [
         ("packing", not has_interface, "the model's attention cannot be replaced"),
@@ -46,7 +47,7 @@ def find_unsupported(model: LanguageModel, *, trains: bool, longest: float = mat
         ("flashAttention", trains and setting(config, "attention_dropout", "attn_pdrop"), "attention has dropout"),
         ("groupedExperts", not has_routed_experts(model), "it has none"),
         ("linearAttention", not mixers, "it has none"),
-        ("compiledLayers", any(name.endswith("experts") for name, _ in decoder.named_modules()), "it has experts"),
+        ("compiledLayers", has_experts and not has_routed_experts(model), "its experts are not grouped"),
     ]
     return {optimization: why for optimization, applies, why in rules if applies}
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 
 from slurmtune_trainer.engine.attention import ATTENTION_METADATA, PackMetadata
-from slurmtune_trainer.engine.patches import forwards_replaced
+from slurmtune_trainer.engine.patches import forwards_replaced, has_collectives
 from slurmtune_trainer.modeling.device import to_device
 from slurmtune_trainer.modeling.loading import LanguageModel, layers_of
 
@@ -21,8 +20,7 @@ def only_at_logit_indices(model: LanguageModel) -> AbstractContextManager[None]:
     layer = layers_of(model)[-1]
     original, modules = layer.forward, [module for name, module in layer.named_modules() if name in _TOKENWISE_MODULES]
     # Ranks must reach the collectives of sharded experts in one order, so there no rank may take the shortcut.
-    has_collectives = any(isinstance(part, FSDPModule) for module in modules for part in module.modules())
-    max_share = 1 if has_collectives else _MAX_SHARE
+    max_share = 1 if any(map(has_collectives, modules)) else _MAX_SHARE
 
     def forward(hidden: Tensor, *arguments: Any, **options: Any) -> Any:
         metadata = options[ATTENTION_METADATA]

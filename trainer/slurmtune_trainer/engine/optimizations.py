@@ -16,7 +16,6 @@ NEEDS: dict[Optimization, Optimization] = {  # each comes after the one that it 
     "linearAttention": "packing",
     "latestFlashAttention": "flashAttention",
 }
-NEEDS_PACKING = tuple(NEEDS)
 
 
 class Optimizations(NamedTuple):

@@ -24,6 +24,7 @@ from slurmtune_trainer.modeling.loading import reshard, unwrap
 log = logging.getLogger(__name__)
 # Relative error. A wrong kernel is off by about 1, and bf16 alone by some hundredths in a deep model.
 _TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.2}
+_NEED_A_COMPILER = ("compiledLayers", "linearAttention")
 _OUT_OF_MEMORY_SIGNS = (
     "CUDA out of memory",
     "CUDA error: out of memory",
@@ -63,14 +64,18 @@ def check_parity(
     """
     failures: dict[Optimization, str] = {}
     # Sharded ranks are in lockstep, so one whose node lacks a compiler must not find that out in mid-pass.
-    if sharded and "compiledLayers" in wanted and any_rank(not _can_compile(engine.model.device)):
-        failures["compiledLayers"] = "a node cannot compile"
+    compiling = [optimization for optimization in wanted if optimization in _NEED_A_COMPILER]
+    if sharded and compiling and any_rank(not _can_compile(engine.model.device)):
+        failures |= dict.fromkeys(compiling, "a node cannot compile")
     wanted = [optimization for optimization in wanted if optimization not in failures]
     with _test_setup(engine, workload, has_dropout="sharedPrefix" not in wanted):
         expected = _forward_backward(engine, sharded)
 
         def failure_of(optimizations: list[Optimization]) -> str | None:
-            failure = _failure(engine, optimizations, workload, expected, sharded)
+            # A rank whose GPU refuses a kernel must not leave the others waiting in a pass.
+            if any_rank(bool(failure := _refusal(engine, optimizations, workload))):
+                return failure or "failed on another rank"
+            failure = _failure(engine, workload, expected, sharded)
             return (failure or "failed on another rank") if any_rank(bool(failure)) else None
 
         passed = [] if failure_of(wanted) else wanted  # all at once, and only if that fails one by one
@@ -111,22 +116,32 @@ def _test_setup(engine: Engine, workload: Workload, *, has_dropout: bool) -> Ite
         _configure(engine, optimizations, workload)
 
 
-def _failure(
-    engine: Engine, optimizations: list[Optimization], workload: Workload, expected: _Result, sharded: bool
-) -> str | None:
+def _refusal(engine: Engine, optimizations: list[Optimization], workload: Workload) -> str | None:
     try:
         _configure(engine, optimizations, workload)
-        if "compiledLayers" in optimizations and workload.sequences:
+    except Exception as error:
+        return _reason(error, optimizations)
+    return None
+
+
+def _failure(engine: Engine, workload: Workload, expected: _Result, sharded: bool) -> str | None:
+    try:
+        if "compiledLayers" in engine.optimizations and workload.sequences:
             _compile_on_full_pack(engine, workload)
         return _difference(_forward_backward(engine, sharded), expected, _TOLERANCE[precision(engine.model.device)])
     except Exception as error:
-        _raise_if_out_of_memory(error)
-        log.info("With %s", ", ".join(optimizations), exc_info=error)
+        reason = _reason(error, engine.optimizations)
         if sharded:  # FSDP was left in mid-pass. Before torch 2.13, only a whole pass puts that right
             _configure(engine, [], workload)
             getattr(unwrap(engine.model), "reset_iter_state", lambda: _forward_backward(engine, sharded))()
             reshard(engine.model)
-        return f"failed at start-up with {type(error).__name__}: {first_line(error)[:60]}"
+        return reason
+
+
+def _reason(error: Exception, optimizations: list[Optimization]) -> str:
+    _raise_if_out_of_memory(error)
+    log.info("With %s", ", ".join(optimizations), exc_info=error)
+    return f"failed at start-up with {type(error).__name__}: {first_line(error)[:60]}"
 
 
 def _compile_on_full_pack(engine: Engine, workload: Workload) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.fx.experimental import _config as shapes_config
 from torch.utils.checkpoint import checkpoint
 
@@ -49,7 +50,21 @@ def compiled_for_training(function: Forward) -> Forward:
 
 def compiled(model: LanguageModel) -> AbstractContextManager[None]:
     """Layer by layer, so that all share one compilation. The last is left to last_layer.py."""
-    return forwards_replaced({layer: compiled_for_training(layer.forward) for layer in layers_of(model)[:-1]})
+    layers = layers_of(model)[:-1]
+    # A compiler may reorder collectives, and ranks compile apart, each for the tokens that its experts get.
+    sharded = [part for layer in layers for part in layer.children() if has_collectives(part)]
+    uncompiled = {part: partial(_call_uncompiled, part.forward) for part in sharded}
+    return forwards_replaced(uncompiled | {layer: compiled_for_training(layer.forward) for layer in layers})
+
+
+def has_collectives(module: torch.nn.Module) -> bool:
+    """Whether it holds what is sharded apart from its layer: spread experts, or the experts' adapters."""
+    return any(isinstance(part, FSDPModule) for part in module.modules())
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _call_uncompiled(forward: Forward, /, *arguments: Any, **options: Any) -> Any:
+    return forward(*arguments, **options)
 
 
 def _with_usual_input(function: Forward, first: torch.Tensor, /, *arguments: Any, **options: Any) -> Any:

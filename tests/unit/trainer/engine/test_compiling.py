@@ -10,7 +10,12 @@ from torch._dynamo.utils import counters
 from slurmtune_trainer.engine import selective_checkpointing
 from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.engine.parity_check import Workload, check_parity
+from slurmtune_trainer.modeling.mesh import Mesh
+from slurmtune_trainer.stages import train
 from support.engines import assert_same_step, one_step, rows, tiny_model
+from support.ranks import on_mesh
+from support.stages import Stages
+from support.tiny import make_model
 
 pytestmark = pytest.mark.slow
 COMPILED = ["packing", "sharedPrefix", "lastLayer", "chunkedLoss", "fusedLora", "groupedExperts", "compiledLayers"]
@@ -50,3 +55,32 @@ def test_inductor_gives_the_plain_paths_gradients_under_each_kind_of_checkpointi
     for share, selective in [(0, False), (0.5, False), (0.5, True)]:
         assert_same_step(one_step(model, COMPILED, 48, share, selective), plain, f"{share}, {selective}")
     assert all("attend" in reason for reason in counters["graph_break"])
+
+
+def compiled_on_mesh(*arguments, **layout):
+    on_mesh(*arguments, **layout)
+    torch.compile = partial(torch.compile, backend="aot_eager")
+    real = train.check_parity
+
+    def check_with_compiling(engine, wanted, *others, **options):
+        assert real(engine, [*wanted, "compiledLayers"], *others, **options) == {}
+        configure = engine.configure
+        engine.configure = lambda used, *rest, **more: configure(used and [*used, "compiledLayers"], *rest, **more)
+        return {}
+
+    train.check_parity = check_with_compiling
+
+
+@pytest.mark.extended
+@pytest.mark.xdist_group("ranks")
+def test_compiled_layers_with_spread_experts_give_the_unsharded_gradients(tmp_path, alpaca):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    model = make_model(tmp_path / "base", model_type="qwen3_moe", num_hidden_layers=3, **experts)
+    layout = {"checkpointed_share": 0.3, "selective": True}
+    for name, mesh, before in [("one", Mesh(), on_mesh), ("two", Mesh(1, 2, 2), partial(compiled_on_mesh, **layout))]:
+        stages = Stages(tmp_path / name, model, alpaca, training={"maxSteps": 2})
+        stages.run("prepare")
+        endings = stages.train_on_ranks(mesh.world_size, None, before=partial(before, mesh, tmp_path / f"{name}-step"))
+        assert endings == ["done"] * mesh.world_size
+    found, expected = (torch.load(tmp_path / f"{name}-step/2.pt") for name in ("two", "one"))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=2e-5)

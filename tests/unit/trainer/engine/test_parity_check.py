@@ -1,4 +1,4 @@
-"""The start-up check when memory runs out."""
+"""The start-up check when memory runs out, or ranks differ."""
 
 from contextlib import closing
 
@@ -48,3 +48,11 @@ def test_both_paths_run_under_the_layouts_checkpointing(share, selective, passes
     with closing(Engine(model)) as engine:
         assert check_parity(engine, WANTED, Workload(checkpointed_share=share, selective=selective)) == {}
     assert len(calls) == 2 * passes
+
+
+def test_no_rank_begins_a_pass_with_a_kernel_that_another_was_refused(monkeypatch):
+    answers = iter([True, True])  # to whether any rank failed to configure all of them, and then that one alone
+    monkeypatch.setattr(fused_lora, "sum_of_products", lambda *_: pytest.fail("it began the pass"))
+    with closing(Engine(tiny_model("llama"))) as engine:
+        failures = check_parity(engine, ["fusedLora"], sharded=True, any_rank=lambda _: next(answers))
+    assert failures == {"fusedLora": "failed on another rank"}
