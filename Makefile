@@ -25,7 +25,7 @@ CLUSTER := PYTHONPATH=tests $(BIN)/python -m localcluster
 
 .PHONY: demo up down check test lint format crds lock simulate image bench bench-prepare bench-controller bench-sweep
 .PHONY: bench-harness test-extended test-gpu test-models bench-gpu test-slurm-releases test-upgrade freeze
-.PHONY: wheels test-offline bench-offline
+.PHONY: wheels test-offline bench-offline bench-kernels
 
 demo: .venv/.operator  ## Train a small model on a local Kubernetes and Slurm, or without them if they cannot start
 	@if $(CLUSTER) check; then $(CLUSTER) demo; \
@@ -67,6 +67,10 @@ bench: .venv/.all  ## Training beside TRL, scoring beside generate, and each opt
 
 bench-prepare: .venv/.all  ## The figures for prepare and for the plan's memory, in about 20 minutes
 	for program in prepare memory; do PYTHONPATH=tests $(BIN)/python benchmarks/$$program.py || exit; done
+	PYTHONPATH=tests $(BIN)/python benchmarks/memory.py --traces
+
+bench-kernels: .venv/.all  ## A GPU step's kernels and bytes, from a trace, and LoRA on experts beside PEFT
+	for program in operations experts; do PYTHONPATH=tests $(BIN)/python benchmarks/$$program.py || exit; done
 
 bench-controller: .venv/.all  ## The operator under 100, 1,000 and 10,000 runs, or as many as RUNS says
 	PYTHONPATH=tests $(BIN)/python benchmarks/controller.py $(RUNS)

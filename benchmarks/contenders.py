@@ -7,6 +7,7 @@ import sys
 import time
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 from slurmtune_api.job_spec import JobSpec
 from slurmtune_trainer.stages.dispatch import run_stage
@@ -15,9 +16,6 @@ from slurmtune_trainer.stages.job import Job
 
 def slurmtune(job_spec, stepped):
     """The real training stage. On a GPU it compiles, as it would in a run of real length."""
-    from slurmtune_trainer.planning import plan
-
-    plan._HOURS_THAT_REPAY_COMPILING = 0
     seen = set()
 
     def hear(message):
@@ -26,7 +24,8 @@ def slurmtune(job_spec, stepped):
             seen.add(progress["step"])
             stepped(progress.get("loss"))
 
-    run_stage(Job(job_spec, hear))
+    with mock.patch("slurmtune_trainer.planning.plan._COMPILING_SECONDS", 0):
+        run_stage(Job(job_spec, hear))
 
 
 def without_onednn(job_spec, stepped):
@@ -126,6 +125,8 @@ CONTENDERS = {
 
 if __name__ == "__main__":
     name, given, marks = sys.argv[1], JobSpec.model_validate_json(sys.argv[2]), []
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # as in a job, and for every contender alike
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     CONTENDERS[name](given, lambda loss: marks.append((time.time(), loss)))
     import torch
 

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -31,13 +32,24 @@ class Work(NamedTuple):
     rows: Path
 
 
+def config_of(shape):
+    kind, common, own = SHAPES[shape]
+    return AutoConfig.for_model(kind, **common | own, max_position_embeddings=8192)
+
+
+def checked_out(commit, folder):
+    """Puts that commit's source in the folder, and returns the environment of a process that imports it."""
+    parts, root = ["trainer", "crds", "tests"], Path(__file__).parents[1]
+    archive = subprocess.check_output(["git", "archive", commit, *parts], cwd=root)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return os.environ | {"PYTHONPATH": ":".join(f"{folder}/{part}" for part in parts)}
+
+
 def random_model(folder, shape):
     """With a small tokenizer of its own, so that nothing is downloaded."""
-    kind, common, own = SHAPES[shape]
     on_gpu = torch.cuda.is_available()
     with torch.device("cuda" if on_gpu else "cpu"):
-        config = AutoConfig.for_model(kind, **common | own, max_position_embeddings=8192)
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        AutoModelForCausalLM.from_config(config_of(shape), dtype=torch.bfloat16).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     torch.cuda.empty_cache()
     return str(folder)
