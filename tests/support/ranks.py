@@ -99,6 +99,20 @@ def on_mesh_in_bf16(*arguments):
     in_bf16()
 
 
+def compiled_on_mesh(*arguments, **layout):
+    on_mesh(*arguments, **layout)
+    torch.compile = partial(torch.compile, backend="aot_eager")
+    real = train.check_parity
+
+    def check_with_compiling(engine, wanted, *others, **options):
+        assert real(engine, [*wanted, "compiledLayers"], *others, **options) == {}
+        configure = engine.configure
+        engine.configure = lambda used, *rest, **more: configure(used and [*used, "compiledLayers"], *rest, **more)
+        return {}
+
+    train.check_parity = check_with_compiling
+
+
 def checkpoints_over_gloo():
     """On GPUs the default group is NCCL's, so a checkpoint must not use it."""
 

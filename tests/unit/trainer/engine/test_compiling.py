@@ -11,9 +11,8 @@ from slurmtune_trainer.engine import selective_checkpointing
 from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.engine.parity_check import Workload, check_parity
 from slurmtune_trainer.modeling.mesh import Mesh
-from slurmtune_trainer.stages import train
 from support.engines import assert_same_step, one_step, rows, tiny_model
-from support.ranks import on_mesh
+from support.ranks import compiled_on_mesh, on_mesh
 from support.stages import Stages
 from support.tiny import make_model
 
@@ -55,20 +54,6 @@ def test_inductor_gives_the_plain_paths_gradients_under_each_kind_of_checkpointi
     for share, selective in [(0, False), (0.5, False), (0.5, True)]:
         assert_same_step(one_step(model, COMPILED, 48, share, selective), plain, f"{share}, {selective}")
     assert all("attend" in reason for reason in counters["graph_break"])
-
-
-def compiled_on_mesh(*arguments, **layout):
-    on_mesh(*arguments, **layout)
-    torch.compile = partial(torch.compile, backend="aot_eager")
-    real = train.check_parity
-
-    def check_with_compiling(engine, wanted, *others, **options):
-        assert real(engine, [*wanted, "compiledLayers"], *others, **options) == {}
-        configure = engine.configure
-        engine.configure = lambda used, *rest, **more: configure(used and [*used, "compiledLayers"], *rest, **more)
-        return {}
-
-    train.check_parity = check_with_compiling
 
 
 @pytest.mark.extended
