@@ -761,6 +761,9 @@ spec:
                       rerun:
                         description: The last value of the rerun annotation.
                         type: string
+                      finish:
+                        description: Whether spec.finish is set.
+                        type: boolean
                   next:
                     description: 'The stage to run, or to finish. Default: prepare.'
                     enum:

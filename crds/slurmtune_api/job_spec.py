@@ -71,6 +71,7 @@ class JobSpec(Model):
     output: Output = Output()
     checkpoint: Checkpoint = Checkpoint()
     tracking: list[Tracker] = []
+    finish: bool = False
     fingerprint: str | None = None
     """If set, prepare resolves no input again, and only reports what is on disk."""
     parent: str | None = None

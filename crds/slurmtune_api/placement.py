@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PrivateAttr
 
 from slurmtune_api.base import Model, Rule, matching
+from slurmtune_api.recipe import StepsOrEpoch
 from slurmtune_api.units import DURATION, Duration, KubernetesName, Size, SlurmName, count_or_text
 
 HostList = Annotated[
@@ -90,7 +91,11 @@ class Checkpoint(Model):
     ] = "15m"
     """A duration, or a number of steps. A job that is told to stop also saves."""
     keep: int = Field(2, ge=1, le=1000)
-    """How many checkpoints to keep. All are removed once the result is safe."""
+    """How many checkpoints to keep. They are removed once the result is safe, but for those that a longer run could
+    go on from."""
+    snapshots: StepsOrEpoch | None = None
+    """A number of steps, or epoch: that often, also keep a result that PEFT or Transformers can load, in
+    snapshots/step-N beside the adapter."""
 
 
 class Budget(Model):

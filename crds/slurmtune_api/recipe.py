@@ -22,6 +22,10 @@ _REVISION_NEEDS_THE_HUB = Rule(
     lambda self: self.revision is None or is_hub_id(self.source),
 )
 _ROWS_OR_SHARE = count_or_text(0, r"[0-9]{1,2}(\.[0-9]+)?%", "must be a number of rows, or a share such as 5%")
+StepsOrEpoch = Annotated[
+    int | Annotated[str, Field(max_length=8)], count_or_text(1, "epoch", "must be a number of steps, or epoch")
+]
+_WARMUP = 0.03
 _SUM_OF_SHARES = "self.map(d, has(d.share) ? double(d.share) : 0.0).sum()"
 
 
@@ -41,6 +45,7 @@ TASK_DEFAULTS: dict[Task, TaskDefaults] = {
     "evaluate": TaskDefaults(trains=False),
     "predict": TaskDefaults(trains=False, predicts=True),
 }
+_UNTRAINED = [task for task, defaults in TASK_DEFAULTS.items() if not defaults.trains]
 
 
 def is_hub_id(source: str | None) -> bool:
@@ -145,6 +150,19 @@ Datasets = Annotated[
 
 
 class Data(Model):
+    rules = (
+        Rule(
+            "set validation or holdoutRows, not both: with a validation file, all rows of datasets are trained on",
+            "!has(self.validation) || self.validation.size() == 0 || !has(self.holdoutRows)",
+            lambda self: not self.validation or self.holdout_rows is None,
+        ),
+        Rule(
+            "validation uses each row once, as one set: leave out share and name",
+            "!has(self.validation) || self.validation.all(d, !has(d.share) && !has(d.name))",
+            lambda self: not any(dataset.share or dataset.name for dataset in self.validation),
+        ),
+    )
+
     max_length: int = Field(4096, ge=8, le=2**24)
     """The most tokens in a row. A longer row is skipped and counted, never cut. For pretrain, the block length."""
     max_skipped: float = Field(0.05, ge=0, le=1)
@@ -152,6 +170,8 @@ class Data(Model):
     holdout_rows: Annotated[int | Annotated[str, Field(max_length=8)], _ROWS_OR_SHARE] | None = None
     """Rows held out for validation: a number, or a share such as 5%. Equal prompts stay on one side.
     Default: 2%, from 20 to 1,000 rows, and at most a fifth."""
+    validation: list[Dataset] = Field([], max_length=32)
+    """Sources to validate on, in place of held-out rows. They are also scored, unless evaluation.datasets is set."""
     tool_format: ToolFormat = "native"
     """How calls are written. native: the model's own syntax, or Hermes tags if it has none. json: a bare list."""
     reasoning: Literal["template", "inline", "drop"] = "template"
@@ -179,12 +199,26 @@ class Dpo(Model):
     """The strength of the KL penalty. Higher keeps the model closer to its reference."""
 
 
+class Adam(Model):
+    beta1: float = Field(0.9, ge=0, lt=1)
+    """The decay of the mean of the gradients."""
+    beta2: float = Field(0.999, ge=0, lt=1)
+    """The decay of the mean of their squares."""
+    epsilon: float = Field(1e-8, gt=0)
+    """What is added to the denominator."""
+
+
 class Training(Model):
     rules = (
         Rule(
             "set epochs or maxSteps, not both",
             "!(has(self.epochs) && has(self.maxSteps))",
             lambda self: self.epochs is None or self.max_steps is None,
+        ),
+        Rule(
+            "set warmup or warmupSteps, not both",
+            f"!has(self.warmupSteps) || !has(self.warmup) || double(self.warmup) == {_WARMUP}",
+            lambda self: self.warmup_steps is None or self.warmup == _WARMUP,
         ),
     )
 
@@ -199,16 +233,42 @@ class Training(Model):
     and 3e-4 from scratch."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the learning rate falls after the warm-up."""
-    warmup: float = Field(0.03, ge=0, lt=1)
+    warmup: float = Field(_WARMUP, ge=0, lt=1)
     """The share of the steps over which the learning rate rises."""
+    warmup_steps: int | None = Field(None, ge=0, le=10**9)
+    """The number of those steps, in place of warmup."""
     weight_decay: float = Field(0.0, ge=0)
     """AdamW's weight decay."""
     optimizer: Literal["adamw", "adamw8bit"] = "adamw"
     """adamw8bit keeps its moments in a quarter of the memory."""
+    adam: Adam = Adam()
+    """AdamW's other settings."""
     max_grad_norm: float = Field(1.0, ge=0)
     """Gradients are clipped to this norm; 0 turns clipping off."""
     seed: int = Field(42, ge=0, lt=2**31)
     """Seeds the initial weights, the shuffling and dropout."""
+    validate_every: StepsOrEpoch | None = None
+    """How often the held-out loss is measured: a number of steps, or epoch. It is also measured at the end.
+    Default: about ten times."""
+    select: Literal["last", "best"] = "last"
+    """Which step is the result. best: the one with the lowest held-out loss, which status.selectedStep names."""
+    patience: int | None = Field(None, ge=1, le=10**6)
+    """Early stopping: end after this many validations in a row with no new lowest loss. Use it with select: best."""
+
+    @property
+    def depends_on_validation(self) -> bool:
+        return self.select == "best" or self.patience is not None
+
+    @property
+    def why_not_extensible(self) -> str | None:
+        """Why a longer run would not begin with the same steps and validations."""
+        if self.schedule != "constant":
+            return f"a {self.schedule} schedule depends on the length"
+        if self.warmup_steps is None and self.warmup:
+            return "training.warmup is a share of the length"
+        if self.depends_on_validation and not self.validate_every:
+            return "without training.validateEvery, the validations depend on the length"
+        return None
 
 
 class Recipe(Model):
@@ -223,6 +283,12 @@ class Recipe(Model):
             "!(has(self.task) && self.task == 'predict') || "
             "!(self.datasets.exists(d, has(d.share)) || (has(self.model.fromScratch) && self.model.fromScratch))",
             lambda self: not self.predicts or not (self.model.from_scratch or any(d.share for d in self.datasets)),
+        ),
+        Rule(
+            "data.validation is for tasks that train: list the rows in datasets",
+            f"!(has(self.task) && self.task in {_UNTRAINED}) || "
+            "!has(self.data) || !has(self.data.validation) || self.data.validation.size() == 0",
+            lambda self: self.trains or not self.data.validation,
         ),
     )
 

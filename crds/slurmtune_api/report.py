@@ -35,6 +35,8 @@ class Report(Model):
     next: Literal["train", "evaluate", "serve", "done"] | None = None
     fingerprint: Annotated[str, Field(pattern="^[0-9a-f]{16}$")] | None = None
     checkpoint_step: Count | None = None
+    selected_step: Count | None = None
+    finished_step: Count | None = None
     data: DataSummary | None = None
     plan: Plan | None = None
     warnings: list[str] | None = None

@@ -47,6 +47,11 @@ class RunSpec(Placement, Recipe):
             "(has(self.output) && (has(self.output.hub) || (has(self.output.merge) && self.output.merge))))",
             lambda self: not self.predicts or not (self.tracking or self.output.hub or self.output.merge),
         ),
+        Rule(
+            "task predict has no training to finish: set suspend to stop it",
+            "!(has(self.task) && self.task == 'predict') || !has(self.finish) || !self.finish",
+            lambda self: not (self.predicts and self.finish),
+        ),
     )
 
     evaluation: Evaluation = Evaluation()
@@ -55,6 +60,9 @@ class RunSpec(Placement, Recipe):
     """What else is made of the result. An edit here trains nothing again."""
     suspend: bool = False
     """Stops the run at a checkpoint and frees its GPUs. Set it back to false to go on."""
+    finish: bool = False
+    """Ends training now, even of a suspended run, and scores and publishes what has been learned. Set it back to
+    false, and training goes on."""
 
 
 class FineTuneRun(Resource):

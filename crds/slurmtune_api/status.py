@@ -1,5 +1,6 @@
 """The status of whatever has jobs: what users read, and the operator's own record of where the work stands."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Literal
 
@@ -15,6 +16,7 @@ RunState = Literal[
     "Pending", "Preparing", "Queued", "Training", "Predicting", "Evaluating", "Suspended", "Succeeded", "Failed"
 ]
 State = RunState | Literal["Starting", "Serving"]
+_UNSCORED = "Trained. No rows were held out, so there are no scores."
 
 
 class Note(Model):
@@ -107,6 +109,8 @@ class Inputs(Model):
     """A digest of the placement."""
     rerun: str = ""
     """The last value of the rerun annotation."""
+    finish: bool | None = None
+    """Whether spec.finish is set."""
 
 
 class RetryState(Model):
@@ -206,6 +210,11 @@ class Outcome(Standing):
     """The share of right answers before and after, with its metric named, such as exact 43% -> 87%."""
     accuracy: float | None = None
     """The tuned model's token accuracy on held-out rows, from 0 to 1."""
+    selected_step: int | None = None
+    """With training.select best, the step that the result is from."""
+    finished_step: int | None = None
+    """The step at which spec.finish ended training. The result is then not the whole run's, and has a fingerprint of
+    its own."""
     adapter_path: str | None = None
     """The adapter's folder on the cluster. PEFT opens it as it is."""
     model_path: str | None = None
@@ -267,6 +276,7 @@ class RunStatus(Outcome, WorkloadStatus):
             paths = {name: f"{directory}/{self.fingerprint}/{name}" for name in report.files}
             self.adapter_path, self.model_path = paths.get("adapter"), paths.get("model")
             self.report_path = paths.get("report.html")
+            self.selected_step, self.finished_step = report.selected_step, report.finished_step
             self.answers_path, self.predictions_path = paths.get("answers.jsonl"), paths.get("predictions.jsonl")
             self.set_scores(report.scores)
             self.work.scoring_gpus = self.work.scoring_gpus if report.scoring_gpus is None else report.scoring_gpus
@@ -283,6 +293,15 @@ class RunStatus(Outcome, WorkloadStatus):
             return "Succeeded", None, "The checks have run."
         if self.predictions_path and (data := self.data):
             return "Succeeded", None, f"Answered {data.rows - data.skipped_rows} of {data.rows} rows."
-        if not self.scores:
-            return "Succeeded", None, "Trained. No rows were held out, so there are no scores."
-        return "Succeeded", None, headline_sentence(self.scores)
+        scored = headline_sentence(self.scores) if self.scores else _UNSCORED
+        reason = "FinishedEarly" if self.finished_step else None
+        return "Succeeded", reason, " ".join([*self._how_training_ended(), scored])
+
+    def _how_training_ended(self) -> Iterator[str]:
+        step, total = (self.progress.step, self.progress.total_steps) if self.progress else (0, 0)
+        if self.finished_step:
+            yield f"Finished on request at step {self.finished_step} of {total}. Unset spec.finish to train the rest."
+        elif 0 < step < total:
+            yield f"Stopped early at step {step} of {total}, as the held-out loss no longer fell."
+        if self.selected_step:
+            yield f"The result is from step {self.selected_step}, which had the lowest held-out loss."

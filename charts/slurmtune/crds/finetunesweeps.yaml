@@ -93,6 +93,8 @@ spec:
                   rule: "!has(self.method) || self.method == 'full' || !has(self.model.fromScratch) || !self.model.fromScratch"
                 - message: 'task predict has a trained model answer each row once: leave out share and model.fromScratch'
                   rule: "!(has(self.task) && self.task == 'predict') || !(self.datasets.exists(d, has(d.share)) || (has(self.model.fromScratch) && self.model.fromScratch))"
+                - message: 'data.validation is for tasks that train: list the rows in datasets'
+                  rule: "!(has(self.task) && self.task in ['evaluate', 'predict']) || !has(self.data) || !has(self.data.validation) || self.data.validation.size() == 0"
                 - message: resources.strategy fsdp works with neither qlora nor adamw8bit
                   rule: "!(has(self.resources) && has(self.resources.strategy) && self.resources.strategy == 'fsdp') || !((has(self.method) && self.method == 'qlora') || (has(self.training) && has(self.training.optimizer) && self.training.optimizer == 'adamw8bit'))"
                 - message: 'task evaluate scores on datasets and pushes nothing: leave out output.hub, and give each of evaluation.datasets a name'
@@ -101,6 +103,8 @@ spec:
                   rule: "!(has(self.task) && self.task == 'predict') || !(has(self.evaluation) && ((has(self.evaluation.datasets) && self.evaluation.datasets.size() > 0) || (has(self.evaluation.graders) && self.evaluation.graders.size() > 0) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.size() > 0) || (has(self.evaluation.gate) && self.evaluation.gate.size() > 0)))"
                 - message: 'task predict makes no weights and no curves: leave out output and tracking'
                   rule: "!(has(self.task) && self.task == 'predict') || !((has(self.tracking) && self.tracking.size() > 0) || (has(self.output) && (has(self.output.hub) || (has(self.output.merge) && self.output.merge))))"
+                - message: 'task predict has no training to finish: set suspend to stop it'
+                  rule: "!(has(self.task) && self.task == 'predict') || !has(self.finish) || !self.finish"
                 properties:
                   task:
                     description: 'sft: learn the answers. dpo: prefer the chosen answer of each pair. pretrain: learn all text, in packed blocks. evaluate: train nothing, and score on all rows. predict: train nothing, and write an answer to each row. Default: sft.'
@@ -282,6 +286,11 @@ spec:
                   data:
                     description: How rows become tokens, and which are held out.
                     type: object
+                    x-kubernetes-validations:
+                    - message: 'set validation or holdoutRows, not both: with a validation file, all rows of datasets are trained on'
+                      rule: '!has(self.validation) || self.validation.size() == 0 || !has(self.holdoutRows)'
+                    - message: 'validation uses each row once, as one set: leave out share and name'
+                      rule: '!has(self.validation) || self.validation.all(d, !has(d.share) && !has(d.name))'
                     properties:
                       maxLength:
                         description: 'The most tokens in a row. A longer row is skipped and counted, never cut. For pretrain, the block length. Default: 4096.'
@@ -300,6 +309,100 @@ spec:
                         x-kubernetes-validations:
                         - message: must be a number of rows, or a share such as 5%
                           rule: "type(self) == int ? self >= 0 : self.matches(r'^([0-9]{1,2}(\\.[0-9]+)?%)$')"
+                      validation:
+                        description: Sources to validate on, in place of held-out rows. They are also scored, unless evaluation.datasets is set.
+                        items:
+                          required:
+                          - source
+                          type: object
+                          x-kubernetes-validations:
+                          - message: revision applies to a Hub id, not to a path or URL
+                            rule: "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))"
+                          properties:
+                            name:
+                              description: 'In evaluation.datasets: also score these rows apart, as scores.datasets.NAME.'
+                              maxLength: 40
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must start with a letter, and have only letters, digits, - and _
+                                rule: self.matches(r'^([A-Za-z][\w-]*)$')
+                            source:
+                              description: A Hugging Face Hub id, an https or s3 URL, or the absolute path of a file, folder or glob on the cluster. Files are JSON, JSON Lines, CSV, Parquet or text.
+                              maxLength: 2048
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be a Hub id such as org/name, an https or s3 URL, or an absolute path on the cluster
+                                rule: self.matches(r'^(/[^\x00-\x1f]*|(https?|s3)://[^\x00-\x1f]+|\w[\w.-]*(/\w[\w.-]*)?)$')
+                            config:
+                              description: Which configuration of a Hub data set to read.
+                              maxLength: 255
+                              minLength: 1
+                              type: string
+                            split:
+                              description: 'The split, with an optional slice of rows: train[:200], train[-10%:]. A file is the split train. Default: train.'
+                              maxLength: 128
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be a split such as train, train[:200] or train[10%:]
+                                rule: self.matches(r'^([^\x00-,/:-@\[-^`{-\xa0]+(\[(-?[0-9]+%?)?:(-?[0-9]+%?)?\])?)$')
+                            revision:
+                              description: 'A branch, tag or commit on the Hub. Default: main.'
+                              maxLength: 255
+                              minLength: 1
+                              type: string
+                            format:
+                              description: 'The format of the rows. Default: detected from their columns.'
+                              enum:
+                              - messages
+                              - xlam
+                              - sharegpt
+                              - alpaca
+                              - completion
+                              - preference
+                              - text
+                              type: string
+                            columns:
+                              additionalProperties:
+                                maxLength: 255
+                                minLength: 1
+                                type: string
+                              description: 'For each column that the format needs, its name in this source, such as {prompt: Q, completion: A}.'
+                              maxProperties: 32
+                              type: object
+                            template:
+                              description: Makes a conversation of each row of a table. {subject} stands for that column. Other braces stay as they are.
+                              type: object
+                              properties:
+                                system:
+                                  description: The system prompt.
+                                  maxLength: 16384
+                                  type: string
+                                prompt:
+                                  description: "The user's message. Default: the row's own prompt."
+                                  maxLength: 16384
+                                  minLength: 1
+                                  type: string
+                                completion:
+                                  description: "The answer to learn. Default: the row's own answer."
+                                  maxLength: 16384
+                                  minLength: 1
+                                  type: string
+                            ignore:
+                              description: Fields of a row, a message or a content part that are knowingly left out, so that nothing is said of them.
+                              items:
+                                maxLength: 255
+                                minLength: 1
+                                type: string
+                              maxItems: 64
+                              type: array
+                            share:
+                              description: "This source's share of the training rows, reached by repeating or leaving out some. Default: by its size."
+                              exclusiveMinimum: true
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                        maxItems: 32
+                        type: array
                       toolFormat:
                         description: "How calls are written. native: the model's own syntax, or Hermes tags if it has none. json: a bare list. Default: native."
                         enum:
@@ -363,6 +466,8 @@ spec:
                     x-kubernetes-validations:
                     - message: set epochs or maxSteps, not both
                       rule: '!(has(self.epochs) && has(self.maxSteps))'
+                    - message: set warmup or warmupSteps, not both
+                      rule: '!has(self.warmupSteps) || !has(self.warmup) || double(self.warmup) == 0.03'
                     properties:
                       epochs:
                         description: 'Passes over the training rows. Default: 1.'
@@ -398,6 +503,11 @@ spec:
                         maximum: 1
                         minimum: 0
                         type: number
+                      warmupSteps:
+                        description: The number of those steps, in place of warmup.
+                        maximum: 1000000000
+                        minimum: 0
+                        type: integer
                       weightDecay:
                         description: "AdamW's weight decay. Default: 0.0."
                         minimum: 0
@@ -408,6 +518,27 @@ spec:
                         - adamw
                         - adamw8bit
                         type: string
+                      adam:
+                        description: AdamW's other settings.
+                        type: object
+                        properties:
+                          beta1:
+                            description: 'The decay of the mean of the gradients. Default: 0.9.'
+                            exclusiveMaximum: true
+                            maximum: 1
+                            minimum: 0
+                            type: number
+                          beta2:
+                            description: 'The decay of the mean of their squares. Default: 0.999.'
+                            exclusiveMaximum: true
+                            maximum: 1
+                            minimum: 0
+                            type: number
+                          epsilon:
+                            description: 'What is added to the denominator. Default: 1e-08.'
+                            exclusiveMinimum: true
+                            minimum: 0
+                            type: number
                       maxGradNorm:
                         description: 'Gradients are clipped to this norm; 0 turns clipping off. Default: 1.0.'
                         minimum: 0
@@ -417,6 +548,24 @@ spec:
                         exclusiveMaximum: true
                         maximum: 2147483648
                         minimum: 0
+                        type: integer
+                      validateEvery:
+                        description: 'How often the held-out loss is measured: a number of steps, or epoch. It is also measured at the end. Default: about ten times.'
+                        maxLength: 8
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a number of steps, or epoch
+                          rule: "type(self) == int ? self >= 1 : self.matches(r'^(epoch)$')"
+                      select:
+                        description: 'Which step is the result. best: the one with the lowest held-out loss, which status.selectedStep names. Default: last.'
+                        enum:
+                        - last
+                        - best
+                        type: string
+                      patience:
+                        description: 'Early stopping: end after this many validations in a row with no new lowest loss. Use it with select: best.'
+                        maximum: 1000000
+                        minimum: 1
                         type: integer
                   profile:
                     description: 'The SlurmProfile that says which cluster, user and storage to use. Default: default.'
@@ -620,10 +769,17 @@ spec:
                         - message: must be a number of steps, or a duration such as 15m
                           rule: "type(self) == int ? self >= 1 : self.matches(r'^([1-9][0-9]{0,4}[dhms]([0-9]{1,4}[hms]){0,3})$')"
                       keep:
-                        description: 'How many checkpoints to keep. All are removed once the result is safe. Default: 2.'
+                        description: 'How many checkpoints to keep. They are removed once the result is safe, but for those that a longer run could go on from. Default: 2.'
                         maximum: 1000
                         minimum: 1
                         type: integer
+                      snapshots:
+                        description: 'A number of steps, or epoch: that often, also keep a result that PEFT or Transformers can load, in snapshots/step-N beside the adapter.'
+                        maxLength: 8
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a number of steps, or epoch
+                          rule: "type(self) == int ? self >= 1 : self.matches(r'^(epoch)$')"
                   tracking:
                     description: Where to send losses and scores. All attempts make one run there. Addresses and keys come from env.
                     items:
@@ -987,6 +1143,9 @@ spec:
                             type: boolean
                   suspend:
                     description: 'Stops the run at a checkpoint and frees its GPUs. Set it back to false to go on. Default: false.'
+                    type: boolean
+                  finish:
+                    description: 'Ends training now, even of a suspended run, and scores and publishes what has been learned. Set it back to false, and training goes on. Default: false.'
                     type: boolean
               parameters:
                 description: What differs among the runs. Adding a value starts only the new runs, and removing one deletes its runs.
