@@ -23,8 +23,9 @@ def pytest_itemcollected(item):
 def cluster(worker_id):
     if problem := machine.obstacle():
         (pytest.fail if os.getenv("CI") else pytest.skip)(problem)
-    Cluster(f"test-{worker_id}").destroy()
-    cluster = Cluster(f"test-{worker_id}", os.getenv("SLURM_RELEASE", "24.11"))
+    name = f"{os.getenv('CLUSTER_NAME', 'test')}-{worker_id}"
+    Cluster(name).destroy()
+    cluster = Cluster(name, os.getenv("SLURM_RELEASE", "24.11"))
     try:
         cluster.up()
         yield cluster
