@@ -50,6 +50,11 @@ class SweepSpec(Model):
             f"self.objective in {list(BUILT_IN_METRICS)})",
             lambda self: self.template.evaluation.knows(self.objective),
         ),
+        Rule(
+            "finish applies to one run: set it on that run, or set the sweep's suspend",
+            "!has(self.template.finish) || !self.template.finish",
+            lambda self: not self.template.finish,
+        ),
     )
 
     template: RunSpec

@@ -81,6 +81,8 @@ spec:
               rule: '!has(self.qos) || self.qos.size() == 0 || [self.qos.map(name, double(self.qos[name])).sum()].all(total, total > 0.98 && total < 1.02)'
             - message: objective must be a grader's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
               rule: "!has(self.objective) || (has(self.template.evaluation) ? self.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.template.evaluation.graders) && self.template.evaluation.graders.exists(g, g.name == self.objective)) || (has(self.template.evaluation.benchmarks) && self.template.evaluation.benchmarks.exists(b, b.task == self.objective)) : self.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'])"
+            - message: "finish applies to one run: set it on that run, or set the sweep's suspend"
+              rule: '!has(self.template.finish) || !self.template.finish'
             properties:
               template:
                 description: The spec that every run starts from.

@@ -93,6 +93,10 @@ def why_needed(folder: Folder, runs: Sequence[FineTuneRun], *, is_busy: bool) ->
             return f"{folder.run} is {status.state or 'Pending'}"
         if folder.is_result and is_current:
             return f"it is the result of {folder.run}, so delete that run first"
+        if status.finished_step and not folder.is_result:
+            return f"{folder.run} was finished early, and can go on"
+        if is_current and status.state == "Succeeded" and not own.spec.training.why_not_extensible:
+            return f"{folder.run} can go on from it if it is made longer"
     elif is_busy:
         return "a job is writing there"
     for run in runs if folder.is_result else []:

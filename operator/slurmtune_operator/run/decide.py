@@ -180,7 +180,8 @@ def _why_stop(run: Workload, status: WorkloadStatus, job: JobRecord, seen: Slurm
         return _Stop(spent_budget=run.spec.budget.limit)
     is_outdated = job.stage in behavior_of(run).stopped_by_evaluation_edit and wanted.evaluation != done.evaluation
     is_outdated = is_outdated or (wanted.recipe, wanted.rerun) != (done.recipe, done.rerun)
-    return _Stop() if run.spec.suspend or is_outdated or seconds_left <= 0 else None
+    is_outdated = is_outdated or behavior_of(run).is_overtaken_by_finish(status, job.stage, wanted)
+    return _Stop() if behavior_of(run).is_suspended or is_outdated or seconds_left <= 0 else None
 
 
 def _update_for_stop(work: Work, stop: _Stop) -> None:
@@ -213,7 +214,7 @@ def _update_between_jobs(
         behavior_of(run).update_for_edit(status, wanted)
         status.work.inputs, status.work.setbacks, status.failure = wanted, RetryState(), None
     work = status.work
-    if work.next == "done" or work.setbacks.fatal or run.spec.suspend:
+    if work.next == "done" or work.setbacks.fatal or behavior_of(run).is_suspended:
         situation.obstacle = None
         return None
     if isinstance(site, Note):

@@ -17,6 +17,16 @@ def adopt_fingerprint(status: RunStatus, fingerprint: str) -> None:
     status.fingerprint = fingerprint
 
 
+def switch_result(status: RunStatus, fingerprint: str) -> None:
+    """spec.finish was set or unset. The result is another, but the work and its hours are the same."""
+    if status.fingerprint != fingerprint and (status.adapter_path or status.model_path):
+        kept = status.gpu_hours, status.cost, status.progress
+        archive_outcome(status)
+        status.gpu_hours, status.cost, status.progress = kept
+    status.history = [outcome for outcome in status.history if outcome.fingerprint != fingerprint]
+    status.fingerprint = fingerprint
+
+
 def archive_outcome(status: RunStatus) -> None:
     outcome = Outcome.model_validate(status.model_dump(include=set(Outcome.model_fields)))
     if status.work.failed_gate and outcome.scores:

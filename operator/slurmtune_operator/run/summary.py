@@ -96,7 +96,7 @@ def _between_jobs(run: Workload, status: WorkloadStatus, situation: Situation, n
         return behavior_of(run).headline_when_done(status)
     if retry.fatal:
         return "Failed", retry.fatal.reason, retry.fatal.message
-    if run.spec.suspend and not unexplained_job(status):
+    if behavior_of(run).is_suspended and not unexplained_job(status):
         return "Suspended", "Suspended", f"Suspended{kept}. Set spec.suspend to false to go on."
     if situation.out_of_budget:
         spent = f"{status.gpu_hours:.4g} of {run.spec.budget.limit:g} GPU hours are spent"

@@ -77,6 +77,14 @@ class Behavior(ABC, Generic[WorkloadT, StatusT]):
     @abstractmethod
     def update_results(self, status: StatusT, stage: Stage, report: Report) -> None: ...
 
+    @property
+    def is_suspended(self) -> bool:
+        return self.workload.spec.suspend
+
+    def is_overtaken_by_finish(self, status: StatusT, stage: Stage, wanted: Inputs) -> bool:
+        """Whether setting or unsetting spec.finish has made the work of this stage unwanted."""
+        return False
+
     def state_while(self, stage: Stage) -> State:
         return RUNNING_STATES[stage]
 
@@ -116,7 +124,17 @@ class RunBehavior(Behavior[FineTuneRun, RunStatus]):
             evaluation=digest([spec.evaluation.choices(), spec.output.choices()]),
             placement=digest(spec.choices(Placement)),
             rerun=self.workload.rerun_or(work.inputs.rerun),
+            finish=spec.finish or None,
         )
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.workload.spec.suspend and not self.workload.spec.finish
+
+    def is_overtaken_by_finish(self, status: RunStatus, stage: Stage, wanted: Inputs) -> bool:
+        if wanted.finish == status.work.inputs.finish:
+            return False
+        return stage == "train" if wanted.finish else bool(status.finished_step)
 
     def nodes(self, gpus_per_node: int) -> int:
         gpus = self.workload.spec.resources.gpus
@@ -130,7 +148,7 @@ class RunBehavior(Behavior[FineTuneRun, RunStatus]):
         spec, parent = self.workload.spec, status.work.parent
         return {
             "recipe": Recipe.model_validate(spec.choices(Recipe)),
-            **{field: getattr(spec, field) for field in ("evaluation", "output", "checkpoint", "tracking")},
+            **{field: getattr(spec, field) for field in ("evaluation", "output", "checkpoint", "tracking", "finish")},
             "fingerprint": status.fingerprint if status.work.pinned else None,
             "parent": parent.folder if parent else None,
             "is_checkup": CHECKUP_ANNOTATION in self.workload.metadata.annotations,
@@ -163,15 +181,17 @@ class RunBehavior(Behavior[FineTuneRun, RunStatus]):
             # Prepare first, with no GPU: it checks the new rows and rules, and these scores may be on disk already.
             status.work.next, status.work.pinned = "prepare", True
             status.set_scores(None)
+        elif wanted.finish != done.finish and (status.work.next == "train" or status.finished_step):
+            status.work.next = "prepare"  # it finds the newest checkpoint, or goes back to the whole run
 
     def update_progress(self, status: RunStatus, report: Report) -> None:
         status.absorb(Report(progress=report.progress, plan=report.plan, checks=report.checks), "")
 
     def update_results(self, status: RunStatus, stage: Stage, report: Report) -> None:
         assert report.fingerprint and status.work.directory
-        status.work.pinned = True
+        is_same_work, status.work.pinned = status.work.pinned and (report.finished_step or status.finished_step), True
         if stage == "prepare":
-            history.adopt_fingerprint(status, report.fingerprint)
+            (history.switch_result if is_same_work else history.adopt_fingerprint)(status, report.fingerprint)
             if report.next == "train" and status.work.checkpoint_step:
                 report = report.model_copy(update={"progress": None})  # prepare knows nothing of checkpoints
         table = report.score_table

@@ -81,7 +81,7 @@ class Trial:
     def may_be_best(self) -> bool:
         if not (self.run and self.has_its_recipe and self.run.is_seen and self.run.status.state == "Succeeded"):
             return False
-        return not self.point.spec.evaluation.breaches(self.run.status.scores)
+        return not (self.run.status.finished_step or self.point.spec.evaluation.breaches(self.run.status.scores))
 
     @property
     def is_stopped_early(self) -> bool:
@@ -101,7 +101,8 @@ class Trial:
         return FineTuneRun(metadata=metadata, spec=self._spec(qos, gpu_hours))
 
     def _spec(self, qos: str | None, gpu_hours: float | None) -> RunSpec:
-        spec = self.point.spec.model_copy(deep=True, update={"suspend": False})
+        finish = bool(self.run and self.run.spec.finish and not self.starts_over)
+        spec = self.point.spec.model_copy(deep=True, update={"suspend": False, "finish": finish})
         spec.scheduling.qos = qos or spec.scheduling.qos
         spec.budget.gpu_hours = min(filter(None, [spec.budget.gpu_hours, gpu_hours]), default=None)
         return spec

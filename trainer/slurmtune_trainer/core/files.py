@@ -115,6 +115,20 @@ def discard(path: Path) -> None:
         remove(path.rename(temporary_path(path, uuid.uuid4().hex)))
 
 
+def link_tree(source: Path, target: Path) -> None:
+    """Copies a file or a folder by hard links, which take no room, where the storage has them."""
+    if source.is_dir():
+        target.mkdir()
+        for child in source.iterdir():
+            if child.name != MANIFEST:  # it is written anew, which would write through a link
+                link_tree(child, target / child.name)
+        return
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
 def size_of(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 

@@ -1,5 +1,6 @@
 """The JSON files in a run's folder. docs/architecture.md has the layout."""
 
+import math
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -109,6 +110,10 @@ class PlanInputs(Model):
     shape: ModelShape
     sizes: DataSizes
     total_steps: int
+    first_step: int = 0
+    """The steps that it took over from a recipe of another length."""
+    validation_path: str | None = None
+    """The tokens of data.validation."""
 
 
 class InitialWeights(Model):
@@ -122,6 +127,14 @@ class InitialWeights(Model):
     stamp: str
 
 
+class Finished(Model):
+    """Where spec.finish cut a run short."""
+
+    whole: str
+    """The fingerprint of the whole run."""
+    step: int
+
+
 class Prepared(PlanInputs):
     """recipe.json: the inputs that prepare pinned."""
 
@@ -129,6 +142,18 @@ class Prepared(PlanInputs):
     fingerprint: str
     start: InitialWeights
     tokens_path: str
+    finished: Finished | None = None
+    starts_over: str | None = None
+    """A warning that a shorter run's work could not be taken over."""
+
+    @property
+    def last_step(self) -> int:
+        return self.finished.step if self.finished else self.total_steps
+
+    @property
+    def is_extensible(self) -> bool:
+        """Whether it keeps a checkpoint for a longer run to go on from."""
+        return not (self.finished or self.recipe.training.why_not_extensible)
 
 
 class LossHistory(Model):
@@ -145,8 +170,13 @@ class LossHistory(Model):
         training, validation = self.losses[-1:], list(self.holdout_losses.values())[-1:]
         return round(training[0], 4) if training else None, round(validation[0], 4) if validation else None
 
+    def best_step(self) -> int | None:
+        """The first with the lowest validation loss."""
+        return min(self.holdout_losses, key=self.holdout_losses.__getitem__, default=None)
+
     def holdout_curve(self) -> list[list[float]] | None:
-        return [[step, float(f"{loss:.4g}")] for step, loss in self.holdout_losses.items()][-CURVE_POINTS:] or None
+        points = [[step, float(f"{loss:.4g}")] for step, loss in self.holdout_losses.items()]
+        return points[:: -math.ceil(len(points) / CURVE_POINTS)][::-1] if points else None
 
     def curve(self) -> list[float] | None:
         points = min(len(self.losses), CURVE_POINTS)

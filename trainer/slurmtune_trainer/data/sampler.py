@@ -22,6 +22,22 @@ def total_steps(training: Training, row_count: int) -> int:
     return math.ceil(rows_to_train(training, row_count) / training.batch_size)
 
 
+def full_steps(training: Training, row_count: int) -> int:
+    """Those with a whole batch. A longer run has more rows in the last of the others."""
+    return rows_to_train(training, row_count) // training.batch_size
+
+
+def is_due(every: int | str, step: int, training: Training, row_count: int) -> bool:
+    """`every` is a number of steps, or epoch for each step in which one ends."""
+    return times_due(every, step, training, row_count) > times_due(every, step - 1, training, row_count)
+
+
+def times_due(every: int | str, steps: int, training: Training, row_count: int) -> int:
+    if isinstance(every, int):
+        return steps // every
+    return min(steps * training.batch_size, rows_to_train(training, row_count)) // row_count
+
+
 def rows_of_step(training: Training, row_count: int, step: int) -> list[int]:
     """Steps count from 0. Epochs follow each other with no gap, so only the very last batch can be short."""
     first = step * training.batch_size

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy
 import pyarrow
@@ -106,6 +106,10 @@ def write_rows(folder: Path, rows: Iterable[Row]) -> None:
                 [row.question and json.dumps(vars(row.question)) for row in batch],
             ]
             writer.write_batch(pyarrow.record_batch(columns, schema=_SCHEMA))
+
+
+class Rows(Protocol):
+    def row(self, index: int) -> Row: ...
 
 
 class TokenizedData:

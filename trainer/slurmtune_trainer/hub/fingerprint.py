@@ -26,7 +26,8 @@ def weights_intact(start: InitialWeights) -> bool:
 
 
 def inputs_intact(prepared: Prepared) -> bool:
-    return is_intact(Path(prepared.tokens_path), "tokens") and weights_intact(prepared.start)
+    folders = filter(None, [prepared.tokens_path, prepared.validation_path])
+    return all(is_intact(Path(folder), "tokens") for folder in folders) and weights_intact(prepared.start)
 
 
 def content_digest(files: Iterable[Path], cache: Path) -> str:

@@ -7,7 +7,7 @@ from slurmtune_api.recipe import is_hub_id
 from slurmtune_api.results import DeviceMesh, Plan
 from slurmtune_api.units import GIB
 from slurmtune_trainer.core.records import PlanInputs
-from slurmtune_trainer.data.sampler import rows_to_train
+from slurmtune_trainer.data.sampler import rows_to_train, times_due
 from slurmtune_trainer.engine.optimizations import Device, Optimizations, optimizations_for
 from slurmtune_trainer.planning import memory
 from slurmtune_trainer.planning.advice import explain
@@ -75,9 +75,19 @@ def storage_of(inputs: PlanInputs, spec: JobSpec) -> Storage:
     derived = recipe.model.from_scratch or (is_full and bool(recipe.model.adapter))
     tokens = max(inputs.sizes.summary.tokens, _trained_tokens(inputs) if task_for(recipe).row_kind == "blocks" else 0)
     # The next checkpoint is complete before the oldest goes, and saving a full model makes a copy of itself.
-    checkpoints = min(spec.checkpoint.keep + 1, max(inputs.total_steps - 1, 0)) * memory.state_bytes(inputs)
-    results = 2 * model if is_full else 4 * shape.trainable + (2 * model if spec.output.merge else 0)
+    training, steps = recipe.training, inputs.total_steps
+    saves = steps - bool(training.why_not_extensible)
+    kept = spec.checkpoint.keep + (training.select == "best")
+    checkpoints = min(kept + 1, max(saves, 0)) * memory.state_bytes(inputs)
+    result = model if is_full else 4 * shape.trainable
+    results = result * (1 + _snapshots(inputs, spec)) + (model if is_full else 2 * model if spec.output.merge else 0)
     return Storage(model * (downloaded + derived) + tokens * _TOKEN_BYTES, checkpoints, results)
+
+
+def _snapshots(inputs: PlanInputs, spec: JobSpec) -> int:
+    if not ((every := spec.checkpoint.snapshots) and (steps := inputs.total_steps)):
+        return 0
+    return min(times_due(every, steps, inputs.recipe.training, inputs.sizes.summary.train_rows), steps)
 
 
 def _trained_tokens(inputs: PlanInputs) -> float:
@@ -90,7 +100,8 @@ def _trained_tokens(inputs: PlanInputs) -> float:
 def _gpu_hours(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> float:
     work = passes(inputs, layout) + task_for(inputs.recipe).extra_forward_passes
     flops = teraflops_of(hardware.type or "") * 1e12 * _MFU
-    return work * forward_flops_per_token(inputs) * _trained_tokens(inputs) / flops / 3600 if hardware.gpus else 0
+    tokens = _trained_tokens(inputs) * (1 - inputs.first_step / max(inputs.total_steps, 1))
+    return work * forward_flops_per_token(inputs) * tokens / flops / 3600 if hardware.gpus else 0
 
 
 def teraflops_of(name: str) -> int:

@@ -19,6 +19,8 @@ class Curves:
     spread: list[Point]
     """The min-max band behind each point, so that downsampling hides no spike."""
     holdout: list[Point]
+    best: Point | None
+    """The lowest held-out loss."""
     steps_per_point: int
     step_ticks: dict[str, float]
     loss_ticks: dict[str, float]
@@ -46,6 +48,7 @@ def loss_curves(trained: LossHistory | None) -> Curves | None:
         training=[place(step, fmean(group)) for step, group in middles],
         spread=outline if size > 1 else [],
         holdout=[place(step, loss) for step, loss in kept],
+        best=place(best, trained.holdout_losses[best]) if (best := trained.best_step()) else None,
         steps_per_point=size,
         step_ticks={f"{step:,}": place(step, 0)[0] for step in tick_steps},
         loss_ticks=height.ticks,

@@ -53,6 +53,26 @@ class ReportData:
     eval_datasets: list[Dataset] = field(default_factory=list)
     """Empty if the held-out rows were scored."""
     has_skipped_file: bool = False
+    planned_steps: int = 0
+    was_finished: bool = False
+    """Whether spec.finish cut it short."""
+
+    @property
+    def selected_step(self) -> int | None:
+        return self.trained.best_step() if self.trained and self.recipe.training.select == "best" else None
+
+    @property
+    def ending(self) -> str:
+        """What sets the result apart from that of the last planned step, if anything."""
+        steps = len(self.trained.losses) if self.trained else self.planned_steps
+        where, sentences = f"at step {steps:,} of {self.planned_steps:,}", []
+        if self.was_finished:
+            sentences.append(f"Training was finished on request {where}, so this is not the whole run's result.")
+        elif steps < self.planned_steps:
+            sentences.append(f"Training stopped early {where}, as the held-out loss no longer fell.")
+        if self.selected_step:
+            sentences.append(f"The result is from step {self.selected_step:,}, which had the lowest held-out loss.")
+        return " ".join(sentences)
 
     @property
     def has_two_models(self) -> bool:
@@ -76,15 +96,20 @@ def settings(run: ReportData) -> dict[str, str]:
         if not training.max_steps:
             found["Epochs"] = f"{training.epochs or 1:g}"
         found["Batch size"] = f"{training.batch_size:,}"
-        found["Learning rate"] = f"{recipe.learning_rate:g}, {training.schedule}, {100 * training.warmup:g}% warm-up"
+        warmup = f"{100 * training.warmup:g}%" if training.warmup_steps is None else f"{training.warmup_steps} steps of"
+        found["Learning rate"] = f"{recipe.learning_rate:g}, {training.schedule}, {warmup} warm-up"
         found["Optimiser"] = f"{training.optimizer}, weight decay {training.weight_decay:g}"
+        found["Optimiser"] += "".join(f", {name} {value:g}" for name, value in training.adam.choices().items())
         found["Seed"] = str(training.seed)
     return found | {"Length limit": f"{recipe.data.max_length:,} tokens"}
 
 
 def public_recipe(recipe: Recipe) -> Recipe:
-    datasets = [dataset.model_copy(update={"source": public_name(dataset.source)}) for dataset in recipe.datasets]
-    return recipe.model_copy(update={"datasets": datasets})
+    def public(datasets: list[Dataset]) -> list[Dataset]:
+        return [dataset.model_copy(update={"source": public_name(dataset.source)}) for dataset in datasets]
+
+    data = recipe.data.model_copy(update={"validation": public(recipe.data.validation)})
+    return recipe.model_copy(update={"datasets": public(recipe.datasets), "data": data})
 
 
 @cache

@@ -20,6 +20,7 @@ from slurmtune_trainer.planning.advice import batch_warnings
 from slurmtune_trainer.planning.checks import context_warnings
 from slurmtune_trainer.planning.memory import scoring_gpus
 from slurmtune_trainer.planning.plan import plan_of
+from slurmtune_trainer.runtime.checkpoint_folder import CheckpointFolder
 
 Side = Literal["base", "tuned"]
 SIDES: tuple[Side, Side] = ("base", "tuned")
@@ -38,6 +39,10 @@ class Workspace:
         self.cache = Path(spec.cache)
         self.ownership = Ownership(Path(spec.directory), spec.job)
 
+    def of(self, other: Prepared) -> "Workspace":
+        """The folders of another recipe of this run."""
+        return Workspace(self._spec.model_copy(update={"fingerprint": other.fingerprint}))
+
     @property
     def results(self) -> Path:
         assert self.fingerprint
@@ -47,6 +52,16 @@ class Workspace:
     def scratch(self) -> Path:
         """The folder for checkpoints, and all else that is needed only until training ends."""
         return Path(self._spec.scratch, self.results.name, "checkpoints")
+
+    def checkpoints(self, prepared: Prepared) -> CheckpointFolder:
+        return CheckpointFolder(self.scratch, prepared.recipe.training.select == "best")
+
+    def snapshot(self, step: int) -> Path:
+        return self.results / "snapshots" / f"step-{step}"
+
+    def snapshots(self) -> dict[int, Path]:
+        found = {path.name.removeprefix("step-"): path for path in self.results.glob("snapshots/step-*")}
+        return {int(step): path for step, path in found.items() if step.isdigit()}
 
     @property
     def adapter(self) -> Path:
@@ -201,11 +216,12 @@ class Workspace:
 
     def survey(self, prepared: Prepared) -> Report:
         """What is done, and which stage comes next."""
-        progress, eval_set = Progress(total_steps=prepared.total_steps), self.eval_set()
+        progress, eval_set = Progress(step=prepared.first_step, total_steps=prepared.total_steps), self.eval_set()
         advice = batch_warnings(prepared, self._spec.hardware) if self._spec.stage == "prepare" else []
         report = Report(
             next="train",
             fingerprint=prepared.fingerprint,
+            finished_step=prepared.finished.step if prepared.finished else None,
             data=prepared.sizes.summary,
             plan=plan_of(prepared, self._spec) if self._spec.stage == "prepare" else None,  # training has its own
             warnings=None if self._spec.stage == "train" else warnings_of(prepared, eval_set) + advice,
@@ -213,8 +229,10 @@ class Workspace:
         )
         if not self.is_trained(prepared):
             return report
-        progress.step = prepared.total_steps
+        progress.step = prepared.last_step
         if trained := load(LossHistory, self.training_file):
+            progress.step = len(trained.losses)
+            report.selected_step = trained.best_step() if prepared.recipe.training.select == "best" else None
             progress.loss, progress.holdout_loss = trained.latest()
             progress.curve, progress.holdout_curve = trained.curve(), trained.holdout_curve()
         if scored := self.scored():
@@ -237,4 +255,6 @@ def warnings_of(inputs: PlanInputs, eval_set: EvalSet | None, assessment: Assess
     """The gravest first, since a job's report may have no room for the last."""
     longest = max(inputs.sizes, eval_set.sizes if eval_set else inputs.sizes, key=lambda sizes: sizes.longest)
     of_training = [*inputs.shape.warnings, *context_warnings(inputs.shape, longest), *inputs.sizes.warnings]
+    if isinstance(inputs, Prepared) and inputs.starts_over:
+        of_training.insert(0, inputs.starts_over)
     return [*(assessment.warnings if assessment else []), *of_training, *(eval_set.sizes.warnings if eval_set else [])]

@@ -3,25 +3,19 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy
-
 from slurmtune_api.base import digest
 from slurmtune_api.evaluation import Evaluation
-from slurmtune_api.recipe import BaseModelSpec, Dataset
+from slurmtune_api.recipe import BaseModelSpec
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.core.records import DataSizes, PlanInputs
 from slurmtune_trainer.data.store import TokenizedData
-from slurmtune_trainer.data.tokenize.cache import tokenized
-from slurmtune_trainer.hub.model_files import ModelFiles
 from slurmtune_trainer.metrics import benchmarks
 from slurmtune_trainer.metrics.graders import grading
 from slurmtune_trainer.metrics.questions import Questions, samples_of
 from slurmtune_trainer.metrics.records import EvalPart, EvalSet, RowTotals, ScoredRow
 from slurmtune_trainer.metrics.registry import METRICS, ModelOutputs, observe_all
-from slurmtune_trainer.planning.checks import check_capacity
 from slurmtune_trainer.runtime.reporter import Reporter
-from slurmtune_trainer.stages.resolve import SetActivity
-from slurmtune_trainer.tasks.base import task_for
+from slurmtune_trainer.stages.scored_rows import SetActivity, for_scoring, warnings_about
 
 _SCORING_VERSION = 2  # 0.1.0 measured chatLoss on the task's own rows, and its scores may still be in the cache
 _ANY_TOTALS = RowTotals(1, 1, 1)
@@ -30,18 +24,13 @@ _ANY_TOTALS = RowTotals(1, 1, 1)
 def pin_eval_set(
     evaluation: Evaluation, inputs: PlanInputs, tokens: TokenizedData, cache: Path, set_activity: SetActivity
 ) -> EvalSet:
-    def for_scoring(datasets: list[Dataset]) -> TokenizedData:
-        # Through the tokenizer of training, which holds the template as it was trained.
-        files = ModelFiles(tokens.tokenizer_folder, tokens.tokenizer_folder)
-        recipe = inputs.recipe.model_copy(update={"datasets": datasets})
-        kind, has_thinking = task_for(recipe).row_kind, tokens.contents.has_thinking
-        found = tokenized(recipe, kind, files, cache, set_activity, scoring_only=True, has_thinking=has_thinking)
-        check_capacity(inputs.shape, found.contents)
-        return found
-
-    by_name: dict[str | None, TokenizedData] = {} if evaluation.datasets and inputs.recipe.trains else {None: tokens}
+    own = TokenizedData(Path(inputs.validation_path)) if inputs.validation_path else tokens
+    by_name: dict[str | None, TokenizedData] = {} if evaluation.datasets and inputs.recipe.trains else {None: own}
+    warnings = []
     for name in dict.fromkeys(dataset.name for dataset in evaluation.datasets):
-        by_name[name] = for_scoring([dataset for dataset in evaluation.datasets if dataset.name == name])
+        datasets = [dataset for dataset in evaluation.datasets if dataset.name == name]
+        by_name[name] = part = for_scoring(datasets, inputs, tokens, cache, set_activity)
+        warnings += warnings_about(f"the data set {name}" if name else "evaluation.datasets", part, tokens)
     parts = [EvalPart(name=name, tokens_path=str(part.folder)) for name, part in by_name.items()]
     asked = [row for part in parts for row in Questions(part, evaluation.prompts).source_rows]
     _check_there_is_something_to_score(
@@ -54,7 +43,7 @@ def pin_eval_set(
     return EvalSet(
         key=digest([_SCORING_VERSION, list(by_name), contents, how]),
         tokens_path=parts[0].tokens_path,
-        sizes=_sizes(by_name, tokens),
+        sizes=_sizes(by_name, warnings),
         parts=parts,
         released_key=None if graders or fetched or evaluation.dataset_names else digest([*contents, *how]),
         verdict_key=digest([graders, fetched, [source.row for source in asked] if graders else None]),
@@ -74,30 +63,15 @@ def _check_there_is_something_to_score(evaluation: Evaluation, rows: int, prompt
         raise InputError("InvalidBenchmark", f"Benchmarks stand beside the run's own scores, and it has none. {advice}")
 
 
-def _sizes(by_name: dict[str | None, TokenizedData], trained: TokenizedData) -> DataSizes:
+def _sizes(by_name: dict[str | None, TokenizedData], warnings: list[str]) -> DataSizes:
     parts = [part.sizes for part in by_name.values()]
     rows = sum(part.summary.holdout_rows for part in parts)
     return DataSizes(
         summary=parts[0].summary.model_copy(update={"holdout_rows": rows}),
         longest=max(part.longest for part in parts),
         longest_answer=max(part.longest_answer for part in parts),
-        warnings=[
-            warning
-            for name, part in by_name.items()
-            if part is not trained
-            for warning in _warnings(name, part, trained)
-        ],
+        warnings=warnings,
     )
-
-
-def _warnings(name: str | None, part: TokenizedData, trained: TokenizedData) -> list[str]:
-    subject = f"the data set {name}" if name else "evaluation.datasets"
-    found = [f"In {subject}: {warning}" for warning in part.sizes.warnings]
-    scored_keys, trained_keys = part.holdout_prompt_keys(), trained.trained_prompt_keys()
-    if scored_keys is not None and trained_keys is not None and (seen := numpy.isin(scored_keys, trained_keys).sum()):
-        share = f"{seen} of the {len(scored_keys)} rows of {subject}"
-        found.insert(0, f"{share} share their prompt with a training row, so the scores may flatter the tuned model.")
-    return found
 
 
 def check_graders(

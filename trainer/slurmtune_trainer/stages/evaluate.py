@@ -76,7 +76,7 @@ def _assess(job: Job, prepared: Prepared, eval_set: EvalSet) -> None:
         }.items():
             for side, metrics in zip(SIDES, (part.base, part.tuned), strict=True):
                 values = {f"{prefix}/{side}/{metric}": value for metric, value in metrics.measured().items()}
-                trackers.log(prepared.total_steps, values)
+                trackers.log(prepared.last_step, values)
 
 
 def _evidence(job: Job, eval_set: EvalSet, side: Side, scored: ModelScores) -> Evidence:

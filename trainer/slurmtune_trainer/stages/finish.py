@@ -68,7 +68,8 @@ def _report_data(job: Job, prepared: Prepared) -> ReportData:
     eval_set, scored = workspace.eval_set(), workspace.scored()
     assessment, tokens = scored.assessment if scored else None, Path(prepared.tokens_path)
     ledger = (load(Attempt, path) for path in Path(job.spec.directory, "jobs").glob("[!.]*.json"))
-    attempts = [attempt for attempt in ledger if attempt and attempt.fingerprint == prepared.fingerprint]
+    own = [prepared.fingerprint, *([prepared.finished.whole] if prepared.finished else [])]
+    attempts = [attempt for attempt in ledger if attempt and attempt.fingerprint in own]
     return ReportData(
         name=Path(job.spec.directory).name,
         fingerprint=prepared.fingerprint,
@@ -86,7 +87,9 @@ def _report_data(job: Job, prepared: Prepared) -> ReportData:
         smallest_gains=assessment.smallest_gains if assessment else {},
         benchmarks=workspace.benchmark_results(eval_set, "tuned") if eval_set else {},
         warnings=warnings_of(prepared, eval_set, assessment),
-        eval_datasets=job.spec.evaluation.datasets,
+        eval_datasets=job.spec.evaluation.datasets or prepared.recipe.data.validation,
+        planned_steps=prepared.total_steps,
+        was_finished=bool(prepared.finished),
         has_skipped_file=(workspace.results / SKIPPED_FILE).exists(),
         contents=load(DataInfo, tokens / CONTENTS_FILE),
     )

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from slurmtune_api.meta import RERUN_ANNOTATION
+from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.core.files import discard, size_of
 from slurmtune_trainer.core.records import PlanInputs, Prepared, load
@@ -20,6 +21,7 @@ from slurmtune_trainer.reporting.push import check_token
 from slurmtune_trainer.runtime.tracking.trackers import check_trackers
 from slurmtune_trainer.runtime.workspace import Workspace, warnings_of
 from slurmtune_trainer.stages import resolve
+from slurmtune_trainer.stages.continuation import cut_short, extended
 from slurmtune_trainer.stages.eval_set import check_gate, check_graders, pin_eval_set
 from slurmtune_trainer.stages.finish import conclude
 from slurmtune_trainer.stages.job import Job
@@ -31,12 +33,12 @@ log = logging.getLogger(__name__)
 
 def prepare(job: Job) -> None:
     workspace, spec = job.workspace, job.spec
-    prepared = pinned = load(Prepared, workspace.recipe_file) if workspace.fingerprint else None
-    if not (prepared and (workspace.survey(prepared).next == "done" or inputs_intact(prepared))):
-        prepared = _resolve(job, pinned)
+    pinned = _pinned(job)
+    prepared = _as_asked(job, pinned if pinned and _is_usable(workspace, pinned) else _resolve(job, pinned))
     if not (pinned and (eval_set := _still_usable(job, prepared))):
         if spec.evaluation.graders and _lacks_columns(prepared):
-            prepared = _resolve(job, prepared)  # graders read the rows' other columns, which 0.1.0 did not keep
+            # Graders read the rows' other columns, which 0.1.0 did not keep.
+            prepared = _as_asked(job, _resolve(job, prepared))
         eval_set = _pin_eval_set(job, prepared, TokenizedData(Path(prepared.tokens_path)))
         workspace.store(workspace.eval_set_file, eval_set)
         _list_skipped_rows(workspace, prepared, eval_set)
@@ -56,6 +58,25 @@ def prepare(job: Job) -> None:
     conclude(job, prepared)
 
 
+def _pinned(job: Job) -> Prepared | None:
+    """The whole run's recipe, unless it was cut short, is still to be, and has its result."""
+    workspace = job.workspace
+    pinned = load(Prepared, workspace.recipe_file) if workspace.fingerprint else None
+    if not (pinned and pinned.finished) or (job.spec.finish and workspace.is_trained(pinned)):
+        return pinned
+    workspace.fingerprint = pinned.finished.whole
+    return load(Prepared, workspace.recipe_file)
+
+
+def _is_usable(workspace: Workspace, pinned: Prepared) -> bool:
+    return workspace.survey(pinned).next == "done" or inputs_intact(pinned)
+
+
+def _as_asked(job: Job, prepared: Prepared) -> Prepared:
+    is_cut_short = job.spec.finish and not job.workspace.is_trained(prepared)
+    return cut_short(prepared, job.workspace) if is_cut_short else prepared
+
+
 def _still_usable(job: Job, prepared: Prepared) -> EvalSet | None:
     workspace, eval_set = job.workspace, job.workspace.eval_set()
     is_usable = eval_set and (eval_set.is_intact(workspace.cache) or workspace.survey(prepared).next == "done")
@@ -63,7 +84,8 @@ def _still_usable(job: Job, prepared: Prepared) -> EvalSet | None:
 
 
 def _list_skipped_rows(workspace: Workspace, prepared: Prepared, eval_set: EvalSet) -> None:
-    folders = dict.fromkeys([prepared.tokens_path, *(part.tokens_path for part in eval_set.parts)])
+    scored = [part.tokens_path for part in eval_set.parts]
+    folders = dict.fromkeys(filter(None, [prepared.tokens_path, prepared.validation_path, *scored]))
     lists = [file for folder in folders if (file := Path(folder, SKIPPED_FILE)).exists() and file.stat().st_size]
     if not lists:
         discard(workspace.results / SKIPPED_FILE)
@@ -100,8 +122,14 @@ def _resolve(job: Job, pinned: Prepared | None) -> Prepared:
     # An adapter from the Hub has only now brought its weights, whose names are part of the shape.
     inputs = inputs.model_copy(update={"shape": resolve.shape_of(recipe, files, cache)})
     of_task = task_for(recipe).fingerprint_parts() | inputs.shape.fingerprint_parts
-    workspace.fingerprint = fingerprint(recipe, tokens.contents.digest, weights, inputs.total_steps, of_task)
-    if pinned and workspace.fingerprint != pinned.fingerprint:
+    if inputs.validation_path:
+        of_task["validation"] = TokenizedData(Path(inputs.validation_path)).contents.digest
+
+    def fingerprint_of(recipe: Recipe, steps: int) -> str:
+        return fingerprint(recipe, tokens.contents.digest, weights, steps, of_task)
+
+    workspace.fingerprint = fingerprint_of(recipe, inputs.total_steps)
+    if pinned and workspace.fingerprint != (pinned.finished.whole if pinned.finished else pinned.fingerprint):
         raise InputError(
             "InputsChanged",
             "The model or the data has changed since this run was prepared, and its own copy is gone. Put the "
@@ -113,6 +141,7 @@ def _resolve(job: Job, pinned: Prepared | None) -> Prepared:
         start=resolve.start_of(recipe, files, weights, cache),
         tokens_path=str(tokens.folder),
     )
+    prepared = extended(prepared, workspace, fingerprint_of)
     workspace.store(workspace.recipe_file, prepared)
     return prepared
 

@@ -1,7 +1,7 @@
 """Resolves a recipe to files: first all that needs no weights, then the weights that training starts from."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache as memoized
 from importlib import resources
 from importlib.metadata import version
@@ -19,9 +19,8 @@ from slurmtune_trainer.data.tokenize.cache import tokenized
 from slurmtune_trainer.hub import fingerprint
 from slurmtune_trainer.hub.model_files import ModelFiles, check_weights, config_files, fetch_weights, weight_files
 from slurmtune_trainer.planning.checks import check_capacity
+from slurmtune_trainer.stages.scored_rows import SetActivity, with_validation, without_validation
 from slurmtune_trainer.tasks.base import task_for
-
-SetActivity = Callable[[str], None]
 
 
 def plan_inputs_of(
@@ -30,9 +29,10 @@ def plan_inputs_of(
     cache.mkdir(parents=True, exist_ok=True)
     set_activity("checking the model")
     shape = shape_of(recipe, files, cache)
-    tokens = tokenized(recipe, task_for(recipe).row_kind, files, cache, set_activity, max_blocks=max_blocks)
+    kind = task_for(recipe).row_kind
+    tokens = tokenized(without_validation(recipe), kind, files, cache, set_activity, max_blocks=max_blocks)
     check_capacity(shape, tokens.contents)
-    return plan_inputs_from(recipe, shape, tokens.sizes), tokens
+    return with_validation(plan_inputs_from(recipe, shape, tokens.sizes), tokens, cache, set_activity), tokens
 
 
 def plan_inputs_from(recipe: Recipe, shape: ModelShape, sizes: DataSizes) -> PlanInputs:
@@ -44,7 +44,7 @@ def shape_of(recipe: Recipe, files: ModelFiles, cache: Path) -> ModelShape:
     """Cached, because importing torch would be most of the time of a prepare that finds all else in the cache."""
     # The dry run sees only the recipe that is in the key. The other fields are reset, so a sweep's runs share it.
     training = Training(optimizer=recipe.training.optimizer)
-    recipe = recipe.model_copy(update={"datasets": [], "dpo": Dpo(), "training": training})
+    recipe = without_validation(recipe).model_copy(update={"datasets": [], "dpo": Dpo(), "training": training})
     adapter = files.adapter and fingerprint.stamp(files.adapter)
     file = _check_file(files, cache, recipe.choices(Recipe), adapter).with_suffix(".json")
     if not (shape := load(ModelShape, file)):

@@ -10,10 +10,10 @@ from slurmtune_api.exits import Exit
 from slurmtune_api.report import Report
 from slurmtune_api.results import Optimization
 from slurmtune_trainer.core.errors import StageError
-from slurmtune_trainer.core.files import remove
+from slurmtune_trainer.core.files import discard, remove
 from slurmtune_trainer.core.garbage import collecting_as_usual
 from slurmtune_trainer.core.records import Prepared
-from slurmtune_trainer.data.sampler import rows_in_use
+from slurmtune_trainer.data.sampler import is_due, rows_in_use
 from slurmtune_trainer.data.store import Row, TokenizedData
 from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.engine.optimizations import Optimizations
@@ -30,13 +30,14 @@ from slurmtune_trainer.training.distributed import ProcessGroup
 from slurmtune_trainer.training.fallback import leaner_after_oom
 from slurmtune_trainer.training.gpu_monitor import GpuMonitor
 from slurmtune_trainer.training.layout import for_cpus, hardware_of, layout_of, trainable_model
-from slurmtune_trainer.training.loop import TrainingLoop, validation_rows
+from slurmtune_trainer.training.loop import TrainingLoop
 from slurmtune_trainer.training.micro_batch_runner import MicroBatchRunner
 from slurmtune_trainer.training.precompute import Precomputer
 from slurmtune_trainer.training.result import publish_result
 from slurmtune_trainer.training.staging import staged_tokens
 from slurmtune_trainer.training.step_timer import StepTimer
 from slurmtune_trainer.training.trainer import Trainer
+from slurmtune_trainer.training.validation import TrainingRows, Validation
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,10 @@ def train_in(
     if group.is_main:
         if not job.workspace.is_trained(prepared):
             raise StageError(Exit.FILES_MISSING, "Files of the result went as soon as they were written.")
-        remove(scratch)
+        if prepared.is_extensible:
+            job.workspace.checkpoints(prepared).keep_only_newest()
+        else:
+            remove(scratch)
         conclude(job, prepared)
 
 
@@ -80,25 +84,63 @@ def _train(job: Job, prepared: Prepared, group: ProcessGroup, layout: Layout, wa
     if (passed := _checked(runner, wanted, list(map(data.row, one_ranks_rows)))) != wanted:
         reporter.report(Report(plan=plan_of(prepared, spec, layout, passed)))
     engine = runner.engine
-    checkpoints = Checkpoints(workspace, group, spec.checkpoint.keep, state_bytes(prepared))
-    trained_rows = data.train_rows[rows_in_use(training, len(data.train_rows))].tolist()
-    rows, task = sorted({*trained_rows, *validation_rows(data)}), task_for(prepared.recipe)
+    checkpoints = Checkpoints(workspace, prepared, group, spec.checkpoint.keep)
+    rows = TrainingRows(data, TokenizedData(Path(prepared.validation_path)) if prepared.validation_path else None)
+    validation, task = Validation(prepared, rows), task_for(prepared.recipe)
+    used = sorted({*data.train_rows[rows_in_use(training, len(data.train_rows))].tolist(), *validation.rows})
+
+    def publish(snapshot: Path | None = None) -> None:
+        with reporter.slow_io(prepared.shape.size_bytes):
+            publish_result(engine.model, prepared, data, workspace, group, reporter.heartbeat, snapshot)
+
+    def snapshot_if_due(step: int) -> None:
+        if spec.checkpoint.snapshots and is_due(spec.checkpoint.snapshots, step, training, len(data.train_rows)):
+            publish(workspace.snapshot(step))
+            group.barrier()  # the others would take the wait for rank 0 for a slow step
 
     with stop.deferred(), closing(checkpoints), closing(engine):
-        task.setup(data, Precomputer(rows, training.batch_size, runner, workspace, reporter, stop))
+        task.setup(rows, Precomputer(used, training.batch_size, runner, workspace, reporter, stop))
         trainer = Trainer(runner, task, prepared.total_steps, balancing_of(prepared.shape))
         with reporter.slow_io(state_bytes(prepared)):
-            if step := checkpoints.latest_valid_step():
-                state = trainer.state_dict()
-                trainer.finish_loading(state, checkpoints.load_into(state, step))
+            step = _resume(job, prepared, trainer, checkpoints)
         with job.trackers(prepared, first_step=step + 1) as trackers, closing(GpuMonitor(group)) as monitor:
             timer = StepTimer(spec.checkpoint.every, job.deadline, state_bytes(prepared) / group.world_size, step)
-            TrainingLoop(reporter, stop, prepared, data, trainer, group, checkpoints, timer, monitor, trackers).run()
+            parts = (trainer, group, checkpoints, timer, monitor, trackers)
+            TrainingLoop(reporter, stop, prepared, rows, validation, *parts, snapshot_if_due).run()
+        if training.select == "best":
+            with reporter.slow_io(state_bytes(prepared)):
+                _load_best_step(trainer, checkpoints)
         if group.is_main:
             workspace.discard_derived()
             workspace.store(workspace.training_file, trainer.history)
-        with reporter.slow_io(prepared.shape.size_bytes):
-            publish_result(engine.model, prepared, data, workspace, group, reporter.heartbeat)
+        publish()
+
+
+def _resume(job: Job, prepared: Prepared, trainer: Trainer, checkpoints: Checkpoints) -> int:
+    workspace, is_main = job.workspace, trainer.runner.group.is_main
+    found = workspace.checkpoints(prepared).newest_step(prepared.last_step)
+    step = checkpoints.latest_valid_step()
+    if prepared.finished and step != prepared.last_step:
+        if is_main and found == prepared.last_step:  # the original is as damaged, and prepare would choose it again
+            whole = prepared.model_copy(update={"fingerprint": prepared.finished.whole})
+            discard(workspace.of(whole).checkpoints(whole).of_step(found))
+        raise StageError(Exit.FILES_MISSING, f"The checkpoint of step {prepared.last_step} is damaged or gone.")
+    if step:
+        state = trainer.state_dict()
+        trainer.finish_loading(state, checkpoints.load_into(state, step))
+    for taken, folder in workspace.snapshots().items():
+        if taken > step and is_main:  # on GPUs, repeated steps do not give the very same weights
+            discard(folder)
+    return step
+
+
+def _load_best_step(trainer: Trainer, checkpoints: Checkpoints) -> None:
+    best = trainer.history.best_step()
+    if best and best != trainer.step:
+        if not checkpoints.is_valid(best):
+            raise StageError(Exit.FILES_MISSING, f"The checkpoint of the best step, {best}, is damaged or gone.")
+        log.info("Step %d had the lowest held-out loss, and is the result", best)
+        checkpoints.load_into({name: {"weight": of["weight"]} for name, of in trainer.state_dict().items()}, best)
 
 
 def _runner(job: Job, prepared: Prepared, data: TokenizedData, layout: Layout, group: ProcessGroup) -> MicroBatchRunner:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 from slurmtune_api.base import Json
 from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.core.records import RowKind
-from slurmtune_trainer.data.store import TokenizedData, TokenSequence
+from slurmtune_trainer.data.store import Rows, TokenSequence
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -57,7 +57,7 @@ class Task(ABC, Generic[SampleT]):
         """Its own settings, where they change the weights."""
         return {}
 
-    def setup(self, data: TokenizedData, precompute: Precompute) -> None:
+    def setup(self, data: Rows, precompute: Precompute) -> None:
         """Called on every rank before the first step, and before a checkpoint is loaded."""
         self.data = data
 

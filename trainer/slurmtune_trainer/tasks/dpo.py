@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy
 
 from slurmtune_api.base import Json
-from slurmtune_trainer.data.store import TokenizedData
+from slurmtune_trainer.data.store import Rows
 from slurmtune_trainer.tasks.base import Precompute, Sample, Task
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Dpo(Task[PairSample]):
     def fingerprint_parts(self) -> Json:
         return {"dpo": self.recipe.dpo.choices()}
 
-    def setup(self, data: TokenizedData, precompute: Precompute) -> None:
+    def setup(self, data: Rows, precompute: Precompute) -> None:
         super().setup(data, precompute)
         self._reference_margins = precompute("reference", self.samples, _margins)
 

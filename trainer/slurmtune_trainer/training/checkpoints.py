@@ -6,29 +6,22 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import ValidationError
 from torch.distributed import checkpoint
 
-from slurmtune_api.base import Model
 from slurmtune_api.exits import Exit
 from slurmtune_api.units import format_size
 from slurmtune_trainer.core.errors import StageError, is_disk_full
 from slurmtune_trainer.core.files import PARTIAL, remove
-from slurmtune_trainer.core.records import LossHistory, load
+from slurmtune_trainer.core.records import LossHistory, Prepared
+from slurmtune_trainer.planning.memory import state_bytes
+from slurmtune_trainer.runtime.checkpoint_folder import MANIFEST, Manifest
 from slurmtune_trainer.runtime.workspace import Workspace
 from slurmtune_trainer.training.distributed import ProcessGroup
 from slurmtune_trainer.training.snapshot import Snapshot, sha256
 
 log = logging.getLogger(__name__)
-_MANIFEST = "manifest.json"
-
-
-class Manifest(Model):
-    format: Literal[1] = 1
-    history: LossHistory
-    sha256: dict[str, str]
 
 
 class _PendingSave(NamedTuple):
@@ -40,9 +33,9 @@ class _PendingSave(NamedTuple):
 class Checkpoints:
     """Every rank calls every method. Collectives run only in these, never in the writer thread."""
 
-    def __init__(self, workspace: Workspace, group: ProcessGroup, keep: int, size_bytes: float) -> None:
-        self._workspace, self._group, self._keep, self._size_bytes = workspace, group, keep, size_bytes
-        self._folder = workspace.scratch
+    def __init__(self, workspace: Workspace, prepared: Prepared, group: ProcessGroup, keep: int) -> None:
+        self._workspace, self._group, self._keep, self._size_bytes = workspace, group, keep, state_bytes(prepared)
+        self._folder = workspace.checkpoints(prepared)
         self._writer = ThreadPoolExecutor(1)
         self._save: _PendingSave | None = None
 
@@ -74,11 +67,11 @@ class Checkpoints:
             digests = {name: digest for part in group.all_gather(own) for name, digest in part.items()}
             if group.is_main:
                 manifest = Manifest(history=history, sha256=digests)
-                with self._workspace.atomic_write(self._path(step)) as draft:
-                    (draft / _MANIFEST).write_bytes(manifest.model_dump_json().encode())
+                with self._workspace.atomic_write(self._folder.of_step(step)) as draft:
+                    (draft / MANIFEST).write_bytes(manifest.model_dump_json().encode())
         if group.is_main:
-            for old in self._steps()[: -self._keep]:
-                self._writer.submit(remove, self._path(old))
+            for old in self._folder.all_but_newest(self._keep):
+                self._writer.submit(remove, old)
         log.info("Saved step %d in %.1f s", step, seconds)
         return step, seconds
 
@@ -96,51 +89,46 @@ class Checkpoints:
                 raise
             raise StageError(
                 Exit.DISK_FULL,
-                f"A checkpoint needs {format_size(self._size_bytes)} in {self._folder}, which is full. Earlier "
+                f"A checkpoint needs {format_size(self._size_bytes)} in {self._folder.path}, which is full. Earlier "
                 "checkpoints are intact. Free some space.",
             ) from error
 
     def _draft(self, history: LossHistory) -> Path:
-        return self._workspace.temporary_path(self._path(len(history.losses)))
+        return self._workspace.temporary_path(self._folder.of_step(len(history.losses)))
 
     def latest_valid_step(self) -> int:
         """The step to resume from, or 0. What is partial or damaged is removed, to make room for its successor."""
         group = self._group
         if group.is_main:
             self._workspace.ownership.check()
-            for partial in self._folder.glob(f"{PARTIAL}*"):
+            for partial in self._folder.path.glob(f"{PARTIAL}*"):
                 log.warning("Removing %s, which was never finished", partial)
                 remove(partial)
-        for step in reversed(group.all_gather(self._steps())[0]):
-            if not group.any_rank(not self._checksums_match(step)):
+        for step in reversed(group.all_gather(self._folder.steps())[0]):
+            if all(map(self.is_valid, sorted(group.all_gather(self._folder.needed_from(step))[0]))):
                 log.info("Resuming from step %d", step)
                 return step
             if group.is_main:
-                log.warning("Removing the checkpoint of step %d, which is damaged", step)
-                remove(self._path(step))
+                log.warning("Removing the checkpoint of step %d, which is damaged or needs one that is", step)
+                remove(self._folder.of_step(step))
         log.info("No complete checkpoint: starting from step 0")
         return 0
 
     def load_into(self, state: dict[str, Any], step: int) -> LossHistory:
         self._group.barrier()  # so the watchdog can tell a rank that hung earlier from those that wait for it
-        folder = self._path(step)
+        folder = self._folder.of_step(step)
         checkpoint.load(state, checkpoint_id=folder, process_group=self._group.host_group)  # type: ignore[attr-defined]
-        return Manifest.model_validate_json((folder / _MANIFEST).read_bytes()).history
+        return Manifest.model_validate_json((folder / MANIFEST).read_bytes()).history
+
+    def is_valid(self, step: int) -> bool:
+        return not self._group.any_rank(not self._checksums_match(step))
 
     def _checksums_match(self, step: int) -> bool:
         """Of this rank's share of the files."""
-        folder = self._path(step)
-        try:
-            if not (manifest := load(Manifest, folder / _MANIFEST)):
-                return False
-            own = sorted(manifest.sha256)[self._group.rank :: self._group.world_size]
-            return all(sha256(folder / name) == manifest.sha256[name] for name in own)
-        except (FileNotFoundError, ValidationError):
+        if not (manifest := self._folder.manifest(step)):
             return False
-
-    def _steps(self) -> list[int]:
-        names = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
-        return sorted(int(name) for name in names if name.isdigit())
-
-    def _path(self, step: int) -> Path:
-        return self._folder / f"step-{step:08d}"
+        own = sorted(manifest.sha256)[self._group.rank :: self._group.world_size]
+        try:
+            return all(sha256(self._folder.of_step(step) / name) == manifest.sha256[name] for name in own)
+        except FileNotFoundError:
+            return False

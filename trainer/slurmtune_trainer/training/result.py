@@ -22,8 +22,9 @@ def publish_result(
     workspace: Workspace,
     group: ProcessGroup,
     heartbeat: Callable[[], None],
+    snapshot: Path | None = None,
 ) -> None:
-    """Every rank calls this."""
+    """Every rank calls this. It writes the run's result, unless a snapshot's folder is given."""
     base = Path(prepared.start.model)
     if isinstance(model, PeftModel):
         adapter = model.state_dict()
@@ -34,7 +35,7 @@ def publish_result(
                     adapter[name] = on_disk(gathered, workspace.results)
         group.barrier()
         if group.is_main:
-            with workspace.atomic_write(workspace.adapter) as draft:
+            with workspace.atomic_write(snapshot or workspace.adapter) as draft:
                 _save_adapter(model, adapter, prepared, draft)
                 complete(draft, base, tokens)
         return
@@ -48,7 +49,7 @@ def publish_result(
         heartbeat()
     group.barrier()  # NCCL only queues a gather, so no rank may leave before rank 0 has everything
     if group.is_main:
-        with workspace.atomic_write(workspace.model) as draft:
+        with workspace.atomic_write(snapshot or workspace.model) as draft:
             save_whole(weights, dtype, base, prepared.recipe, draft)
             complete(draft, base, tokens)
 

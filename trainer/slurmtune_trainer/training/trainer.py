@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from transformers import get_scheduler
 
+from slurmtune_api.base import Json
 from slurmtune_api.exits import Exit
 from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.core.errors import StageError
@@ -50,7 +51,8 @@ class Trainer:
         self._optimizer = _optimizer(list(self._weights.values()), self._recipe)
         # Transformers' warm-up starts at a rate of 0. That point is left out, so that no step is wasted.
         training = self._recipe.training
-        warmup, kind = math.ceil(training.warmup * total_steps), _SCHEDULES[training.schedule]
+        warmup = math.ceil(training.warmup * total_steps) if training.warmup_steps is None else training.warmup_steps
+        kind = _SCHEDULES[training.schedule]
         self._lr_factor = get_scheduler(kind, self._optimizer, warmup, total_steps + bool(warmup)).lr_lambdas[0]
         self._schedule_offset = int(warmup > 0)
 
@@ -165,9 +167,11 @@ def _optimizer(weights: list[torch.nn.Parameter], recipe: Recipe) -> torch.optim
         for kind, decay in ((matrices, recipe.training.weight_decay), (vectors, 0.0))
         for group in _by_mesh(kind)
     ]
+    adam = recipe.training.adam
+    settings: Json = {"lr": recipe.learning_rate, "betas": (adam.beta1, adam.beta2), "eps": adam.epsilon}
     if recipe.training.optimizer == "adamw8bit":
         from bitsandbytes.optim.adamw import AdamW8bit
 
-        eight_bit: torch.optim.Optimizer = AdamW8bit(groups, lr=recipe.learning_rate)
+        eight_bit: torch.optim.Optimizer = AdamW8bit(groups, **settings)
         return eight_bit
-    return torch.optim.AdamW(groups, lr=recipe.learning_rate, fused=True)
+    return torch.optim.AdamW(groups, **settings, fused=True)
