@@ -66,6 +66,7 @@ class History:
             {"evaluation": pick([{"prompts": 200}, {"prompts": 10, "graders": [{"name": "same", "type": "exact"}]}])},
             {"output": {"merge": pick([True, True, False])}},
             {"resources": {"gpus": pick([1, 2, 4]), "timeLimit": pick(["1m", "1h"])}},
+            {"finish": pick([True, True, False])},
         ]
 
     def meddle(self):
@@ -80,7 +81,7 @@ class History:
 
     def account_of(self, job):
         """What the job's hours count towards, if it is a budget of `KEY`."""
-        return origin(job.request.name).uid, job.trainer.fingerprint
+        return origin(job.request.name).uid, job.trainer.whole
 
     def hours_of(self, job):
         """Slurm's, unless Slurm forgot the job and three jobs in turn failed to report its ledger."""
@@ -99,7 +100,8 @@ class History:
         assert max(done.values(), default=0) <= 1, "finished training was paid for again"
         for key, subject in self.kubernetes.stored.items():
             status = subject.status
-            assert status.state != "Failed" or status.reason in ("Crashed", "Unreadable"), f"failed: {status.message}"
+            is_excused = status.reason in ("Crashed", "Unreadable", "NothingToFinish")
+            assert status.state != "Failed" or is_excused, f"failed: {status.message}"
             assert (status.reason == "Unreadable") == bool(subject.unreadable), "status does not say what is unreadable"
             if key.kind != "FineTuneSweep" and not subject.unreadable:  # or no job can read the ledger
                 own = [job for job in jobs if origin(job.request.name).uid == subject.metadata.uid]
@@ -107,6 +109,8 @@ class History:
                 assert abs(status.total_gpu_hours - true) <= true * 0.02, "the hours are wrong"
             if key.kind == "FineTuneRun" and status.state == "Succeeded":
                 assert status.fingerprint in self.slurm.disk.adapters, "no adapter"
+                assert (status.finished_step or 0) == int(status.fingerprint[-2:]), "a part passes for the whole"
+                assert subject.spec.finish or not status.finished_step, "training did not go on"
                 assert status.fingerprint in self.slurm.disk.merged or not subject.spec.output.merge, "no merged model"
 
     def take_turn(self):

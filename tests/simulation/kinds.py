@@ -24,7 +24,7 @@ class SweepHistory(History):
             self.kubernetes.edit(pick(runs), task="wrong")
         return [
             {"parameters": [{"path": "training.learningRate", "values": pick([_RATES, _RATES[1:], _RATES[:2]])}]},
-            {"template": run_manifest(**pick(super().edits(pick)))["spec"]},
+            {"template": run_manifest(**pick([edit for edit in super().edits(pick) if "finish" not in edit]))["spec"]},
             {"earlyStopping": pick([True, False])},
         ]
 

@@ -28,9 +28,15 @@ class Disk:
 class ModelTrainer:
     def __init__(self, job_spec, disk, job_id):
         self._job_spec, self._disk, self._port = job_spec, disk, PORTS[job_id]
-        self.fingerprint = job_spec.fingerprint or digest(job_spec.recipe.choices())
+        # The last two digits are the step at which it was finished early.
+        self.fingerprint = job_spec.fingerprint or f"{digest(job_spec.recipe.choices())[:-2]}00"
+        self.whole = f"{self.fingerprint[:-2]}00"
+        if job_spec.stage == "prepare":
+            is_cut_short = job_spec.finish and self.whole not in disk.adapters
+            self.fingerprint = f"{self.whole[:-2]}{disk.checkpoints[self.whole] if is_cut_short else 0:02}"
+        self._finished_step = int(self.fingerprint[-2:]) or None
         self._scores_key = (self.fingerprint, digest(job_spec.evaluation.choices()))
-        self._first_step = self._step = disk.checkpoints[self.fingerprint]
+        self._first_step = self._step = disk.checkpoints[self.whole]
         self._idle_before, self.report = disk.idle_seconds, Report()
 
     def run_until(self, seconds):
@@ -42,13 +48,17 @@ class ModelTrainer:
             return Exit.DONE, min(seconds, 1)
         if job_spec.stage == "serve":
             return self._serve(seconds, budget)
+        if job_spec.finish and self.fingerprint == self.whole and self.whole not in self._disk.adapters:
+            assert job_spec.stage == "prepare", "a run trains that was told to finish"
+            self.report = Report(reason="NothingToFinish", message="No step has been saved yet.")
+            return Exit.WRONG_INPUT, min(seconds, 1)
         needed = _SECONDS.get(job_spec.stage, (STEPS - self._first_step) * _SECONDS_PER_STEP)
-        if job_spec.stage == "train" and self.fingerprint in self._disk.adapters:
+        if job_spec.stage == "train" and (self._finished_step or self.fingerprint in self._disk.adapters):
             needed = 1
         seconds = min(seconds, needed, budget)
         if job_spec.stage == "train":
             self._step = self._first_step + seconds // _SECONDS_PER_STEP
-            if self._step - self._disk.checkpoints[self.fingerprint] >= 4:
+            if self._step - self._disk.checkpoints[self.whole] >= 4:
                 self._save()
             self.report.progress = Progress(step=self._step, total_steps=STEPS, holdout_loss=self._step)
             self.report.progress.holdout_curve = [
@@ -76,7 +86,7 @@ class ModelTrainer:
         self._disk.ledger[self._job_spec.job] = (LedgerEntry(seconds=seconds, exit_code=code), self.report.model_copy())
 
     def _save(self):
-        self._disk.checkpoints[self.fingerprint] = self.report.checkpoint_step = min(self._step, STEPS - 1)
+        self._disk.checkpoints[self.whole] = self.report.checkpoint_step = min(self._step, STEPS - 1)
 
     def _finish(self):
         if self._job_spec.serving:
@@ -93,5 +103,6 @@ class ModelTrainer:
         must_merge = self._job_spec.output.merge and self.fingerprint not in self._disk.merged
         scored, trained = self._scores_key in self._disk.scores, self.fingerprint in self._disk.adapters
         self.report.fingerprint, self.report.scores = self.fingerprint, _SCORES if scored else None
+        self.report.finished_step = self._finished_step
         self.report.files = ["adapter"] if trained else []
         self.report.next = "done" if scored and not must_merge else "evaluate" if trained else "train"

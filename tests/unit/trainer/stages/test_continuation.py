@@ -26,6 +26,14 @@ def steps_taken(monkeypatch):
     return taken
 
 
+@pytest.mark.slow
+def test_the_rate_rises_for_warmup_steps(tmp_path, model, alpaca, monkeypatch):
+    rates, real = [], Trainer._optimizer_step
+    monkeypatch.setattr(Trainer, "_optimizer_step", lambda self, rate: (real(self, rate), rates.append(rate)))
+    Stages(tmp_path, model, alpaca, training=CONSTANT | {"maxSteps": 5, "warmupSteps": 4}).train()
+    assert rates == pytest.approx([0.0025, 0.005, 0.0075, 0.01, 0.01])
+
+
 @given(st.integers(1, 30), st.integers(1, 12), st.floats(0.1, 4))
 def test_a_longer_run_shares_every_full_step_and_each_epoch_ends_in_one_step(rows, batch, epochs):
     short, longer = (Training(epochs=count, batch_size=batch) for count in (epochs, epochs + 1))

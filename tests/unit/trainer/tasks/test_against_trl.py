@@ -31,6 +31,7 @@ pytestmark = pytest.mark.slow
 STEPS, RATE, BETA = 3, 1e-3, 0.2
 ROWS = {"sft": alpaca_rows(4), "dpo": pair_rows(4)}
 TRAINING = {"learningRate": RATE, "schedule": "linear", "warmup": 0, "weightDecay": 0.1, "maxGradNorm": 0.5}
+TRAINING |= {"adam": {"beta1": 0.6, "beta2": 0.8, "epsilon": 1e-6}}
 MIXTURE = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
 MIXTURE |= {"moe_intermediate_size": 16}
 # Nothing follows an answer's end token. TRL would train on that too, though a model never has to write it.
@@ -73,6 +74,7 @@ class Case:
                 gradients.append(snapshot(model, lambda weight: weight.grad))
 
         settings = {"max_steps": STEPS, "learning_rate": RATE, "weight_decay": 0.1, "max_grad_norm": 0.5}
+        settings |= {"adam_beta1": 0.6, "adam_beta2": 0.8, "adam_epsilon": 1e-6}
         settings |= {"output_dir": root / "trl", "logging_steps": 1, "save_strategy": "no", "report_to": []}
         settings |= {"per_device_train_batch_size": 4, "use_cpu": True, "bf16": False}
         examples = [vars(to_example(row)) for row in ROWS[task]]
