@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -33,7 +33,19 @@ log = logging.getLogger("slurmtune_trainer")
 _SUCCEEDED = "succeeded"  # holds the fingerprint that model.fromRun resolves to; a cluster has it in status
 
 
-class ProgressBar:
+class Listener:
+    """Is told how a run goes. This one shows nothing."""
+
+    def begin(self, stage: str) -> None: ...
+
+    def note(self, sentence: str) -> None: ...
+
+    def warn(self, warnings: list[str]) -> None: ...
+
+    def show(self, progress: results.Progress) -> None: ...
+
+
+class ProgressBar(Listener):
     """Shows progress on standard error: a bar on a terminal, and plain lines anywhere else."""
 
     def __init__(self) -> None:
@@ -57,6 +69,9 @@ class ProgressBar:
         self._stage = stage
         self._bar.remove_task(self._task)
         self._task = self._bar.add_task(stage, total=None, detail="")
+
+    def note(self, sentence: str) -> None:
+        self.console.print(escape_controls(sentence))
 
     def warn(self, warnings: list[str]) -> None:
         """Each only once, though every stage repeats them."""
@@ -90,13 +105,26 @@ def environment_of(run: FineTuneRun) -> Iterator[None]:
         os.environ.update(before)
 
 
+class Outcome(NamedTuple):
+    status: RunStatus
+    code: Exit
+
+
+def run_here(run: FineTuneRun, root: Path, listener: Listener | None = None) -> Outcome:
+    """Takes a run as far as it goes. A failure or Ctrl-C is not raised: the status says it."""
+    with environment_of(run):
+        local = LocalRun(run, root.resolve(), listener or Listener())
+        code = local.finish()
+    return Outcome(local.status, code)
+
+
 class _EscapingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return escape_controls(super().format(record))
 
 
 class LocalRun:
-    def __init__(self, run: FineTuneRun, root: Path, bar: ProgressBar) -> None:
+    def __init__(self, run: FineTuneRun, root: Path, bar: Listener) -> None:
         self.status = RunStatus()
         self._spec, self._root, self._bar = run.spec, root, bar
         self._directory = root / run.metadata.namespace / run.metadata.name
@@ -181,6 +209,7 @@ class LocalRun:
             output=spec.output,
             checkpoint=spec.checkpoint,
             tracking=spec.tracking,
+            finish=spec.finish,
             fingerprint=self.status.fingerprint,
             parent=self._parent(),
             directory=str(self._directory),

@@ -2,15 +2,19 @@
 
 import argparse
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from slurmtune_api.job_spec import Hardware, JobSpec
 from slurmtune_api.recipe import Recipe
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.units import size_bytes
-from slurmtune_cli.manifest import ManifestError, read_limits, read_runs, select_runs
+from slurmtune_cli.manifest import ManifestError, ProfileLimits, read_limits, read_runs, select_runs
 from slurmtune_cli.output import print_result, print_text
+
+if TYPE_CHECKING:
+    from slurmtune_trainer.stages.preview import Preview
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,34 +27,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     all_runs = read_runs(arguments.file)
     runs = select_runs(all_runs, arguments.name)
-    from slurmtune_cli.local import environment_of
-
     results: dict[str, dict[str, Any]] = {}
     shown = []
-    with tempfile.TemporaryDirectory() as folder:
-        for run in runs:
-            with environment_of(run):
-                from slurmtune_trainer.stages.preview import preview  # the Hub's client reads env as it is imported
-
-                found = preview(_job_spec(run, all_runs, arguments, folder), max(arguments.show, 0))
-            results[run.metadata.name] = {
-                "data": found.data.wire(),
-                "plan": found.plan.wire(),
-                "warnings": found.warnings,
-            }
-            if found.rows and arguments.output == "json":
-                results[run.metadata.name]["rows"] = found.rows
-            else:
-                shown += [f"--- {run.metadata.name}, row {number}\n{row}" for number, row in enumerate(found.rows, 1)]
+    for run in runs:
+        limits = read_limits(arguments.profile or arguments.file, run.spec.profile, required=bool(arguments.profile))
+        found = plan_run(run, limits, all_runs, arguments.show)
+        results[run.metadata.name] = {"data": found.data.wire(), "plan": found.plan.wire(), "warnings": found.warnings}
+        if found.rows and arguments.output == "json":
+            results[run.metadata.name]["rows"] = found.rows
+        else:
+            shown += [f"--- {run.metadata.name}, row {number}\n{row}" for number, row in enumerate(found.rows, 1)]
     print_result(results if len(runs) > 1 else results[run.metadata.name], arguments.output)
     for row in shown:
         print_text(row)
     return 0
 
 
-def _job_spec(run: FineTuneRun, all_runs: list[FineTuneRun], arguments: argparse.Namespace, folder: str) -> JobSpec:
+def plan_run(
+    run: FineTuneRun, limits: ProfileLimits | None = None, others: Sequence[FineTuneRun] = (), show: int = 0
+) -> "Preview":
+    """Raises InputError if the run cannot work. Its parent (model.fromRun) is looked for in `others`."""
+    from slurmtune_cli.local import environment_of
+
+    with environment_of(run), tempfile.TemporaryDirectory() as folder:
+        from slurmtune_trainer.stages.preview import preview  # the Hub's client reads env as it is imported
+
+        return preview(_job_spec(run, others, limits or ProfileLimits(), folder), max(show, 0))
+
+
+def _job_spec(run: FineTuneRun, all_runs: Sequence[FineTuneRun], limits: ProfileLimits, folder: str) -> JobSpec:
     spec = run.spec
-    limits = read_limits(arguments.profile or arguments.file, spec.profile, required=bool(arguments.profile))
     quota = limits.storage and limits.storage.quota
     return JobSpec(
         job="plan",

@@ -73,20 +73,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @hangup_as_interrupt()
 def execute(arguments: argparse.Namespace) -> int:
     runs = select_runs(read_runs(arguments.file), arguments.name)
-    from slurmtune_cli.local import LocalRun, ProgressBar, environment_of
+    from slurmtune_cli.local import ProgressBar, run_here
 
     statuses = {}
     for run in runs:
-        with environment_of(run), ProgressBar() as bar:
-            local = LocalRun(run, arguments.root.resolve(), bar)
-            code = local.finish()
-        statuses[run.metadata.name] = local.status.model_dump(mode="json", exclude_none=True, exclude=_CLUSTER_ONLY)
-        if local.status.headline:
-            print_message(f"{run.metadata.name}: {local.status.headline}")
-        if local.status.state != "Succeeded":
+        with ProgressBar() as bar:
+            status, code = run_here(run, arguments.root, bar)
+        statuses[run.metadata.name] = status.model_dump(mode="json", exclude_none=True, exclude=_CLUSTER_ONLY)
+        if status.headline:
+            print_message(f"{run.metadata.name}: {status.headline}")
+        if status.state != "Succeeded":
             break
     print_result(statuses if len(runs) > 1 else statuses[run.metadata.name], arguments.output)
-    if local.status.state == "Succeeded":
+    if status.state == "Succeeded":
         return 0
-    print_message(f"slurmtune: {local.status.message}")
+    print_message(f"slurmtune: {status.message}")
     return 2 if code == Exit.WRONG_INPUT else 1
