@@ -243,7 +243,7 @@ spec:
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
-                    - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                    - message: 'must be a Hub id such as org/name, or an absolute path on the cluster: slurmtune submit sends the files that relative paths name, and slurmtune push prints the path of one'
                       rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
                   revision:
                     description: 'A branch, tag or commit on the Hub. It is pinned when the run is prepared. Default: main.'
@@ -255,7 +255,7 @@ spec:
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
-                    - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                    - message: 'must be a Hub id such as org/name, or an absolute path on the cluster: slurmtune submit sends the files that relative paths name, and slurmtune push prints the path of one'
                       rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
                   fromRun:
                     description: A run in this namespace. This one waits for it to succeed, then continues from its result, with its template and LoRA shape. That result is the DPO reference and scores.base.
@@ -269,14 +269,14 @@ spec:
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
-                    - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                    - message: 'must be a Hub id such as org/name, or an absolute path on the cluster: slurmtune submit sends the files that relative paths name, and slurmtune push prints the path of one'
                       rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
                   chatTemplate:
                     description: "A Hub id, a folder or a .jinja file to take the chat template from. Default: the tokenizer's, or a plain one."
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
-                    - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                    - message: 'must be a Hub id such as org/name, or an absolute path on the cluster: slurmtune submit sends the files that relative paths name, and slurmtune push prints the path of one'
                       rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
                   chatTemplateKwargs:
                     description: Variables for the chat template, such as enable_thinking. Training and scoring both use them.

@@ -1,6 +1,8 @@
-"""Reads runs and profiles from a file, and refuses what the API server would."""
+"""Reads runs, sweeps and profiles from a file, and refuses what the API server would."""
 
 import os
+import re
+from copy import deepcopy
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,11 +11,14 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from slurmtune_api.base import Model, describe_error, without_nulls
+from slurmtune_api.advice import explain_error, foreign_settings
+from slurmtune_api.base import Model, without_nulls
 from slurmtune_api.meta import Metadata
 from slurmtune_api.profile import Gpus, ProfileSpec, SlurmProfile, Storage
 from slurmtune_api.run import FineTuneRun
+from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_cli.source import resolve_source
+from slurmtune_operator.sweep.grid import InvalidSweepError, Point, points
 from slurmtune_trainer.core.errors import InputError
 
 _MODEL_PATHS = ("source", "adapter", "tokenizer", "chatTemplate")
@@ -39,6 +44,9 @@ def read_runs(path: Path) -> list[FineTuneRun]:
     """The file's runs, each after its parent (model.fromRun)."""
     runs = [_run(document, path) for document in _documents(path, "FineTuneRun")]
     by_name = {run.metadata.name: run for run in runs}
+    if not runs and (advice := [line for found in _all_documents(path) for line in foreign_settings(found)]):
+        problem = f"{path} has no `kind: FineTuneRun`, and looks like another tool's settings (see docs/migrating.md):"
+        raise ManifestError("\n  ".join([problem, *advice]))
     if not runs or len(by_name) < len(runs):
         raise ManifestError(f"{path} must hold a document with `kind: FineTuneRun`, and no two of one name")
     parents = {name: {run.spec.model.from_run} & by_name.keys() for name, run in by_name.items()}
@@ -52,6 +60,33 @@ def select_runs(runs: list[FineTuneRun], name: str | None) -> list[FineTuneRun]:
     if not (found := [run for run in runs if name in (None, run.metadata.name)]):
         raise ManifestError(f"there is no run {name}, only {', '.join(run.metadata.name for run in runs)}")
     return found
+
+
+def read_sweeps(path: Path, name: str | None = None) -> list[FineTuneSweep]:
+    """The sweeps that a command is meant for: none if the file holds a run, unless `name` is only a sweep's."""
+    runs, sweeps = (_documents(path, kind) for kind in ("FineTuneRun", "FineTuneSweep"))
+    if not sweeps or any(name in (None, _name_of(run)) for run in runs):
+        return []
+    if not (chosen := [_sweep(document, path) for document in sweeps if name in (None, _name_of(document))]):
+        names = ", ".join(str(_name_of(document)) for document in runs + sweeps)
+        raise ManifestError(f"there is no run or sweep {name}, only {names}")
+    if len({sweep.metadata.name for sweep in chosen}) < len(chosen):
+        raise ManifestError(f"{path} holds two sweeps of one name")
+    for sweep in chosen:  # before any of them has begun
+        points_of(sweep)
+    return chosen
+
+
+def read_parents(path: Path) -> list[FineTuneRun]:
+    """The runs that a sweep of this file may continue from."""
+    return read_runs(path) if _documents(path, "FineTuneRun") else []
+
+
+def points_of(sweep: FineTuneSweep) -> list[Point]:
+    try:
+        return points(sweep)
+    except InvalidSweepError as error:
+        raise ManifestError(f"the sweep {sweep.metadata.name} is wrong. {error}") from error
 
 
 def read_limits(path: Path, name: str, *, required: bool) -> ProfileLimits:
@@ -71,14 +106,22 @@ def read_profile(path: Path, name: str, tenant: dict[str, str], is_chosen: bool)
 def _profile_spec(path: Path, name: str, *, required: bool) -> dict[str, Any]:
     """The spec of the named profile, or of the file's only profile if the user chose the file."""
     profiles = _documents(path, "SlurmProfile")
-    named = [one for one in profiles if isinstance(meta := one.get("metadata"), dict) and meta.get("name") == name]
+    named = [one for one in profiles if _name_of(one) == name]
     if not named and required and len(profiles) != 1:
         raise ManifestError(f"{path} must hold a SlurmProfile named {name}, or only one")
     spec = (named or profiles)[0].get("spec") if named or required else {}
     return spec if isinstance(spec, dict) else {}
 
 
+def _name_of(document: dict[str, Any]) -> object:
+    return metadata.get("name") if isinstance(metadata := document.get("metadata"), dict) else None
+
+
 def _documents(path: Path, kind: str) -> list[dict[str, Any]]:
+    return [found for found in _all_documents(path) if found.get("kind") == kind]
+
+
+def _all_documents(path: Path) -> list[dict[str, Any]]:
     try:
         documents = list(YAML(typ="safe").load_all(path.read_bytes()))
     except OSError as error:
@@ -86,23 +129,48 @@ def _documents(path: Path, kind: str) -> list[dict[str, Any]]:
     except YAMLError as error:
         raise ManifestError(f"{path} is not valid YAML: {error}") from error
     # A key with no value is absent, as for kubectl.
-    return [without_nulls(found) for found in documents if isinstance(found, dict) and found.get("kind") == kind]
+    return [without_nulls(found) for found in documents if isinstance(found, dict)]
 
 
 def _run(document: dict[str, Any], path: Path) -> FineTuneRun:
-    # What a cluster added to an exported run means nothing here.
+    _anchor_paths(document.get("spec"), path.absolute().parent)
+    return _validated(FineTuneRun, _as_written(document), path)
+
+
+def _sweep(document: dict[str, Any], path: Path) -> FineTuneSweep:
+    spec, folder = document.get("spec"), path.absolute().parent
+    _anchor_paths(spec.get("template") if isinstance(spec, dict) else None, folder)
+    sweep = _validated(FineTuneSweep, _as_written(document), path)
+    for parameter in sweep.spec.parameters:
+        parameter.values = [_anchored(parameter.path, value, folder) for value in parameter.values]
+    return sweep
+
+
+def _as_written(document: dict[str, Any]) -> dict[str, Any]:
+    """What a cluster added to an exported resource means nothing here."""
     document.pop("status", None)
     if isinstance(metadata := document.get("metadata"), dict):
         document["metadata"] = {key: metadata[key] for key in ("name", "namespace") if key in metadata}
-    _anchor_paths(document.get("spec"), path.absolute().parent)
-    return _validated(FineTuneRun, document, path)
+    return document
+
+
+def _anchored(parameter: str, value: Any, folder: Path) -> Any:
+    """A parameter's value, treated as it would be at its place in a spec."""
+    steps, spec = re.findall(r"\[|(?<!\[)\b\w+", parameter), deepcopy(value)
+    for step in reversed(steps):
+        spec = [spec] if step == "[" else {step: spec}
+    _anchor_paths(spec, folder)
+    for step in steps:
+        spec = spec[0 if step == "[" else step]
+    return spec
 
 
 def _validated(kind: type[Read], document: dict[str, Any], path: Path) -> Read:
     try:
         return kind.model_validate(document, extra="forbid", by_name=False, by_alias=True)
     except ValidationError as error:
-        raise ManifestError("\n  ".join([f"{path} is wrong:", *map(describe_error, error.errors())])) from error
+        lines = [explain_error(found, kind) for found in error.errors()]
+        raise ManifestError("\n  ".join([f"{path} is wrong:", *lines])) from error
 
 
 def _anchor_paths(spec: Any, folder: Path) -> None:

@@ -5,9 +5,17 @@ import logging
 import sys
 from typing import Any
 
+from rich.console import Console
 from ruamel.yaml import YAML
 
 from slurmtune_api.text import escape_controls
+
+_UNWRAPPED = 10**6
+
+
+def stdout_console() -> Console:
+    """For standard output. Only a terminal has a width: in a pipe, a line break would cut a path in two."""
+    return Console(highlight=False, width=None if sys.stdout.isatty() else _UNWRAPPED)
 
 
 def print_result(result: Any, output: str | None, text: str | None = None) -> None:
@@ -18,7 +26,7 @@ def print_result(result: Any, output: str | None, text: str | None = None) -> No
         print(json.dumps(result, indent=2))
     else:
         yaml = YAML()
-        yaml.width = 4096
+        yaml.width = _UNWRAPPED
         yaml.dump(result, sys.stdout, transform=escape_controls)
 
 

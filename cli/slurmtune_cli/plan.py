@@ -1,17 +1,31 @@
-"""Say whether a FineTuneRun will work and what it needs, without downloading weights or using a GPU."""
+"""Say whether a run or a sweep will work and what it needs, without downloading weights or using a GPU."""
 
 import argparse
+import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from slurmtune_api.job_spec import Hardware, JobSpec
+from slurmtune_api.meta import Metadata
 from slurmtune_api.recipe import Recipe
 from slurmtune_api.run import FineTuneRun
+from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_api.units import size_bytes
-from slurmtune_cli.manifest import ManifestError, ProfileLimits, read_limits, read_runs, select_runs
+from slurmtune_cli.manifest import (
+    ManifestError,
+    ProfileLimits,
+    points_of,
+    read_limits,
+    read_parents,
+    read_runs,
+    read_sweeps,
+    select_runs,
+)
 from slurmtune_cli.output import print_result, print_text
+from slurmtune_operator.sweep.grid import caveats
+from slurmtune_trainer.core.errors import InputError
 
 if TYPE_CHECKING:
     from slurmtune_trainer.stages.preview import Preview
@@ -21,25 +35,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="a manifest; relative paths in it start from its folder")
     parser.add_argument("--profile", type=Path, help="a SlurmProfile, for the GPUs and the quota (the one in FILE)")
     parser.add_argument("--show", type=int, default=0, metavar="N", help="print N rows, with trained text in ⟦ ⟧")
-    parser.add_argument("--name", help="only this run of the file")
+    parser.add_argument("--name", help="only this run or sweep of the file")
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    all_runs = read_runs(arguments.file)
-    runs = select_runs(all_runs, arguments.name)
+    def limits_of(run: FineTuneRun) -> ProfileLimits:
+        return read_limits(arguments.profile or arguments.file, run.spec.profile, required=bool(arguments.profile))
+
+    def described(name: str, found: "Preview") -> dict[str, Any]:
+        result = {"data": found.data.wire(), "plan": found.plan.wire(), "warnings": found.warnings}
+        if arguments.output != "json":
+            rows[name] = found.rows
+        return result | ({"rows": found.rows} if found.rows and arguments.output == "json" else {})
+
     results: dict[str, dict[str, Any]] = {}
-    shown = []
-    for run in runs:
-        limits = read_limits(arguments.profile or arguments.file, run.spec.profile, required=bool(arguments.profile))
-        found = plan_run(run, limits, all_runs, arguments.show)
-        results[run.metadata.name] = {"data": found.data.wire(), "plan": found.plan.wire(), "warnings": found.warnings}
-        if found.rows and arguments.output == "json":
-            results[run.metadata.name]["rows"] = found.rows
-        else:
-            shown += [f"--- {run.metadata.name}, row {number}\n{row}" for number, row in enumerate(found.rows, 1)]
-    print_result(results if len(runs) > 1 else results[run.metadata.name], arguments.output)
-    for row in shown:
-        print_text(row)
+    rows: dict[str, list[str]] = {}
+    for sweep in (sweeps := read_sweeps(arguments.file, arguments.name)):
+        whole = plan_sweep(sweep, limits_of, read_parents(arguments.file), arguments.show)
+        each = {name: {"values": whole.values[name]} | described(name, found) for name, found in whole.runs.items()}
+        totals = {"estimatedGpuHours": whole.estimated_gpu_hours, "warnings": whole.warnings}
+        results[sweep.metadata.name] = {"runs": each} | totals
+    if not sweeps:
+        for run in select_runs(runs := read_runs(arguments.file), arguments.name):
+            found = plan_run(run, limits_of(run), runs, arguments.show)
+            results[run.metadata.name] = described(run.metadata.name, found)
+    print_result(results if len(results) > 1 else next(iter(results.values())), arguments.output)
+    shown: list[list[str]] = []
+    for name, own in rows.items():
+        if not (sweeps and own in shown):  # most of a sweep's runs see the same rows
+            shown.append(own)
+            for number, row in enumerate(own, 1):
+                print_text(f"--- {name}, row {number}\n{row}")
     return 0
 
 
@@ -47,12 +73,51 @@ def plan_run(
     run: FineTuneRun, limits: ProfileLimits | None = None, others: Sequence[FineTuneRun] = (), show: int = 0
 ) -> "Preview":
     """Raises InputError if the run cannot work. Its parent (model.fromRun) is looked for in `others`."""
+    with tempfile.TemporaryDirectory() as folder:
+        return _preview(run, limits or ProfileLimits(), others, show, folder)
+
+
+class SweepPlan(NamedTuple):
+    runs: dict[str, "Preview"]
+    values: dict[str, dict[str, Any]]
+    """Each run's value for each parameter."""
+    estimated_gpu_hours: float
+    warnings: list[str]
+
+
+def plan_sweep(
+    sweep: FineTuneSweep,
+    limits_of: Callable[[FineTuneRun], ProfileLimits] = lambda _: ProfileLimits(),
+    others: Sequence[FineTuneRun] = (),
+    show: int = 0,
+) -> SweepPlan:
+    """Raises InputError, with its name, at the first run that cannot work."""
+    points, runs = points_of(sweep), {}
+    with tempfile.TemporaryDirectory() as folder:  # one for all, so that rows are tokenized once
+        for point in points:
+            run = FineTuneRun(metadata=Metadata(name=point.name), spec=point.spec)
+            try:
+                runs[point.name] = _preview(run, limits_of(run), others, show, folder)
+            except InputError as error:
+                raise InputError(str(error.reason), f"{point.name}: {error}") from error
+    hours = round(sum(found.plan.estimated_gpu_hours for found in runs.values()), 6)
+    warnings = list(caveats(sweep.spec))
+    if hours > (budget := sweep.spec.budget.gpu_hours or math.inf):
+        warnings.append(
+            f"Training all runs to the end takes about {hours:.3g} GPU hours, and the budget is {budget:g}."
+        )
+    return SweepPlan(runs, {point.name: point.values for point in points}, hours, warnings)
+
+
+def _preview(
+    run: FineTuneRun, limits: ProfileLimits, others: Sequence[FineTuneRun], show: int, folder: str
+) -> "Preview":
     from slurmtune_cli.local import environment_of
 
-    with environment_of(run), tempfile.TemporaryDirectory() as folder:
+    with environment_of(run):
         from slurmtune_trainer.stages.preview import preview  # the Hub's client reads env as it is imported
 
-        return preview(_job_spec(run, others, limits or ProfileLimits(), folder), max(show, 0))
+        return preview(_job_spec(run, others, limits, folder), max(show, 0))
 
 
 def _job_spec(run: FineTuneRun, all_runs: Sequence[FineTuneRun], limits: ProfileLimits, folder: str) -> JobSpec:

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from slurmtune_api.base import Model
-from slurmtune_api.units import ClusterPath, MetricName
+from slurmtune_api.units import MetricName, UsersPath
 
 
 class Benchmark(Model):
@@ -11,7 +11,7 @@ class Benchmark(Model):
     """A task, group or tag of lm-evaluation-harness, such as mmlu. It is also the name of its metric."""
     limit: int | None = Field(None, ge=1, le=10**6)
     """How many questions to ask, from the first on. In a group, of each task. Default: all."""
-    source: ClusterPath | None = None
+    source: UsersPath | None = None
     """For a task of your own: its YAML file, or a folder of them. Relative paths in a task start from that folder."""
     num_fewshot: int | None = Field(None, ge=0, le=1000)
     """How many solved examples come before each question. Default: as the task says, or none."""

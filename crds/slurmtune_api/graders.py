@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from slurmtune_api.base import Model, Rule, matching
-from slurmtune_api.units import Duration, MetricName
+from slurmtune_api.units import SEND_IT, Duration, MetricName
 
 GraderType = Literal["exact", "contains", "regex", "number", "json", "calls", "judge", "python"]
 Pattern = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -22,7 +22,7 @@ _CodeOrPath = Annotated[
     str,
     Field(min_length=1, max_length=32768),
     Rule(
-        "must be Python code, or an absolute path on the cluster",
+        f"must be Python code, or an absolute path on the cluster: {SEND_IT}",
         r"!self.endsWith('.py') || self.startsWith('/') || self.contains('\n')",
         lambda source: not source.endswith(".py") or source.startswith("/") or "\n" in source,
     ),

@@ -26,6 +26,11 @@ StepsOrEpoch = Annotated[
     int | Annotated[str, Field(max_length=8)], count_or_text(1, "epoch", "must be a number of steps, or epoch")
 ]
 _WARMUP = 0.03
+_SHARE_OF_STEPS = Rule(
+    "must be a share of the steps, such as 0.1. For a number of steps, use warmupSteps",
+    "double(self) < 1.0",
+    lambda share: share < 1,
+)
 _SUM_OF_SHARES = "self.map(d, has(d.share) ? double(d.share) : 0.0).sum()"
 
 
@@ -233,7 +238,7 @@ class Training(Model):
     and 3e-4 from scratch."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the learning rate falls after the warm-up."""
-    warmup: float = Field(_WARMUP, ge=0, lt=1)
+    warmup: Annotated[float, _SHARE_OF_STEPS] = Field(_WARMUP, ge=0, json_schema_extra={"exclusiveMaximum": 1})
     """The share of the steps over which the learning rate rises."""
     warmup_steps: int | None = Field(None, ge=0, le=10**9)
     """The number of those steps, in place of warmup."""

@@ -12,6 +12,7 @@ _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _BYTES = {"M": 10**6, "G": 10**9, "T": 10**12, "Mi": 2**20, "Gi": GIB, "Ti": 2**40}
 _HUB_ID, _PATH = r"\w[\w.-]*(/\w[\w.-]*)?", r"/[^\x00-\x1f]*"
 DURATION = "[1-9][0-9]{0,4}[dhms]([0-9]{1,4}[hms]){0,3}"
+SEND_IT = "slurmtune submit sends the files that relative paths name, and slurmtune push prints the path of one"
 
 Duration = Annotated[str, Field(max_length=24), matching(DURATION, "must be a duration such as 90s, 15m or 1h30m")]
 Size = Annotated[
@@ -26,22 +27,21 @@ KubernetesName = Annotated[
 ]
 SlurmName = Annotated[str, Field(max_length=128), matching(r"[^\s,\x00]+", "must be one name, with no space or comma")]
 # A backslash would turn off Slurm's expansion of the log's name, and a colon would split PYTHONPATH.
-ClusterPath = Annotated[
-    str,
-    Field(max_length=512),
-    matching(r"/[^\x00-\x1f\\:]*", "must be an absolute path with no colon, backslash or control character"),
-]
+_CLUSTER_PATH = r"/[^\x00-\x1f\\:]*"
+_NO_CLUSTER_PATH = "must be an absolute path with no colon, backslash or control character"
+ClusterPath = Annotated[str, Field(max_length=512), matching(_CLUSTER_PATH, _NO_CLUSTER_PATH)]
+UsersPath = Annotated[str, Field(max_length=512), matching(_CLUSTER_PATH, f"{_NO_CLUSTER_PATH}: {SEND_IT}")]
 Source = Annotated[
     str,
     Field(max_length=1024),
-    matching(f"{_PATH}|{_HUB_ID}", "must be a Hub id such as org/name, or an absolute path on the cluster"),
+    matching(f"{_PATH}|{_HUB_ID}", f"must be a Hub id such as org/name, or an absolute path on the cluster: {SEND_IT}"),
 ]
 DataSource = Annotated[
     str,
     Field(max_length=2048),
     matching(
         rf"{_PATH}|(https?|s3)://[^\x00-\x1f]+|{_HUB_ID}",
-        "must be a Hub id such as org/name, an https or s3 URL, or an absolute path on the cluster",
+        f"must be a Hub id such as org/name, an https or s3 URL, or an absolute path on the cluster: {SEND_IT}",
     ),
 ]
 

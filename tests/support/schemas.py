@@ -38,6 +38,8 @@ def narrowings(old, new, path=""):
     if "enum" in old:  # a list of choices may become a name, as long as they all fit
         old = old | {"maxLength": max(len(str(choice)) for choice in old["enum"])}
     rules = [{_as_released(rule["rule"]) for rule in side.get("x-kubernetes-validations", [])} for side in (old, new)]
+    if old.get("exclusiveMaximum"):  # a rule may repeat a bound, to give it a better message
+        rules[0].add(f"double(self) < {float(old['maximum'])}")
     changes = {
         "has another type": old.get("type") != new.get("type")
         and (old.get("type"), new.get("type")) != ("integer", "number"),

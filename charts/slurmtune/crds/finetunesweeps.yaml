@@ -140,7 +140,7 @@ spec:
                         maxLength: 1024
                         type: string
                         x-kubernetes-validations:
-                        - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                        - message: 'must be a Hub id such as org/name, or an absolute path on the cluster: slurmtune submit sends the files that relative paths name, and slurmtune push prints the path of one'
                           rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
                       revision:
                         description: 'A branch, tag or commit on the Hub. It is pinned when the run is prepared. Default: main.'
@@ -152,7 +152,7 @@ spec:
                         maxLength: 1024
                         type: string
                         x-kubernetes-validations:
-                        - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                        - message: 'must be a Hub id such as org/name, or an absolute path on the cluster: slurmtune submit sends the files that relative paths name, and slurmtune push prints the path of one'
                           rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
                       fromRun:
                         description: A run in this namespace. This one waits for it to succeed, then continues from its result, with its template and LoRA shape. That result is the DPO reference and scores.base.
@@ -166,14 +166,14 @@ spec:
                         maxLength: 1024
                         type: string
                         x-kubernetes-validations:
-                        - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                        - message: 'must be a Hub id such as org/name, or an absolute path on the cluster: slurmtune submit sends the files that relative paths name, and slurmtune push prints the path of one'
                           rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
                       chatTemplate:
                         description: "A Hub id, a folder or a .jinja file to take the chat template from. Default: the tokenizer's, or a plain one."
                         maxLength: 1024
                         type: string
                         x-kubernetes-validations:
-                        - message: must be a Hub id such as org/name, or an absolute path on the cluster
+                        - message: 'must be a Hub id such as org/name, or an absolute path on the cluster: slurmtune submit sends the files that relative paths name, and slurmtune push prints the path of one'
                           rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
                       chatTemplateKwargs:
                         description: Variables for the chat template, such as enable_thinking. Training and scoring both use them.
@@ -207,7 +207,7 @@ spec:
                           maxLength: 2048
                           type: string
                           x-kubernetes-validations:
-                          - message: must be a Hub id such as org/name, an https or s3 URL, or an absolute path on the cluster
+                          - message: 'must be a Hub id such as org/name, an https or s3 URL, or an absolute path on the cluster: slurmtune submit sends the files that relative paths name, and slurmtune push prints the path of one'
                             rule: self.matches(r'^(/[^\x00-\x1f]*|(https?|s3)://[^\x00-\x1f]+|\w[\w.-]*(/\w[\w.-]*)?)$')
                         config:
                           description: Which configuration of a Hub data set to read.
@@ -333,7 +333,7 @@ spec:
                               maxLength: 2048
                               type: string
                               x-kubernetes-validations:
-                              - message: must be a Hub id such as org/name, an https or s3 URL, or an absolute path on the cluster
+                              - message: 'must be a Hub id such as org/name, an https or s3 URL, or an absolute path on the cluster: slurmtune submit sends the files that relative paths name, and slurmtune push prints the path of one'
                                 rule: self.matches(r'^(/[^\x00-\x1f]*|(https?|s3)://[^\x00-\x1f]+|\w[\w.-]*(/\w[\w.-]*)?)$')
                             config:
                               description: Which configuration of a Hub data set to read.
@@ -505,6 +505,9 @@ spec:
                         maximum: 1
                         minimum: 0
                         type: number
+                        x-kubernetes-validations:
+                        - message: must be a share of the steps, such as 0.1. For a number of steps, use warmupSteps
+                          rule: double(self) < 1.0
                       warmupSteps:
                         description: The number of those steps, in place of warmup.
                         maximum: 1000000000
@@ -829,7 +832,7 @@ spec:
                               maxLength: 2048
                               type: string
                               x-kubernetes-validations:
-                              - message: must be a Hub id such as org/name, an https or s3 URL, or an absolute path on the cluster
+                              - message: 'must be a Hub id such as org/name, an https or s3 URL, or an absolute path on the cluster: slurmtune submit sends the files that relative paths name, and slurmtune push prints the path of one'
                                 rule: self.matches(r'^(/[^\x00-\x1f]*|(https?|s3)://[^\x00-\x1f]+|\w[\w.-]*(/\w[\w.-]*)?)$')
                             config:
                               description: Which configuration of a Hub data set to read.
@@ -1023,7 +1026,7 @@ spec:
                               minLength: 1
                               type: string
                               x-kubernetes-validations:
-                              - message: must be Python code, or an absolute path on the cluster
+                              - message: 'must be Python code, or an absolute path on the cluster: slurmtune submit sends the files that relative paths name, and slurmtune push prints the path of one'
                                 rule: "!self.endsWith('.py') || self.startsWith('/') || self.contains('\\n')"
                             timeout:
                               description: 'For python and judge: the time limit for one answer. Default: 30s for python, 2m for judge.'
@@ -1058,7 +1061,7 @@ spec:
                               maxLength: 512
                               type: string
                               x-kubernetes-validations:
-                              - message: must be an absolute path with no colon, backslash or control character
+                              - message: 'must be an absolute path with no colon, backslash or control character: slurmtune submit sends the files that relative paths name, and slurmtune push prints the path of one'
                                 rule: self.matches(r'^(/[^\x00-\x1f\\:]*)$')
                             numFewshot:
                               description: 'How many solved examples come before each question. Default: as the task says, or none.'

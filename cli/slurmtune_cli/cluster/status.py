@@ -7,13 +7,12 @@ import argparse
 import time
 from collections.abc import Iterator
 
-from rich.console import Console
 from rich.live import Live
 
 from slurmtune_api.kinds import Subject
 from slurmtune_cli.cluster import kubectl
 from slurmtune_cli.cluster.views import view
-from slurmtune_cli.output import print_message, print_result
+from slurmtune_cli.output import print_message, print_result, stdout_console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    console = Console(highlight=False)
+    console = stdout_console()
     is_live = console.is_terminal and not (arguments.output or arguments.once)
     snapshots = _poll(kubectl.Kubectl(arguments), arguments.name, follow=is_live or arguments.watch)
     if is_live:

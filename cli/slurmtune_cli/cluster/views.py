@@ -1,5 +1,7 @@
 """A run, a sweep or an endpoint on a terminal. Every value is a Text, so that nothing is taken for markup."""
 
+from collections.abc import Sequence
+
 from rich.console import Group, RenderableType
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -88,7 +90,9 @@ def _add_progress(facts: Table, progress: Progress, unit: str) -> None:
     bar.add_row(ProgressBar(progress.total_steps, progress.step, width=36), steps)
     facts.add_row(unit, bar)
     if progress.curve and len(progress.curve) > 1:
-        facts.add_row("Loss", Text(_curve(progress.curve)))
+        facts.add_row("Train loss", Text(_curve(progress.curve, progress.step)))
+    if progress.holdout_curve:
+        facts.add_row("Held-out loss", _held_out(progress.holdout_curve))
     speed = [f"{progress.tokens_per_second:,} tokens/s"] if progress.tokens_per_second else []
     speed += [] if progress.gpu_utilization is None else [f"GPUs {progress.gpu_utilization:.0%} busy"]
     speed += [] if progress.power_watts is None else [f"{progress.power_watts:,} W"]
@@ -96,14 +100,24 @@ def _add_progress(facts: Table, progress: Progress, unit: str) -> None:
         facts.add_row("Speed", ", ".join(speed))
 
 
-def _curve(losses: list[float]) -> str:
+def _curve(losses: list[float], step: int) -> str:
+    """The scale is on the left, since a number at the right end would be read as the latest loss."""
     low, high, eighths = min(losses), max(losses), 8 * _CURVE_LINES
     heights = [1 + round((eighths - 1) * (loss - low) / (high - low or 1)) for loss in losses]
     lines = [
         "".join(2 * _BLOCKS[min(max(height - floor, 0), 8)] for height in heights)
         for floor in range(eighths - 8, -1, -8)
     ]
-    return "\n".join([f"{lines[0]} {high:g}", *lines[1:-1], f"{lines[-1]} {low:g}"])
+    labels = [f"max {high:g}", *[""] * (_CURVE_LINES - 2), f"min {low:g}", ""]
+    first, last = "step 1", f"step {step}"
+    lines.append(first + last.rjust(len(lines[0]) - len(first)) if len(losses) > 8 else f"steps 1 to {step}")
+    return "\n".join(f"{label:{max(map(len, labels))}} {line}" for label, line in zip(labels, lines, strict=True))
+
+
+def _held_out(curve: Sequence[Sequence[float]]) -> str:
+    latest, lowest = curve[-1], min(curve, key=lambda point: point[1])
+    words = [f"{loss:g} at step {step:.0f}" for step, loss in (latest, lowest)]
+    return words[0] if latest[1] == lowest[1] else f"{words[0]}, up from {words[1]}"
 
 
 def _score_tables(scores: Scores, evaluation: Evaluation) -> list[RenderableType]:

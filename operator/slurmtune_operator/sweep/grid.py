@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from slurmtune_api.advice import explain_error
 from slurmtune_api.base import describe_error, digest
 from slurmtune_api.display import format_value
 from slurmtune_api.evaluation import MOST_GATE_RULES, GateRule
@@ -111,7 +112,7 @@ def _check_each_value(template: Values, lists: dict[str, list[Any]]) -> None:
                 _validated(template, {path: value})
             except ValidationError as error:
                 if own := [found for found in error.errors() if found["type"] != "value_error"]:
-                    raise _refusal({path: value}, describe_error(own[0])) from error
+                    raise _refusal({path: value}, explain_error(own[0], RunSpec)) from error
 
 
 def _draws(lists: dict[str, list[Any]], seed: int) -> Iterator[Values]:
@@ -133,7 +134,7 @@ def _spec(template: Values, values: Values, sweep: SweepSpec) -> RunSpec:
     except ValidationError as error:
         place = list((first := error.errors()[0])["loc"])
         blamed = {path: value for path, value in values.items() if _share_a_branch(_steps(path), place)}
-        raise _refusal(blamed or values, describe_error(first)) from error
+        raise _refusal(blamed or values, explain_error(first, RunSpec)) from error
     # The objective becomes a gate rule that any score meets, so that prepare fails if the data cannot measure it.
     gate = spec.evaluation.gate
     if spec.predicts:
@@ -165,7 +166,7 @@ def _validated(template: Values, values: Values) -> RunSpec:
 
 def _refusal(values: Values, cause: str) -> InvalidSweepError:
     settings = " with ".join(f"{path} = {json.dumps(value)[:100]}" for path, value in values.items())
-    return InvalidSweepError(f"The parameter {settings} is wrong: {cause}.")
+    return InvalidSweepError(f"The parameter {settings} is wrong: {cause}{'' if cause.endswith('?') else '.'}")
 
 
 def _share_a_branch(one: list[str | int], other: list[str | int]) -> bool:

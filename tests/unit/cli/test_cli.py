@@ -18,6 +18,7 @@ from slurmtune_api.exits import Exit
 from slurmtune_api.recipe import Dataset
 from slurmtune_cli.local import ProgressBar
 from slurmtune_cli.manifest import ManifestError, read_runs
+from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.data.sources.dataset import examples_of
 from slurmtune_trainer.hub.client import download_model
 from support.commands import slurmtune
@@ -225,6 +226,15 @@ def test_what_the_hub_refuses_is_explained(tmp_path, hub, model_spec, dataset, r
         code, status = run(tmp_path, model=model_spec, datasets=[{"source": "org/rows"} | dataset])
     assert (code, status["reason"]) == (2, reason)
     assert words in status["message"]
+
+
+def test_a_relative_path_that_a_cluster_takes_for_a_hub_id_names_submit(tmp_path, hub):
+    with (
+        pointing_at(hub),
+        patch.multiple(datasets.config, HF_ENDPOINT=constants.ENDPOINT, HF_DATASETS_CACHE=tmp_path),
+        pytest.raises(InputError, match=r"looks like a relative path.*slurmtune submit.*slurmtune push"),
+    ):
+        list(examples_of(Dataset(source="data/train.jsonl")))
 
 
 @pytest.fixture

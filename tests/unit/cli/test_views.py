@@ -6,8 +6,9 @@ from rich.console import Console
 
 from slurmtune_api.exits import Exit
 from slurmtune_api.results import Progress, Scores
-from slurmtune_cli.cluster import sweep_page
+from slurmtune_cli.cluster import kubectl, sweep_page
 from slurmtune_cli.cluster.views import view
+from support.commands import slurmtune
 from support.objects import a_run
 from support.report_data import DATA, fullest
 from support.scenario import FINGERPRINT, SCORES
@@ -81,3 +82,19 @@ def test_a_sweep_ranked_by_a_grader_shows_each_runs_headline():
     assert (page.count("answer 10% → 50%"), page.count("answer 10% → 75%")) == (1, 1)
     assert "Best run's answer</dt><dd><small>10% →</small> 50%" in page
     assert "brief by each parameter <small>higher is better" in page
+
+
+def test_the_loss_chart_says_what_its_numbers_are():
+    run, curve = a_run(), [2.5 - number / 10 for number in range(12)]
+    run.status.progress = Progress(step=60, total_steps=90, curve=curve, holdout_curve=[[30, 1.5], [60, 1.75]])
+    top, _, _, bottom, axis, held_out = lines(run)[4:10]
+    assert top.startswith("Train loss max 2.5 ██") and bottom.startswith("min 1.4 ██")
+    assert (axis, held_out) == ("step 1 step 60", "Held-out loss 1.75 at step 60, up from 1.5 at step 30")
+
+
+def test_a_pipe_gets_a_long_path_whole(monkeypatch):
+    run = a_run()
+    run.status.adapter_path = run.status.message = "/shared/my runs" * 30
+    monkeypatch.setenv("COLUMNS", "40")
+    monkeypatch.setattr(kubectl.Kubectl, "find", lambda *_: run)
+    assert slurmtune("status", "run").out.count(run.status.adapter_path) == 2

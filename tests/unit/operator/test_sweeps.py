@@ -42,7 +42,7 @@ def test_any_values_give_distinct_names_that_kubernetes_takes(values):
 
 INVALID = {
     "a typo": ({"parameters": over(training_learningrate=[1])}, "training.learningrate = 1 is wrong"),
-    "snake case": ({"parameters": [{"path": "training.learning_rate", "values": [1]}]}, "unknown field"),
+    "snake case": ({"parameters": [{"path": "training.learning_rate", "values": [1]}]}, "write learningRate"),
     "a value": ({"parameters": over(lora_rank=[8], training_batchSize=[4, 0])}, "parameter training.batchSize = 0 "),
     "a combination": ({"parameters": over(resources_gpus=[1], resources_nodes=[2])}, "nodes cannot exceed gpus"),
     "no such item": ({"parameters": over(**{"datasets[1].share": [0.5]})}, "no such place"),

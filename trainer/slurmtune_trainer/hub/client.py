@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from slurmtune_api.exits import Exit
+from slurmtune_api.units import SEND_IT
 from slurmtune_trainer.core.errors import InputError, StageError, as_stage_error, first_line
 
 log = logging.getLogger(__name__)
@@ -79,6 +81,9 @@ def _as_stage_error(kind: str, source: str, error: Exception) -> StageError:
         message = f"The Hub's rate limit holds up {source} for another {seconds} s. {_RATE_ADVICE}."
         return StageError(Exit.CRASHED, message, reason="HubUnreachable")
     causes = list(_causes(error))
+    # Such a name may be a Hub id too, so this is said only once the Hub has not given it.
+    is_file = re.search(r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|txt|jinja)(\.(gz|bz2|xz|zst))?$", source, re.IGNORECASE)
+    if_a_path = f" It looks like a relative path, which a cluster takes for a Hub id: {SEND_IT}." if is_file else ""
     if any(isinstance(cause, GatedRepoError) for cause in causes):
         return InputError(f"{kind}Gated", f"{source} is gated. Accept its terms on the Hub, and {_TOKEN_ADVICE}.")
     if any(isinstance(cause, RevisionNotFoundError) for cause in causes):
@@ -86,18 +91,17 @@ def _as_stage_error(kind: str, source: str, error: Exception) -> StageError:
     statuses = {cause.response.status_code for cause in causes if isinstance(cause, HfHubHTTPError)}
     unknown = isinstance(error, HFValidationError) or type(error).__name__ == "DatasetNotFoundError"
     if unknown or statuses & {401, 403, 404}:
-        return InputError(
-            f"{kind}NotFound",
-            f"The Hub has no {kind.lower()} {source} that this run may read. Check the name; a path must be "
-            f"absolute. If it is private, {_TOKEN_ADVICE}.",
-        )
+        usual = f" Check the name. If it is private, {_TOKEN_ADVICE}. A path must be absolute: see slurmtune submit."
+        problem = f"The Hub has no {kind.lower()} {source} that this run may read."
+        return InputError(f"{kind}NotFound", problem + (if_a_path or usual))
     if os.getenv("HF_HUB_OFFLINE", "0") != "0":
-        return InputError(f"{kind}NotFound", f"{source} is not in the cache, and HF_HUB_OFFLINE is set. Download it.")
+        problem = f"{source} is not in the cache, and HF_HUB_OFFLINE is set."
+        return InputError(f"{kind}NotFound", problem + (if_a_path or " Download it."))
     if isinstance(error, ValueError) or type(error).__module__.startswith("datasets"):
         return InputError(f"Invalid{kind}", f"{source}: {' '.join(str(error).split())[:400]}")
     return StageError(
         Exit.CRASHED,
-        f"Could not get {source} from the Hub: {first_line(causes[-1])}. Check the network of the node.",
+        f"Could not get {source} from the Hub: {first_line(causes[-1])}. Check the network of the node.{if_a_path}",
         reason="HubUnreachable",
     )
 

@@ -42,7 +42,11 @@ def task_environment(spec: Message) -> dict[str, str]:
     forced = {"HOME": home}
     if not spec["gpus"] or spec["hardware"].get("emulated"):
         forced["NVIDIA_VISIBLE_DEVICES"] = "void"  # with an image's "all", enroot fails on a node with no driver
-    return _DEFAULTS | {"USER": user} | _allocator(spec) | _caches(spec["cache"], home) | dict(os.environ) | forced
+    return rank_defaults(spec) | {"USER": user} | _caches(spec["cache"], home) | dict(os.environ) | forced
+
+
+def rank_defaults(spec: Message) -> dict[str, str]:
+    return _DEFAULTS | _allocator(spec)
 
 
 def _allocator(spec: Message) -> dict[str, str]:

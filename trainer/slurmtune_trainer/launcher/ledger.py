@@ -35,8 +35,19 @@ def recovered_report(directory: Path, job: str) -> Message:
 
 
 def gpu_hours(directory: Path, fingerprint: str | None) -> float:
-    entries = (json.loads(path.read_bytes()) for path in directory.glob("jobs/[!.]*.json"))
-    return float(sum(one["gpus"] * one["seconds"] for one in entries if one["fingerprint"] == fingerprint)) / 3600
+    return _hours([entry for entry in _entries(directory) if entry["fingerprint"] == fingerprint])
+
+
+def all_gpu_hours(directory: Path) -> float:
+    return _hours(_entries(directory))
+
+
+def _entries(directory: Path) -> list[Message]:
+    return [json.loads(path.read_bytes()) for path in directory.glob("jobs/[!.]*.json")]
+
+
+def _hours(entries: list[Message]) -> float:
+    return float(sum(entry["gpus"] * entry["seconds"] for entry in entries)) / 3600
 
 
 def entry_file(directory: Path, job: str) -> Path:

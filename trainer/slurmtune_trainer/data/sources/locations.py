@@ -70,7 +70,7 @@ def _local_paths(source: str, split: str) -> list[Path]:
         raise InputError(
             "DatasetNotFound",
             f"{source} {'matches no file' if is_glob(source) else 'does not exist'} where the job runs. "
-            "Check the path, or copy the data to shared storage.",
+            "Check the path. slurmtune push copies a file to a cluster.",
         )
     if not found[0].is_file():
         raise InputError("InvalidDataset", f"{source} is a pipe or a device. Save its rows to a file.")
