@@ -130,7 +130,7 @@ def test_a_rank_that_dies_ends_the_other_and_is_named(monkeypatch, two_gpus, arg
 def test_ranks_that_run_out_of_memory_go_on_with_a_leaner_layout(tmp_path, two_gpus, arguments):
     (tmp_path / "sitecustomize.py").write_text("from support import ranks; ranks.short_of_memory_in_the_optimizer()")
     paths = os.pathsep.join([str(tmp_path), str(Path(__file__).parents[2]), os.getenv("PYTHONPATH", "")])
-    done = slurmtune(*arguments(steps=3, env=[{"name": "PYTHONPATH", "value": paths}]))
+    done = slurmtune(*arguments(steps=3, method="full", env=[{"name": "PYTHONPATH", "value": paths}]))
     assert (done.code, done.json["plan"]["strategy"]) == (0, "fsdp"), done.err
     assert "Out of GPU memory. The next attempt uses" in done.err and done.json["scores"]
     entries = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("root/*/*/jobs/*"))]
