@@ -1,6 +1,7 @@
 """`slurmtune run` with GPUs that are made up. Its ranks are real processes, which meet over gloo."""
 
 import json
+import math
 import os
 import signal
 import subprocess
@@ -12,11 +13,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from slurmtune_api.job_spec import JobSpec
 from slurmtune_api.placement import Resources
 from slurmtune_cli import machine
 from slurmtune_cli.local import ProgressBar
+from slurmtune_cli.ranks import run_ranks
+from slurmtune_trainer.core.errors import StageError
+from slurmtune_trainer.runtime.reporter import StopSignal
 from support.commands import slurmtune
-from support.objects import run_manifest, sweep_manifest
+from support.objects import a_run, run_manifest, sweep_manifest
 
 GPU = machine.Gpu("Made-up", None, has_bf16=False, emulated=True)
 COMMAND = f"""import signal, sys
@@ -150,3 +155,24 @@ def test_a_sweeps_budget_stops_its_ranks(tmp_path, monkeypatch, model, alpaca, t
     status = slurmtune("run", tmp_path / "sweep.yaml", "--root", tmp_path / "root", "-o", "json").json
     assert (status["state"], status["reason"], len(status["leaderboard"])) == ("Suspended", "BudgetSpent", 1)
     assert status["gpuHours"] > 0 and list(tmp_path.glob("root/*/*/*/checkpoints/step-*/manifest.json"))
+
+
+@pytest.mark.extended
+def test_finish_scores_what_two_ranks_had_saved(monkeypatch, two_gpus, arguments):
+    at_step_two(monkeypatch, lambda: signal.raise_signal(signal.SIGINT))
+    stopped = slurmtune(*arguments(steps=10_000)).json
+    finished = slurmtune(*arguments(steps=10_000, finish=True)).json
+    assert (finished["reason"], finished["finishedStep"]) == ("FinishedEarly", stopped["progress"]["step"])
+    assert finished["scores"] and finished["fingerprint"] in finished["adapterPath"]
+    assert finished["fingerprint"] != stopped["fingerprint"]
+
+
+@pytest.mark.slow
+def test_ranks_that_say_nothing_are_ended(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import time; time.sleep(3600)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    places = dict.fromkeys(("directory", "scratch", "cache"), str(tmp_path))
+    spec = JobSpec(job="j", stage="train", recipe=a_run().spec, gpus=2, ranks=2, hang_timeout_seconds=1, **places)
+    with pytest.raises(StageError, match="No rank has made progress"):
+        run_ranks(spec, print, StopSignal(), math.inf, tmp_path / "log")
+    assert not ranks_of(os.getpid())
