@@ -25,6 +25,7 @@ from slurmtune_cli import machine
 from slurmtune_cli.output import WarningHandler
 from slurmtune_cli.rank import explained
 from slurmtune_cli.ranks import RankError, run_ranks
+from slurmtune_cli.references import SUCCEEDED_FILE
 from slurmtune_trainer.core.errors import InputError, StageError
 from slurmtune_trainer.core.files import Ownership, write_text
 from slurmtune_trainer.launcher import ledger
@@ -34,7 +35,6 @@ from slurmtune_trainer.stages.dispatch import run_stage
 from slurmtune_trainer.stages.job import Job
 
 log = logging.getLogger("slurmtune_trainer")
-_SUCCEEDED = "succeeded"  # holds the fingerprint that model.fromRun resolves to; a cluster has it in status
 _MOST_LAYOUTS, _LEDGER_SECONDS = 8, 30
 StopRule = Callable[[results.Progress], str | None]
 
@@ -174,7 +174,7 @@ class LocalRun:
             try:
                 stack.enter_context(self._logging())
                 Ownership(self._directory, self._name).take()
-                (self._directory / _SUCCEEDED).unlink(missing_ok=True)
+                (self._directory / SUCCEEDED_FILE).unlink(missing_ok=True)
                 self._hardware, sentence = machine.take(self._spec.resources)
                 self._note(sentence)
                 while (following := self._run_until_it_fits()) != "done":
@@ -189,7 +189,7 @@ class LocalRun:
         status = self.status
         status.state, status.reason, status.message = status.verdict(self._spec.evaluation)
         if status.state == "Succeeded":
-            write_text(self._directory / _SUCCEEDED, str(status.fingerprint))
+            write_text(self._directory / SUCCEEDED_FILE, str(status.fingerprint))
         return Exit.DONE
 
     @contextmanager
@@ -300,7 +300,7 @@ class LocalRun:
     def _parent(self) -> str | None:
         if not (name := self._spec.model.from_run):
             return None
-        if not (mark := self._directory.with_name(name) / _SUCCEEDED).exists():
+        if not (mark := self._directory.with_name(name) / SUCCEEDED_FILE).exists():
             raise InputError("ParentNotFound", f"No run {name} has succeeded under {self._root}. Run that one first.")
         return str(mark.with_name(mark.read_text(encoding="utf-8")))
 

@@ -5,19 +5,20 @@ import logging
 import os
 import sys
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 
 from slurmtune_api.exits import Exit
-from slurmtune_cli import convert, plan, render, run, score
-from slurmtune_cli.cluster import doctor, gc, logs, pull, push, report, rerun, status
+from slurmtune_cli import chat, compare, convert, plan, render, run, score
+from slurmtune_cli.cluster import doctor, finish, gc, logs, pull, push, report, rerun, status, submit
+from slurmtune_cli.cluster import list as list_command
+from slurmtune_cli.extras import require_trainer
 from slurmtune_cli.output import WarningHandler, print_message
-from slurmtune_trainer.core.errors import InputError, as_stage_error
+from slurmtune_trainer.core.errors import as_stage_error
 from slurmtune_trainer.core.garbage import collect_rarely
 
 # Each module has `add_arguments` and `execute`. The first group imports the training libraries, but only in `execute`.
-_WITH_THE_TRAINER = [run, plan, convert, score]
-_WITHOUT_THE_TRAINER = [status, logs, report, pull, push, rerun, gc, doctor, render]
+_WITH_THE_TRAINER = [chat, compare, run, plan, convert, score]
+_WITHOUT_THE_TRAINER = [submit, list_command, status, logs, report, pull, push, finish, rerun, gc, doctor, render]
 
 
 def parser() -> argparse.ArgumentParser:
@@ -25,7 +26,7 @@ def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(prog=name, description="Fine-tune LLMs on Slurm, or on this machine.")
     root.add_argument("--version", action="version", version=version("slurmtune"))
     commands = root.add_subparsers(metavar="COMMAND", required=True)
-    for module in _WITH_THE_TRAINER + _WITHOUT_THE_TRAINER:
+    for module in _WITHOUT_THE_TRAINER + _WITH_THE_TRAINER:
         summary = str(module.__doc__).partition("\n")[0]
         command = commands.add_parser(module.__name__.rpartition(".")[2], help=summary, description=module.__doc__)
         module.add_arguments(command)
@@ -42,8 +43,8 @@ def main() -> int:
     logger = logging.getLogger("slurmtune_trainer")
     logger.handlers, logger.propagate = [WarningHandler(logging.WARNING)], False
     try:
-        if arguments.module in _WITH_THE_TRAINER and not all(map(find_spec, ("torch", "peft", "trl", "datasets"))):
-            raise InputError("PackageMissing", "this needs the trainer extra: pip install '.[trainer]' in its folder")
+        if arguments.module in _WITH_THE_TRAINER:
+            require_trainer()
         code: int = arguments.module.execute(arguments)
     except (KeyboardInterrupt, BrokenPipeError):
         return 1

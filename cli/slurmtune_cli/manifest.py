@@ -41,12 +41,15 @@ class ProfileLimits(Model):
 
 
 def read_runs(path: Path) -> list[FineTuneRun]:
-    """The file's runs, each after its parent (model.fromRun)."""
-    runs = [_run(document, path) for document in _documents(path, "FineTuneRun")]
+    return runs_among(read_documents(path), path)
+
+
+def runs_among(documents: list[dict[str, Any]], path: Path) -> list[FineTuneRun]:
+    """Each after its parent (model.fromRun)."""
+    runs = [_run(document, path) for document in documents if document.get("kind") == "FineTuneRun"]
     by_name = {run.metadata.name: run for run in runs}
-    if not runs and (advice := [line for found in _all_documents(path) for line in foreign_settings(found)]):
-        problem = f"{path} has no `kind: FineTuneRun`, and looks like another tool's settings (see docs/migrating.md):"
-        raise ManifestError("\n  ".join([problem, *advice]))
+    if not runs:
+        refuse_foreign_settings(documents, path)
     if not runs or len(by_name) < len(runs):
         raise ManifestError(f"{path} must hold a document with `kind: FineTuneRun`, and no two of one name")
     parents = {name: {run.spec.model.from_run} & by_name.keys() for name, run in by_name.items()}
@@ -54,6 +57,12 @@ def read_runs(path: Path) -> list[FineTuneRun]:
         return [by_name[str(name)] for name in TopologicalSorter(parents).static_order()]
     except CycleError as error:
         raise ManifestError(f"{path}: model.fromRun leads in a circle through {error.args[1][0]}") from error
+
+
+def refuse_foreign_settings(documents: list[dict[str, Any]], path: Path) -> None:
+    if advice := [line for found in documents for line in foreign_settings(found)]:
+        problem = f"{path} has no `kind: FineTuneRun`, and looks like another tool's settings (see docs/migrating.md):"
+        raise ManifestError("\n  ".join([problem, *advice]))
 
 
 def select_runs(runs: list[FineTuneRun], name: str | None) -> list[FineTuneRun]:
@@ -91,13 +100,13 @@ def points_of(sweep: FineTuneSweep) -> list[Point]:
 
 def read_limits(path: Path, name: str, *, required: bool) -> ProfileLimits:
     fields = _profile_spec(path, name, required=required)
-    return _validated(ProfileLimits, {key: fields[key] for key in ProfileLimits.model_fields if key in fields}, path)
+    return validated(ProfileLimits, {key: fields[key] for key in ProfileLimits.model_fields if key in fields}, path)
 
 
 def read_profile(path: Path, name: str, tenant: dict[str, str], is_chosen: bool) -> SlurmProfile:
     """For a cluster with no operator, so it needs neither `slurm` nor `tenants`. `tenant` stands in for those."""
     fields = _profile_spec(path, name, required=True) | {"slurm": _NO_ENDPOINT}
-    spec = _validated(ProfileSpec, {"tenants": [tenant]} | fields, path)
+    spec = validated(ProfileSpec, {"tenants": [tenant]} | fields, path)
     if is_chosen:
         spec.tenants = [own.model_copy(update={"user": tenant["user"]}) for own in spec.tenants]
     return SlurmProfile(metadata=Metadata(name=name), spec=spec)
@@ -118,10 +127,10 @@ def _name_of(document: dict[str, Any]) -> object:
 
 
 def _documents(path: Path, kind: str) -> list[dict[str, Any]]:
-    return [found for found in _all_documents(path) if found.get("kind") == kind]
+    return [found for found in read_documents(path) if found.get("kind") == kind]
 
 
-def _all_documents(path: Path) -> list[dict[str, Any]]:
+def read_documents(path: Path) -> list[dict[str, Any]]:
     try:
         documents = list(YAML(typ="safe").load_all(path.read_bytes()))
     except OSError as error:
@@ -133,16 +142,16 @@ def _all_documents(path: Path) -> list[dict[str, Any]]:
 
 
 def _run(document: dict[str, Any], path: Path) -> FineTuneRun:
-    _anchor_paths(document.get("spec"), path.absolute().parent)
-    return _validated(FineTuneRun, _as_written(document), path)
+    anchor_paths(document.get("spec"), path.absolute().parent)
+    return validated(FineTuneRun, _as_written(document), path)
 
 
 def _sweep(document: dict[str, Any], path: Path) -> FineTuneSweep:
     spec, folder = document.get("spec"), path.absolute().parent
-    _anchor_paths(spec.get("template") if isinstance(spec, dict) else None, folder)
-    sweep = _validated(FineTuneSweep, _as_written(document), path)
+    anchor_paths(spec.get("template") if isinstance(spec, dict) else None, folder)
+    sweep = validated(FineTuneSweep, _as_written(document), path)
     for parameter in sweep.spec.parameters:
-        parameter.values = [_anchored(parameter.path, value, folder) for value in parameter.values]
+        parameter.values = [anchored_value(parameter.path, value, folder) for value in parameter.values]
     return sweep
 
 
@@ -154,18 +163,18 @@ def _as_written(document: dict[str, Any]) -> dict[str, Any]:
     return document
 
 
-def _anchored(parameter: str, value: Any, folder: Path) -> Any:
+def anchored_value(parameter: str, value: Any, folder: Path) -> Any:
     """A parameter's value, treated as it would be at its place in a spec."""
     steps, spec = re.findall(r"\[|(?<!\[)\b\w+", parameter), deepcopy(value)
     for step in reversed(steps):
         spec = [spec] if step == "[" else {step: spec}
-    _anchor_paths(spec, folder)
+    anchor_paths(spec, folder)
     for step in steps:
         spec = spec[0 if step == "[" else step]
     return spec
 
 
-def _validated(kind: type[Read], document: dict[str, Any], path: Path) -> Read:
+def validated(kind: type[Read], document: dict[str, Any], path: Path) -> Read:
     try:
         return kind.model_validate(document, extra="forbid", by_name=False, by_alias=True)
     except ValidationError as error:
@@ -173,12 +182,13 @@ def _validated(kind: type[Read], document: dict[str, Any], path: Path) -> Read:
         raise ManifestError("\n  ".join([f"{path} is wrong:", *lines])) from error
 
 
-def _anchor_paths(spec: Any, folder: Path) -> None:
+def anchor_paths(spec: Any, folder: Path) -> None:
     """Makes relative paths absolute. The spec is not validated yet, so any part may have the wrong type."""
     if not isinstance(spec, dict):
         return
     evaluation = spec.get("evaluation")
     places = [(dataset, "source") for part in (spec, evaluation) for dataset in _entries(part, "datasets")]
+    places += [(dataset, "source") for dataset in _entries(spec.get("data"), "validation")]
     for holder, field in places + [(spec.get("model"), field) for field in _MODEL_PATHS]:
         if isinstance(holder, dict) and isinstance(source := holder.get(field), str) and source:
             holder[field] = resolve_source(source, folder)

@@ -30,6 +30,12 @@ def print_result(result: Any, output: str | None, text: str | None = None) -> No
         yaml.dump(result, sys.stdout, transform=escape_controls)
 
 
+def format_table(rows: list[list[str]]) -> str:
+    """Left-aligned columns, never wrapped or cut."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def print_text(text: str) -> None:
     print(escape_controls(text))
 

@@ -101,3 +101,10 @@ class Files:
             return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors)
         except FileNotFoundError:
             raise CommandError(f"this needs {command[0]} on PATH") from None
+
+
+class LocalFiles(Files):
+    """This machine's own."""
+
+    def __init__(self) -> None:
+        self._host, self._route, self._exec = None, "this machine's shell", []

@@ -2,13 +2,16 @@
 
 import argparse
 import json
+import shlex
 import subprocess
+from base64 import b64decode
+from copy import copy
 from functools import cached_property
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from slurmtune_api.base import GROUP, describe_error
+from slurmtune_api.base import GROUP, Json, describe_error
 from slurmtune_api.exits import Exit
 from slurmtune_api.kinds import SHORT_NAMES, Subject
 from slurmtune_api.meta import Resource
@@ -24,6 +27,7 @@ ANY_KIND = "a run, sweep or endpoint. Where they share a name: fts/NAME or fte/N
 _Found = TypeVar("_Found", bound=Resource)
 POLL_SECONDS = 2
 _NO_CONNECTION = ("Unable to connect", "connection refused", "was refused", "no such host", "deadline exceeded")
+_NO_CONNECTION += ("connection reset", "unexpected EOF", "ServiceUnavailable", "TooManyRequests")
 
 
 class CommandError(StageError):
@@ -31,6 +35,10 @@ class CommandError(StageError):
 
     def __init__(self, message: str) -> None:
         super().__init__(Exit.CRASHED, message)
+
+
+class UnreachableError(CommandError):
+    """Kubernetes does not answer, which may pass."""
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, with_profile: bool = False) -> None:
@@ -61,12 +69,56 @@ class Kubectl:
         given = {name: getattr(arguments, name) for name in ("context", "kubeconfig")}
         self.command = ["kubectl", *(f"--{name}={value}" for name, value in given.items() if value)]
         self._namespace: str | None = arguments.namespace
+        self.flags = [*self.command[1:], *([f"--namespace={self._namespace}"] if self._namespace else [])]
+        """What another command needs to reach the same place."""
 
     @cached_property
     def namespace(self) -> str:
         if self._namespace:
             return self._namespace
         return self._output("config", "view", "--minify", "--output=jsonpath={..namespace}") or "default"
+
+    def within(self, namespace: str | None) -> "Kubectl":
+        """For a document that may name its namespace."""
+        if namespace and self._namespace not in (None, namespace):
+            raise InputError("InvalidArguments", f"the file names the namespace {namespace}, not {self._namespace}")
+        other = copy(self)
+        if namespace and namespace != self.namespace:
+            other.namespace, other.flags = namespace, [*self.flags, f"--namespace={namespace}"]
+        return other
+
+    def hint(self, *words: str) -> str:
+        """A command line for the user to go on with."""
+        return shlex.join(["slurmtune", *words, *self.flags])
+
+    def get(self, kind: type[_Found], name: str) -> _Found | None:
+        return _parse(kind, found) if (found := self._get(kind, name)) else None
+
+    def stored(self, kind: type[Resource], name: str) -> Json | None:
+        """As the cluster has it, readable or not."""
+        found: Json | None = self._get(kind, name)
+        return found
+
+    def apply(self, document: Json, *, dry_run: bool = False) -> None:
+        self("apply", *["--dry-run=server"] * dry_run, "--filename=-", text=json.dumps(document, default=str))
+
+    def replace_spec(self, kind: type[Resource], name: str, spec: Json) -> None:
+        self._patch(kind, name, "json", [{"op": "replace", "path": "/spec", "value": spec}])
+
+    def edit(self, subject: Resource, changes: Json) -> None:
+        """None removes a field."""
+        self._patch(type(subject), subject.metadata.name, "merge", changes)
+
+    def _patch(self, kind: type[Resource], name: str, how: str, patch: object) -> None:
+        # Through a pipe, since other users of this machine can read a command line.
+        flags = [f"--type={how}", "--patch-file=/dev/stdin"]
+        self("patch", f"{kind.plural()}.{GROUP}", *flags, "--", name, text=json.dumps(patch, default=str))
+
+    def secret(self, name: str, key: str) -> str:
+        found = json.loads(self("get", "secret", "--ignore-not-found", "--output=json", "--", name) or "{}")
+        if key not in found.get("data", {}):
+            raise CommandError(f"there is no Secret {name} with the key {key} in the namespace {self.namespace}")
+        return b64decode(found["data"][key]).decode(errors="replace")
 
     def find(self, name: str, *kinds: type[Subject]) -> Subject:
         """By KIND/NAME, as in fts/rates, or by its name alone as the first of `kinds` that has it."""
@@ -144,7 +196,6 @@ class Kubectl:
         error = (done.stderr.strip().splitlines() or [f"kubectl exited with {done.returncode}"])[-1]
         if "doesn't have a resource type" in error:
             raise CommandError("slurmtune is not installed on this cluster. Check kubectl's context")
-        is_unreachable = any(words in error for words in _NO_CONNECTION)
-        raise CommandError(
-            f"{'cannot reach Kubernetes' if is_unreachable else 'kubectl'}: {error.removeprefix('error: ')}"
-        )
+        if any(words in error for words in _NO_CONNECTION):
+            raise UnreachableError(f"cannot reach Kubernetes: {error.removeprefix('error: ')}")
+        raise CommandError(f"kubectl: {error.removeprefix('error: ')}")

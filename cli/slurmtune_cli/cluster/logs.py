@@ -53,6 +53,16 @@ def execute(arguments: argparse.Namespace) -> int:
             run = cluster.again(run)
 
 
+def read_logs(cluster: Kubectl, run: Workload, *, of_all_jobs: bool) -> str:
+    started, files = [job for job in run.status.jobs if job.start_time], Files.of(cluster, run)
+    logs = (files.output(_REST, _path_of(run, job), "1") for job in (started if of_all_jobs else started[-1:]))
+    return escape_controls(b"".join(logs).decode(errors="replace"))
+
+
+def _path_of(run: Workload, job: JobRecord) -> str:
+    return str(PurePosixPath(run.status.log_path or "").with_name(f"{job.stage}-{job.id}.log"))
+
+
 def _first_sequence(run: Workload, arguments: argparse.Namespace) -> int:
     jobs = run.status.jobs
     if not (jobs or arguments.follow):
@@ -68,7 +78,7 @@ def _first_sequence(run: Workload, arguments: argparse.Namespace) -> int:
 class _Log:
     def __init__(self, files: Files, run: Workload, job: JobRecord, *, as_json: bool) -> None:
         self._files, self._run, self._job, self._as_json = files, run, job, as_json
-        self._path = str(PurePosixPath(run.status.log_path or "").with_name(f"{job.stage}-{job.id}.log"))
+        self._path = _path_of(run, job)
         self._printed_bytes = 0
         print(f"--- {job.stage}, job {job.id}{'' if job.start_time else ', not started'}", file=sys.stderr, flush=True)
 

@@ -1,14 +1,19 @@
-"""Fetch what a run made into a new folder: its adapter or model with its scored answers, or its predictions."""
+"""Fetch what a run made into a new folder: its adapter or model with its scored answers, or its predictions.
+
+NAME@FINGERPRINT is an earlier result of the run, as status lists them.
+"""
 
 import argparse
 import shutil
 import tarfile
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, NamedTuple
 
 from slurmtune_api.run import FineTuneRun
+from slurmtune_api.status import Outcome
 from slurmtune_cli.cluster import kubectl
 from slurmtune_cli.cluster.files import Files
+from slurmtune_cli.cluster.results import find_outcome, result_of, why_no_result
 from slurmtune_cli.output import print_message, print_result
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.core.files import atomic_write, manifest_damage, read_manifest, size_of
@@ -19,10 +24,20 @@ _EXISTING = 'cd -- "$1" || exit; shift; for name; do [ ! -f "$name" ] || echo "$
 _ARCHIVE = 'cd -- "$1" && shift && exec tar -chf - -- "$@"'
 
 
+class Parts(NamedTuple):
+    """What to fetch. By default, the adapter with the answers."""
+
+    model: bool = False
+    only_answers: bool = False
+    no_answers: bool = False
+    step: int | None = None
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", help="the run, or a sweep for its best")
+    parser.add_argument("name", help="the run, NAME@FINGERPRINT for an earlier result, or a sweep for its best")
     parser.add_argument("--to", type=Path, metavar="FOLDER", help="default: NAME. It must be new or empty")
     parser.add_argument("--model", action="store_true", help="the merged model, in place of the adapter")
+    parser.add_argument("--step", type=int, metavar="N", help="the snapshot of that step, also while the run trains")
     only = parser.add_mutually_exclusive_group()
     only.add_argument("--answers", "--predictions", action="store_true", help="only the answers, or the predictions")
     only.add_argument("--no-answers", action="store_true", help="only the weights, with none of the data's rows")
@@ -30,44 +45,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    if arguments.model and arguments.answers:
+    parts = Parts(arguments.model, arguments.answers, arguments.no_answers, arguments.step)
+    target, source = pull(kubectl.Kubectl(arguments), arguments.name, arguments.to, parts)
+    print_result({"path": str(target), "source": source, "bytes": size_of(target)}, arguments.output, str(target))
+    return 0
+
+
+def pull(cluster: kubectl.Kubectl, name: str, to: Path | None, parts: Parts) -> tuple[Path, str]:
+    """Returns the new folder, and where its content is on the cluster."""
+    if parts.model and parts.only_answers:
         raise InputError("InvalidArguments", "--answers fetches no model. Leave it out to get both")
-    cluster = kubectl.Kubectl(arguments)
-    run = cluster.run(arguments.name)
-    weights, answers = _sources(run, arguments)
-    target = _new_folder(Path(arguments.to or run.metadata.name).absolute())
-    files, rerun = Files.of(cluster, run), f"Rerun {run.metadata.name} to make it again"
+    if parts.step is not None and (parts.model or parts.only_answers):
+        raise InputError("InvalidArguments", "a snapshot is neither merged nor scored, so it has only its weights")
+    run, outcome = find_outcome(cluster, name)
+    folder_name = run.metadata.name + (f"@{str(outcome.fingerprint)[:8]}" if "@" in name else "")
+    if parts.step is None:
+        weights, answers = _sources(run, outcome, name, parts)
+    else:
+        weights, answers = result_of(cluster, run, outcome, name).snapshot(parts.step), None
+        folder_name += f"-step-{parts.step}"
+    target, files = _new_folder(Path(to or folder_name).absolute()), Files.of(cluster, run)
+    rerun = f"Rerun {run.metadata.name}{' with that recipe' * (outcome is not run.status)} to make it again"
     with atomic_write(target) as draft:
         if weights:
-            _fetch(files, weights, ["."], draft)
+            if not files.output('[ ! -d "$1" ] || echo there', weights).strip().endswith(b"there"):
+                raise kubectl.CommandError(f"{weights} has been removed. {rerun}")
+            fetch(files, weights, ["."], draft)
             if damage := manifest_damage(draft, read_manifest(draft) or {}):
                 raise kubectl.CommandError(f"{weights} is damaged: {damage}. {rerun}")
         if answers and (damage := _fetch_answers(files, PurePosixPath(answers), draft)):
             if not weights:
                 raise kubectl.CommandError(f"{answers} is damaged: {damage}. {rerun}")
             print_message(f"slurmtune: the answers are left out: {damage}")
-    result = {"path": str(target), "source": weights or answers, "bytes": size_of(target)}
-    print_result(result, arguments.output, str(target))
-    return 0
+    return target, str(weights or answers)
 
 
-def _sources(run: FineTuneRun, arguments: argparse.Namespace) -> tuple[str | None, str | None]:
+def _sources(run: FineTuneRun, outcome: Outcome, name: str, parts: Parts) -> tuple[str | None, str | None]:
     """The folder of the weights and the file of the answers, as far as they are wanted."""
-    status = run.status
-    weights = status.model_path if arguments.model else status.adapter_path or status.model_path
-    answers = status.predictions_path or status.answers_path
-    weights, answers = None if arguments.answers else weights, None if arguments.no_answers else answers
-    if weights or (answers and not arguments.model):
+    weights = outcome.model_path if parts.model else outcome.adapter_path or outcome.model_path
+    answers = outcome.predictions_path or outcome.answers_path
+    weights, answers = None if parts.only_answers else weights, None if parts.no_answers else answers
+    if weights or (answers and not parts.model):
         return weights, answers
-    what = "whole model" if arguments.model else "answers" if arguments.answers else "result"
-    why = f"It is {status.state or 'Pending'}"
-    if arguments.model and status.adapter_path:
+    what = "whole model" if parts.model else "answers" if parts.only_answers else "result"
+    why = why_no_result(run, outcome)
+    if parts.model and outcome.adapter_path:
         why = "Set output.merge"
-    elif status.state == "Succeeded" and not run.spec.trains and (arguments.model or arguments.no_answers):
+    elif outcome.state == "Succeeded" and not run.spec.trains and (parts.model or parts.no_answers):
         what, why = "weights", "Its task trains none"
-    elif status.state == "Succeeded":
+    elif outcome.state == "Succeeded":
         why = "It stored no answers. A run with task: evaluate makes them"
-    raise kubectl.CommandError(f"{arguments.name} has no {what}. {why}")
+    raise kubectl.CommandError(f"{name} has no {what}. {why}")
 
 
 def _new_folder(target: Path) -> Path:
@@ -87,13 +115,13 @@ def _fetch_answers(files: Files, answers: PurePosixPath, folder: Path) -> str | 
     listed = files.output(_EXISTING, str(answers.parent), *wanted).decode(errors="replace").splitlines()
     if answers.name not in listed:
         return f"{answers.name} is missing"
-    _fetch(files, str(answers.parent), [name for name in wanted if name in listed], folder)
+    fetch(files, str(answers.parent), [name for name in wanted if name in listed], folder)
     record = read_record(folder)
     (folder / RECORD_FILE).unlink(missing_ok=True)
     return manifest_damage(folder, record.sizes) if record else None
 
 
-def _fetch(files: Files, source: str, names: list[str], folder: Path) -> None:
+def fetch(files: Files, source: str, names: list[str], folder: Path) -> None:
     with files.open(_ARCHIVE, source, *names) as (_, archive):
         _unpack(archive, folder)
 

@@ -9,12 +9,15 @@ import io
 import os
 import tarfile
 from pathlib import Path
+from typing import NamedTuple
 
 from slurmtune_api.base import digest
 from slurmtune_cli.cluster import kubectl
 from slurmtune_cli.cluster.files import Files, site_of
 from slurmtune_cli.output import print_result
+from slurmtune_operator.run.site import Site
 from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.data.sources.locations import walk_folder
 
 PUSHED = ".data"  # no run can have this name
 _SUMS = ".sha256"
@@ -24,37 +27,78 @@ cd "$draft"; tar -xmf -; sha256sum --quiet -c {_SUMS} >&2; rm {_SUMS}
 chmod =rwx .; mv -T "$draft" "$1" || [ -d "$1" ]"""
 
 
+class Upload(NamedTuple):
+    base: Path
+    """The files keep their paths from this folder."""
+    files: tuple[Path, ...]
+    name: str
+    """What stands for them in a spec, from `base`: a file, a folder or a glob."""
+
+    @classmethod
+    def of(cls, source: Path) -> "Upload":
+        return cls(source.parent, files_of(source), source.name)
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.files)
+
+
+class Pushed(NamedTuple):
+    path: str
+    is_new: bool
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="a file or a folder")
     kubectl.add_arguments(parser, with_profile=True)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    source = Path(os.path.abspath(arguments.file))  # noqa: PTH100 (resolving would follow a link to another name)
-    paths = {str(path.relative_to(source.parent)): path for path in _files_of(source)}
-    sums = {name: _sha256(path) for name, path in paths.items()}
+    upload = Upload.of(Path(os.path.abspath(arguments.file)))  # noqa: PTH100 (resolving would follow a link)
     cluster = kubectl.Kubectl(arguments)
     site = site_of(cluster, arguments.profile)
-    files, folder = Files(cluster, site), f"{site.namespace_folder}/{PUSHED}/{digest(sums)}"
+    target, is_new = push(upload, Files(cluster, site), site)
+    print_result({"path": target, "files": len(upload.files), "copied": is_new}, arguments.output, target)
+    return 0
+
+
+def push(upload: Upload, files: Files, site: Site) -> Pushed:
+    paths = {str(path.relative_to(upload.base)): path for path in upload.files}
+    if odd := next((name for name in paths if not name.isprintable() or "\\" in name), None):
+        raise InputError("InvalidData", f"{odd!r} has a backslash or a control character in its name. Rename it")
+    sums, links = {name: _sha256(path) for name, path in paths.items()}, _links_among(paths)
+    folder = f"{site.namespace_folder}/{PUSHED}/{digest([sums, links] if links else sums)}"
     if is_new := not files.output('[ ! -d "$1" ] || echo there', folder).strip().endswith(b"there"):
         listing = "".join(f"{checksum}  {name}\n" for name, checksum in sums.items()).encode()
         with files.open(_RECEIVE, folder, writes=True) as (stream, _), tarfile.open(fileobj=stream, mode="w|") as tar:
             tar.addfile(_entry(_SUMS, len(listing)), io.BytesIO(listing))
             for name, path in paths.items():
-                with path.open("rb") as file:
-                    tar.addfile(_entry(name, path.stat().st_size), file)
-    target = f"{folder}/{source.name}"
-    print_result({"path": target, "files": len(paths), "copied": is_new}, arguments.output, target)
-    return 0
+                if name in links:
+                    tar.addfile(_link_entry(name, links[name]))
+                else:
+                    with path.open("rb") as file:
+                        tar.addfile(_entry(name, path.stat().st_size), file)
+    return Pushed(f"{folder}/{upload.name}", is_new)
 
 
-def _files_of(source: Path) -> list[Path]:
-    inside = (path for path in source.rglob("*") if not any(p.startswith(".") for p in path.relative_to(source).parts))
-    if not (found := [path for path in [source, *sorted(inside)] if path.is_file()]):
+def files_of(source: Path) -> tuple[Path, ...]:
+    """Without hidden files, and through links, as a run reads a folder."""
+    inside = (folder / name for folder, names in walk_folder(source, _raise) for name in names)
+    visible = (path for path in inside if not any(part.startswith(".") for part in path.relative_to(source).parts))
+    if not (found := [path for path in (sorted(visible) if source.is_dir() else [source]) if path.is_file()]):
         raise InputError("DatasetNotFound", f"{source} {'holds no file' if source.exists() else 'does not exist'}")
-    if odd := next((path for path in found if not path.name.isprintable() or "\\" in path.name), None):
-        raise InputError("InvalidData", f"{str(odd)!r} has a backslash or a control character in its name. Rename it")
-    return found
+    return tuple(found)
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _links_among(paths: dict[str, Path]) -> dict[str, str]:
+    """A run reads a file with several names once. As copies, its rows would count twice."""
+    first_names: dict[Path, str] = {}
+    firsts = {name: first_names.setdefault(path.resolve(), name) for name, path in paths.items()}
+    return {name: first for name, first in firsts.items() if first != name}
 
 
 def _sha256(path: Path) -> str:
@@ -65,4 +109,10 @@ def _sha256(path: Path) -> str:
 def _entry(name: str, size: int) -> tarfile.TarInfo:
     entry = tarfile.TarInfo(name)
     entry.size = size
+    return entry
+
+
+def _link_entry(name: str, target: str) -> tarfile.TarInfo:
+    entry = tarfile.TarInfo(name)
+    entry.type, entry.linkname = tarfile.SYMTYPE, os.path.relpath(target, Path(name).parent)
     return entry

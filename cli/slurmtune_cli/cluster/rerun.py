@@ -6,8 +6,7 @@ A sweep passes this on to all its runs. An endpoint wakes.
 import argparse
 from datetime import UTC, datetime
 
-from slurmtune_api.base import GROUP
-from slurmtune_api.meta import RERUN_ANNOTATION
+from slurmtune_api.meta import RERUN_ANNOTATION, Resource
 from slurmtune_cli.cluster import kubectl
 from slurmtune_cli.output import print_result
 
@@ -18,9 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    cluster, mark = kubectl.Kubectl(arguments), datetime.now(UTC).isoformat(timespec="milliseconds")
-    run = cluster.find(arguments.name, *kubectl.KINDS)
-    cluster("annotate", "--overwrite", f"{run.plural()}.{GROUP}", run.metadata.name, f"{RERUN_ANNOTATION}={mark}")
+    cluster = kubectl.Kubectl(arguments)
+    mark = request_rerun(cluster, run := cluster.find(arguments.name, *kubectl.KINDS))
     name, when = run.metadata.name, "once spec.suspend is false" if run.spec.suspend else "now"
     print_result({"name": name, "rerun": mark}, arguments.output, f"{name} goes again {when}.")
     return 0
+
+
+def request_rerun(cluster: kubectl.Kubectl, subject: Resource) -> str:
+    mark = datetime.now(UTC).isoformat(timespec="milliseconds")
+    cluster.edit(subject, {"metadata": {"annotations": {RERUN_ANNOTATION: mark}}})
+    return mark

@@ -41,6 +41,8 @@ def view(subject: Subject) -> RenderableType:
     for label, value in _facts(subject.status).items():
         if value:
             facts.add_row(label, Text(value))
+    if isinstance(subject, FineTuneRun) and (earlier := _earlier_results(subject)):
+        facts.add_row("Earlier", Text(escape_controls("\n".join(earlier))))
     if isinstance(subject, FineTuneRun) and subject.status.scores:
         parts += _score_tables(subject.status.scores, subject.spec.evaluation)
     return Group(*parts)
@@ -54,8 +56,23 @@ def _add_run(facts: Table, run: FineTuneRun) -> None:
         facts.add_row("Warning", Text(escape_controls(warning), "yellow"))
     if status.progress and status.progress.total_steps:
         _add_progress(facts, status.progress, "Rows" if run.spec.predicts else "Steps")
+    if status.finished_step:
+        facts.add_row("Finished", Text(f"early, at step {status.finished_step}", "yellow"))
+    if status.selected_step:
+        facts.add_row("Selected", f"step {status.selected_step}, with the lowest held-out loss")
     if status.data and status.data.formats:
         facts.add_row("Format", Text(escape_controls(", ".join(status.data.formats))))
+
+
+def _earlier_results(run: FineTuneRun) -> list[str]:
+    """Newest first, each under the name that pull, chat and compare take."""
+    lines = []
+    for old in reversed(run.status.history):
+        if old.fingerprint and (old.adapter_path or old.model_path or old.answers_path or old.predictions_path):
+            notes = [old.headline, old.finished_step and f"finished at step {old.finished_step}"]
+            notes += [old.state == "Failed" and old.reason, f"{format_hours(old.gpu_hours)} GPU hours"]
+            lines.append(f"{run.metadata.name}@{old.fingerprint[:8]}  {', '.join(map(str, filter(None, notes)))}")
+    return lines
 
 
 def _facts(status: RunStatus | EndpointStatus) -> dict[str, str | None]:

@@ -83,7 +83,7 @@ def _compare(base: Evidence, tuned: Evidence) -> tuple[DatasetScores, dict[str, 
     scores = DatasetScores(
         base=base.metrics(was),
         tuned=tuned.metrics(now),
-        changes={name: _change(name, difference) for name, difference in differences.items()},
+        changes={name: change_of(name, difference) for name, difference in differences.items()},
         majority=round(answer_metrics.majority(labels), 4) if labels else None,
         rows=len(outputs.rows),
         prompts=len(outputs.answers),
@@ -93,7 +93,7 @@ def _compare(base: Evidence, tuned: Evidence) -> tuple[DatasetScores, dict[str, 
     return scores, {name: round(one.smallest_clear, 4) for name, one in differences.items() if one.smallest_clear}
 
 
-def _change(metric: str, difference: Difference) -> Change:
+def change_of(metric: str, difference: Difference) -> Change:
     is_better = (difference.value < 0) == (metric in LOWER_IS_BETTER)
     verdict: Verdict = "unclear" if not difference.is_clear else "better" if is_better else "worse"
     interval = [round(end, 4) + 0.0 for end in difference.interval] if difference.interval else None

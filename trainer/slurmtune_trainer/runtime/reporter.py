@@ -64,6 +64,8 @@ class StopSignal:
         numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
             numbers.append(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():  # only that one may set a handler
+            numbers = []
         previous = [signal.signal(number, request_stop) for number in numbers]
         try:
             yield

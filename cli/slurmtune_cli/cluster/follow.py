@@ -1,0 +1,93 @@
+"""Follows a run, sweep or endpoint until nothing more will happen by itself."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator
+
+from rich.console import Console
+from rich.live import Live
+
+from slurmtune_api.base import Json
+from slurmtune_api.endpoint import FineTuneEndpoint
+from slurmtune_api.kinds import Subject
+from slurmtune_api.run import FineTuneRun
+from slurmtune_api.sweep import FineTuneSweep
+from slurmtune_cli.cluster import kubectl
+from slurmtune_cli.cluster.views import view
+from slurmtune_cli.output import print_message
+
+_OUTAGE_SECONDS = 300
+
+
+def up_to_date(subject: Subject) -> Subject:
+    """Until the operator has seen the last edit, status is about another spec, and so is left out."""
+    if subject.is_seen:
+        return subject
+    pending = type(subject.status)(state="Pending", message="The operator has yet to see this spec.")
+    return subject.model_copy(update={"status": pending})
+
+
+def is_done(subject: Subject) -> bool:
+    """Whether it has become what it was meant to."""
+    return subject.is_seen and subject.status.state in ("Succeeded", "Serving")
+
+
+def needed_runs(subject: Subject) -> list[str]:
+    if isinstance(subject, FineTuneEndpoint):
+        return subject.spec.runs
+    spec = subject.spec.template if isinstance(subject, FineTuneSweep) else subject.spec
+    return [spec.model.from_run] if spec.model.from_run else []
+
+
+def updates(
+    cluster: kubectl.Kubectl, subject: Subject, seconds: float = math.inf, *, gives_up: bool = False
+) -> Iterator[Subject]:
+    """The last is at rest or serves. With `gives_up`, it may also wait for a run that has failed or is suspended.
+
+    It outlasts a restart of Kubernetes.
+    """
+    answered = time.monotonic()
+    deadline = answered + seconds
+    yield up_to_date(subject)
+    while not (subject.is_at_rest or is_done(subject)):
+        try:
+            if gives_up and _waits_in_vain(cluster, subject):
+                return
+            if (left := deadline - time.monotonic()) <= 0:
+                state = up_to_date(subject).status.state
+                raise TimeoutError(f"{subject.metadata.name} is still {state} after {seconds:g} seconds. It goes on.")
+            time.sleep(min(kubectl.POLL_SECONDS, left))
+            subject, answered = cluster.again(subject), time.monotonic()
+        except kubectl.UnreachableError:
+            if time.monotonic() > min(answered + _OUTAGE_SECONDS, deadline):
+                raise
+            time.sleep(kubectl.POLL_SECONDS)
+        yield up_to_date(subject)
+
+
+def _waits_in_vain(cluster: kubectl.Kubectl, subject: Subject) -> bool:
+    if not (subject.is_seen and subject.status.reason == "WaitingForRun"):
+        return False
+    needed = (cluster.get(FineTuneRun, name) for name in needed_runs(subject))
+    return any(run and run.is_at_rest and not is_done(run) for run in needed)
+
+
+def show_live(subjects: Iterable[Subject], console: Console) -> Subject:
+    """Returns the last."""
+    with Live(console=console, auto_refresh=False) as live:
+        for subject in subjects:
+            live.update(view(subject), refresh=True)
+    return subject
+
+
+def show_lines(subjects: Iterable[Subject], prefix: str = "") -> Subject:
+    """One on standard error for each change. Returns the last."""
+    printed = ""
+    for subject in subjects:
+        if printed != (printed := f"{prefix}{subject.status.state or 'Pending'}: {subject.status.message or ''}"):
+            print_message(printed)
+    return subject
+
+
+def status_fields(subject: Subject) -> Json:
+    return subject.status.model_dump(mode="json", exclude_none=True, exclude={"work"})

@@ -1,0 +1,144 @@
+"""Puts a manifest's documents on the cluster, with the files that they name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+from slurmtune_api.base import Json
+from slurmtune_api.endpoint import FineTuneEndpoint
+from slurmtune_api.kinds import SHORT_NAMES, Subject
+from slurmtune_api.recipe import Recipe
+from slurmtune_api.run import FineTuneRun
+from slurmtune_api.sweep import FineTuneSweep
+from slurmtune_api.units import format_size
+from slurmtune_cli.cluster.files import Files, site_of
+from slurmtune_cli.cluster.follow import needed_runs
+from slurmtune_cli.cluster.kubectl import CommandError, Kubectl
+from slurmtune_cli.cluster.push import Upload, push
+from slurmtune_cli.cluster.rerun import request_rerun
+from slurmtune_cli.cluster.uploads import with_paths_placed
+from slurmtune_cli.manifest import ManifestError, points_of, refuse_foreign_settings, validated
+
+_KINDS = {kind.__name__: kind for kind in SHORT_NAMES.values()}
+Say = Callable[[str], None]
+
+
+@dataclass(eq=False)
+class Submitted:
+    cluster: Kubectl
+    """In the subject's namespace."""
+    document: Json
+    subject: Subject
+    runs: list[str]
+    """The names of the runs that it is, or makes."""
+
+    def needs(self, other: "Submitted") -> bool:
+        is_near = self.cluster.namespace == other.cluster.namespace
+        return is_near and not set(needed_runs(self.subject)).isdisjoint(other.runs)
+
+
+def submit(cluster: Kubectl, documents: list[Json], file: Path, say: Say) -> list[Submitted]:
+    """Returns the runs, sweeps and endpoints, each after those it needs. If one is wrong, none is applied.
+
+    Relative paths start from the folder of `file`, which is otherwise only named in messages.
+    """
+    if not (own := [one for one in documents if one.get("kind") in list(_KINDS)]):
+        refuse_foreign_settings(documents, file)
+        raise ManifestError(f"{file} must hold a document with `kind: FineTuneRun`, FineTuneSweep or FineTuneEndpoint")
+    entries = _in_order([_checked(cluster, one, file) for one in own], file)
+    others = [one for one in documents if one.get("kind") not in (*_KINDS, "SlurmProfile")]
+    if any(one.get("kind") == "SlurmProfile" for one in documents):
+        say("The SlurmProfile is left out, since it is the admin's. kubectl apply takes it.")
+    pushed: dict[tuple[str, str, Upload], str] = {}
+    for entry in entries:
+        entry.document = _with_files_pushed(entry, file.absolute().parent, pushed, say)
+    other_places = [(cluster.within(_namespace(one)), one) for one in others]
+    for place, document in [*other_places, *((entry.cluster, entry.document) for entry in entries)]:
+        place.apply(document, dry_run=True)
+    for place, document in other_places:
+        place.apply(document)
+    retrained: list[Submitted] = []
+    for entry in entries:
+        if _apply(entry, any(map(entry.needs, retrained)), say):
+            retrained.append(entry)
+    return entries
+
+
+def _namespace(document: Json) -> str | None:
+    return metadata.get("namespace") if isinstance(metadata := document.get("metadata"), dict) else None
+
+
+def _checked(cluster: Kubectl, document: Json, file: Path) -> Submitted:
+    # What a cluster added to an exported object would be refused.
+    document = {key: value for key, value in document.items() if key != "status"}
+    if isinstance(metadata := document.get("metadata"), dict):
+        own = ("name", "namespace", "labels", "annotations")
+        document["metadata"] = {key: metadata[key] for key in own if key in metadata}
+    local = with_paths_placed(document, file.absolute().parent, lambda upload: str(upload.base / upload.name))
+    subject: Subject = validated(_KINDS[document["kind"]], local, file)
+    runs = [subject.metadata.name] if isinstance(subject, FineTuneRun) else []
+    if isinstance(subject, FineTuneSweep):
+        runs = [point.name for point in points_of(subject)]
+    document["apiVersion"] = subject.api_version
+    return Submitted(cluster.within(_namespace(document)), document, subject, runs)
+
+
+def _in_order(entries: list[Submitted], file: Path) -> list[Submitted]:
+    if len({(one.cluster.namespace, one.subject.kind, one.subject.metadata.name) for one in entries}) < len(entries):
+        raise ManifestError(f"{file} holds two documents of one kind and name. Rename one")
+    try:
+        return list(TopologicalSorter({one: list(filter(one.needs, entries)) for one in entries}).static_order())
+    except CycleError as error:
+        name = error.args[1][0].subject.metadata.name
+        raise ManifestError(f"{file}: model.fromRun leads in a circle through {name}") from error
+
+
+def _with_files_pushed(entry: Submitted, folder: Path, pushed: dict[tuple[str, str, Upload], str], say: Say) -> Json:
+    subject, cluster = entry.subject, entry.cluster
+    profile = (subject.spec.template if isinstance(subject, FineTuneSweep) else subject.spec).profile
+    site = site_of(cluster, profile)  # also with nothing to push: without one, the run would wait for ever
+
+    def place(upload: Upload) -> str:
+        if (key := (cluster.namespace, profile, upload)) not in pushed:
+            pushed[key], is_new = push(upload, Files(cluster, site), site)
+            if is_new:
+                count = f"{len(upload.files)} files, " if len(upload.files) > 1 else ""
+                say(f"Pushed {upload.name} ({count}{format_size(upload.size_bytes)})")
+        return pushed[key]
+
+    return with_paths_placed(entry.document, folder, place)
+
+
+def _apply(entry: Submitted, is_parent_retrained: bool, say: Say) -> bool:
+    """Makes the spec the document's. Returns whether an earlier result of it gives way to a new one."""
+    cluster, kind, name = entry.cluster, type(entry.subject), entry.subject.metadata.name
+    spec, is_retrained = entry.document["spec"], is_parent_retrained and kind is not FineTuneEndpoint
+    if before := cluster.stored(kind, name):
+        if "deletionTimestamp" in before["metadata"]:
+            raise CommandError(f"{name} is being deleted. Submit it again once it has gone")
+        is_retrained = is_retrained or _training_of(before["spec"]) != _training_of(spec)
+        # These two are set by hand, so a file that does not name them leaves them. A new recipe has no steps to finish.
+        by_hand = ("suspend",) if is_retrained else ("suspend", "finish")
+        wanted = {field: before["spec"][field] for field in by_hand if field in before["spec"]} | spec
+        if before["spec"].get("finish") and "finish" not in wanted:
+            say(f"{name} trains anew, so it is no longer told to finish.")
+        if wanted != before["spec"]:  # apply alone would keep every field that another tool has set
+            cluster.replace_spec(kind, name, wanted)
+    cluster.apply(entry.document)
+    entry.subject = cluster.again(entry.subject)
+    if follows_parent := bool(before) and is_retrained and is_parent_retrained:
+        request_rerun(cluster, entry.subject)
+        entry.subject = cluster.again(entry.subject)
+    is_edited = before and before["metadata"]["generation"] != entry.subject.metadata.generation
+    change = "edited" if is_edited else "to follow its parent" if follows_parent else "unchanged"
+    say(f"Submitted {name}, {change}." if before else f"Submitted {name}.")
+    return is_retrained or not before
+
+
+def _training_of(spec: Json) -> object:
+    """What decides the weights of a run or of a sweep's runs, however it is written."""
+    try:
+        return Recipe.model_validate(spec.get("template", spec)).choices(), spec.get("parameters")
+    except ValueError:
+        return None

@@ -1,0 +1,165 @@
+"""Pairs two results' answers, as a run pairs its own with its base model's. Only what both measured alike counts."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+from slurmtune_api.base import Json
+from slurmtune_api.results import LOWER_IS_BETTER, Change
+from slurmtune_cli.stored_scores import StoredScores
+from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.metrics.assessment import Evidence, change_of
+from slurmtune_trainer.metrics.records import ALL_ROWS
+from slurmtune_trainer.metrics.registry import ModelOutputs
+
+_SAME_ROWS = "To score both on the same rows, give both the same evaluation.datasets. That trains nothing again"
+_ROUNDING = 0.02  # between two devices' losses for one model and row
+
+
+class Compared(NamedTuple):
+    a: float
+    b: float
+    change: Change
+    """B minus A."""
+    samples: int
+
+
+class Disagreement(NamedTuple):
+    asked: str
+    reference: str
+    a: str
+    b: str
+    is_b_right: bool
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metrics: dict[str, dict[str, Compared]]
+    """By data set, and then by metric."""
+    prompts: int
+    disagreements: list[Disagreement]
+    """The prompts that one has right and the other wrong."""
+    settings: dict[str, tuple[Any, Any]]
+    """The fields in which the recipes differ."""
+    notes: list[str]
+
+
+def compare(a: StoredScores, b: StoredScores) -> Comparison:
+    places = [_places_of_prompts(side) for side in (a, b)]
+    shared = [key for key in places[0] if key in places[1]]
+    has_same_tokens = _has_same_tokens(a, b)
+    if not (shared or has_same_tokens):
+        raise InputError("DifferentRows", f"{a.name} and {b.name} were scored on different rows. {_SAME_ROWS}")
+    first, second = (
+        _evidence(side, other, [own[key] for key in shared], has_same_tokens)
+        for side, other, own in zip((a, b), (b, a), places, strict=True)
+    )
+    datasets = [name for name in a.assessment.scores.datasets if name in b.assessment.scores.datasets]
+    metrics = {ALL_ROWS: _metrics(first, second)} | {
+        name: _metrics(first.of(name), second.of(name)) for name in datasets
+    }
+    pairs = zip(first.outputs.answers, second.outputs.answers, strict=True)
+    return Comparison(
+        metrics=metrics,
+        prompts=len(shared),
+        disagreements=[
+            Disagreement(x.asked, x.reference, x.answer, y.answer, y.right) for x, y in pairs if x.right != y.right
+        ],
+        settings=_differing_settings(a, b),
+        notes=list(_notes(a, b, first, second)),
+    )
+
+
+def _places_of_prompts(side: StoredScores) -> dict[tuple[str, int], int]:
+    """By the row, not by the prompt, which another model or template writes otherwise. A row may occur twice."""
+    seen, places = Counter[str](), {}
+    for place, (answer, source) in enumerate(zip(side.tuned.answers, side.eval_set.asked, strict=True)):
+        expected = answer.reference_calls or answer.reference.strip()
+        key = json.dumps([answer.dataset, source.row or answer.prompt, expected], sort_keys=True)
+        seen[key] += 1
+        places[key, seen[key]] = place
+    return places
+
+
+def _has_same_tokens(a: StoredScores, b: StoredScores) -> bool:
+    """The cache names tokens by their content. Tokens under two names are the same if the base losses are."""
+    names = [[(part.name, PurePosixPath(part.tokens_path).name) for part in side.eval_set.parts] for side in (a, b)]
+    if a.eval_set.key == b.eval_set.key or names[0] == names[1]:
+        return True
+    return len(a.base.rows) == len(b.base.rows) and all(
+        (one.dataset, one.answer.tokens) == (other.dataset, other.answer.tokens)
+        and math.isclose(one.answer.loss, other.answer.loss, rel_tol=_ROUNDING)
+        and bool(one.rejected) == bool(other.rejected)
+        for one, other in zip(a.base.rows, b.base.rows, strict=True)
+    )
+
+
+def _evidence(side: StoredScores, other: StoredScores, places: list[int], has_same_tokens: bool) -> Evidence:
+    tuned, has_same_graders = side.tuned, side.eval_set.verdict_key == other.eval_set.verdict_key
+    chat = tuned.chat if tuned.own_chat == other.tuned.own_chat else []
+    outputs = ModelOutputs(tuned.rows if has_same_tokens else [], [tuned.answers[place] for place in places], chat)
+    marks = {name: [both[place][1] for place in places] for name, both in side.assessment.marks.items()}
+    benchmarks = {
+        task: result
+        for task, result in side.benchmarks.items()
+        if task in other.benchmarks and side.eval_set.benchmarks[task] == other.eval_set.benchmarks[task]
+    }
+    return Evidence(outputs, marks if has_same_graders else {}, benchmarks)
+
+
+def _metrics(a: Evidence, b: Evidence) -> dict[str, Compared]:
+    first, second = a.observations(), b.observations()
+    before, after = a.estimates(first), b.estimates(second)
+    order = sorted(after, key=lambda name: (name not in b.marks, name in LOWER_IS_BETTER))
+    return {
+        name: Compared(before[name].value, after[name].value, change_of(name, difference), after[name].samples)
+        for name in order
+        if name in before and (difference := second[name].difference_from(first[name]))
+    }
+
+
+def _notes(a: StoredScores, b: StoredScores, first: Evidence, second: Evidence) -> Iterator[str]:
+    counts, shared = [len(side.tuned.answers) for side in (a, b)], len(first.outputs.answers)
+    if shared < max(counts):
+        yield (
+            f"{a.name} answered {counts[0]} prompts and {b.name} {counts[1]}. Only the {shared} that they share are "
+            f"compared. {_SAME_ROWS}."
+        )
+    if not first.outputs.rows:
+        yield "Loss and token accuracy are left out, since the rows, the tokenizers or the templates differ."
+    named = {name for side in (a, b) for name in [*side.assessment.marks, *side.benchmarks]}
+    if left_out := sorted(named - {*first.marks, *first.benchmarks}):
+        yield f"Left out: {', '.join(left_out)}. Both runs need the same graders, benchmarks and rows for those."
+    for side, evidence in ((a, first), (b, second)):
+        if capped := sum(answer.capped for answer in evidence.outputs.answers):
+            yield f"The length limit cut off {capped} of the answers of {side.name}."
+        if failed := sum(mark.error is not None for marks in evidence.marks.values() for mark in marks):
+            yield f"Graders failed on {failed} of the answers of {side.name}. Their verdicts leave those prompts out."
+        if finished := side.prepared.wire().get("finished"):
+            yield f"{side.name} was finished early, at step {finished['step']} of {side.prepared.total_steps}."
+        yield from (f"{side.name}: {one}" for one in side.assessment.warnings + _overlap_warnings(side))
+
+
+def _overlap_warnings(side: StoredScores) -> list[str]:
+    warnings = [*side.prepared.sizes.warnings, *side.eval_set.sizes.warnings]
+    return [warning for warning in dict.fromkeys(warnings) if "with a training row" in warning]
+
+
+def _differing_settings(a: StoredScores, b: StoredScores) -> dict[str, tuple[Any, Any]]:
+    first, second = (_flat(side.prepared.recipe.wire()) for side in (a, b))
+    pairs = {path: (first.get(path), second.get(path)) for path in first | second}
+    return {path: pair for path, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _flat(value: Any, path: str = "") -> Json:
+    if isinstance(value, dict):
+        children = {f"{path}.{key}".lstrip("."): child for key, child in value.items()}
+    elif isinstance(value, list) and all(isinstance(child, dict) for child in value):
+        children = {f"{path}[{index}]": child for index, child in enumerate(value)}
+    else:
+        return {path: value}
+    return {name: leaf for name, child in children.items() for name, leaf in _flat(child, name).items()}
