@@ -1,5 +1,5 @@
 # Teaches a small model to call tools, in a few minutes on two CPU cores.
-# `slurmtune run` takes the data's path from this folder. For a cluster, give its absolute path there.
+# `slurmtune run` and `slurmtune submit` take the data's path from this folder.
 apiVersion: slurmtune.dev/v1alpha1
 kind: FineTuneRun
 metadata: {name: home-assistant}

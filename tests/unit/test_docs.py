@@ -12,7 +12,7 @@ from slurmtune_api.kinds import KINDS
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.recipe import is_hub_id
 from slurmtune_api.run import FineTuneRun
-from slurmtune_cli.manifest import read_runs
+from slurmtune_cli.manifest import anchor_paths, read_runs
 from slurmtune_operator.run.failures import POLICIES
 from slurmtune_operator.sweep.grid import points
 from slurmtune_trainer.data.formats.registry import to_example
@@ -48,6 +48,7 @@ def _check_values(values):
 @pytest.mark.parametrize("block", blocks("yaml"), ids=lambda block: block.partition(":")[0])
 def test_manifests_and_parts_of_specs_are_valid(block):
     document = YAML(typ="safe").load(block)
+    anchor_paths(document.get("spec", document), PROJECT)  # as the command line does
     _check(document if {"kind", "tenants", "runs", "profile"} & document.keys() else run_manifest(**document))
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from slurmtune_cli.cluster import kubectl
-from slurmtune_cli.cluster.files import Files
+from slurmtune_cli.cluster.files import Files, LocalFiles
 from support.commands import slurmtune
 from support.objects import a_run
 
@@ -22,11 +22,6 @@ TRAINED = {"adapter_path": "adapter", "answers_path": "answers.jsonl"}
 SCORED, PREDICTED = {"answers_path": "answers.jsonl"}, {"predictions_path": "predicted/predictions.jsonl"}
 
 
-class _Here(Files):
-    def __init__(self):
-        self._host, self._route, self._exec = None, "this machine", []
-
-
 @pytest.fixture
 def pull(tmp_path, monkeypatch):
     for name, text in FILES.items():
@@ -38,7 +33,7 @@ def pull(tmp_path, monkeypatch):
         paths = {field: str(tmp_path / "a run" / name) for field, name in paths.items()}
         run.status = run.status.model_copy(update={"state": "Succeeded"} | paths)
         monkeypatch.setattr(kubectl, "Kubectl", lambda _: SimpleNamespace(run=lambda _: run))
-        monkeypatch.setattr(Files, "of", lambda *_: _Here())
+        monkeypatch.setattr(Files, "of", lambda *_: LocalFiles())
         done = slurmtune("pull", "run", "--to", tmp_path / "to", *flags)
         return done, {path.name: path.read_text() for path in tmp_path.glob("to/*")}
 

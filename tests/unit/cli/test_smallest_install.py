@@ -16,7 +16,7 @@ from support.tiny import pair_rows, text_rows, write_jsonl
 
 pytestmark = pytest.mark.slow
 COMMANDS = {module.__name__.rpartition(".")[2]: module for module in main._WITH_THE_TRAINER + main._WITHOUT_THE_TRAINER}
-NEED_THE_EXTRA = {"plan", "run", "convert", "score"}
+NEED_THE_EXTRA = {"plan", "run", "convert", "score", "chat", "compare"}
 
 
 def install(folder, extra=""):
@@ -62,9 +62,11 @@ def smallest(tmp_path_factory):
 
 def test_with_no_extra_a_command_works_or_names_what_it_needs(tmp_path, smallest):
     run = run_manifest(model={"source": "org/model"}, datasets=[{"source": "org/rows"}, {"source": "rows.jsonl"}])
+    write_jsonl(tmp_path / "rows.jsonl", text_rows(1))
     (file := tmp_path / "run.yaml").write_text(f"{json.dumps(run)}\n---\n{json.dumps(profile_manifest())}")
     arguments = {"score": [file, "--url=http://127.0.0.1/v1", "--model=m"], "gc": [], "doctor": []}
-    arguments |= {name: [file] for name in ("render", "push", "plan", "run", "convert")}
+    arguments |= {"list": [], "compare": ["first", "second"]}
+    arguments |= {name: [file] for name in ("render", "push", "submit", "plan", "run", "convert")}
     ends = run_all(smallest, [[name, *arguments.get(name, ["first"])] for name in COMMANDS])
     for name, (code, said) in zip(COMMANDS, ends, strict=True):
         if name == "render":
@@ -80,7 +82,7 @@ def test_with_no_extra_all_that_the_cluster_commands_may_import_is_there(smalles
     trees = [ast.parse(path.read_text()) for path in Path(main.__file__).with_name("cluster").glob("*.py")]
     nodes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
     script = "\n".join(sorted({ast.unparse(node) for node in nodes if "__future__" not in ast.unparse(node)}))
-    done = subprocess.run([smallest, "-c", script], capture_output=True, text=True)
+    done = subprocess.run([smallest, "-c", f"import slurmtune\n{script}"], capture_output=True, text=True)
     assert nodes and done.returncode == 0, done.stderr
 
 
