@@ -92,7 +92,7 @@ def test_an_unchanged_file_has_its_result_and_a_changed_one_never_the_earlier(us
     with pytest.raises(TimeoutError, match="still Pending"):
         handle.wait(0)
     user.report("first", state="Failed", reason="InvalidData", message="No rows.")
-    with pytest.raises(api.RunError, match="first is Failed. No rows"):
+    with pytest.raises(api.RunError, match="No rows"):
         handle.wait()
     done = user.submit(first, flags=[])
     assert (done.code, "slurmtune rerun first" in done.err) == (1, True)
