@@ -98,6 +98,7 @@ def test_an_unchanged_file_has_its_result_and_a_changed_one_never_the_earlier(us
     assert (done.code, "slurmtune rerun first" in done.err) == (1, True)
 
 
+@pytest.mark.extended
 def test_the_spec_becomes_the_files_and_only_a_new_recipe_drops_finish(user):
     user.plane.apply(run_manifest("second", lora={"rank": 4}, suspend=True))
     assert "no step yet" in slurmtune("finish", "second").err
@@ -114,6 +115,7 @@ def test_the_spec_becomes_the_files_and_only_a_new_recipe_drops_finish(user):
     assert "finish" not in user.get("second")["spec"]
 
 
+@pytest.mark.extended
 def test_a_child_follows_its_parent_and_is_not_waited_for_once_that_has_failed(user):
     child = run_manifest("child", model={"fromRun": "parent"})
     secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "token"}, "stringData": {"key": "x"}}

@@ -64,6 +64,13 @@ def _parse(kind: type[_Found], document: Any) -> _Found:
         ) from None
 
 
+def _last_error(stderr: str) -> str:
+    """Log lines may come before it, and its details after."""
+    lines = stderr.strip().splitlines()
+    starts = [place for place, line in enumerate(lines) if line.startswith(("error: ", "Error from server", "The "))]
+    return " ".join(lines[starts[-1] if starts else -1 :])
+
+
 class Kubectl:
     def __init__(self, arguments: argparse.Namespace) -> None:
         given = {name: getattr(arguments, name) for name in ("context", "kubeconfig")}
@@ -193,7 +200,7 @@ class Kubectl:
             raise CommandError("this needs kubectl on PATH") from None
         if not done.returncode:
             return done.stdout
-        error = (done.stderr.strip().splitlines() or [f"kubectl exited with {done.returncode}"])[-1]
+        error = _last_error(done.stderr) or f"kubectl exited with {done.returncode}"
         if "doesn't have a resource type" in error:
             raise CommandError("slurmtune is not installed on this cluster. Check kubectl's context")
         if any(words in error for words in _NO_CONNECTION):

@@ -46,10 +46,8 @@ def beside(path):
 @pytest.mark.parametrize("source", ["rows.jsonl", "./data", "data/", "data/*.jsonl", "data/**/*.jsonl", "d*/more/*"])
 def test_the_cluster_reads_the_rows_that_this_machine_would(here, source):
     there = pushed(run_manifest(datasets=[{"source": source}]), here)["datasets"][0]["source"]
-    read = [list(examples_of(Dataset(source=path))) for path in (there, str(here / source))]
-    assert (
-        "/cluster/.data/" in there and read[0] and [one.example for one in read[0]] == [one.example for one in read[1]]
-    )
+    far, near = ([example for _, example in examples_of(Dataset(source=path))] for path in (there, str(here / source)))
+    assert "/cluster/.data/" in there and far and far == near
 
 
 def test_every_relative_path_is_pushed_with_what_it_needs_and_no_other_source_changes(here):
