@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", help=f"{references.ANY_RUN}; or an endpoint")
-    parser.add_argument("message", nargs="?", help="default: standard input, or a conversation on a terminal")
+    message = parser.add_argument("message", metavar="[MESSAGE]", help="default: standard input, or a conversation")
+    message.required = False  # with nargs="?", argparse would refuse one that comes after a flag
     parser.add_argument("--system", metavar="TEXT", help="the system prompt; '' for none (default: that of the rows)")
     parser.add_argument("--tools", type=Path, metavar="FILE", help="a JSON list of tools (default: those of the rows)")
     parser.add_argument("--step", type=int, metavar="N", help="the snapshot of that step, also while the run trains")

@@ -90,9 +90,12 @@ def _has_same_tokens(a: StoredScores, b: StoredScores) -> bool:
     names = [[(part.name, PurePosixPath(part.tokens_path).name) for part in side.eval_set.parts] for side in (a, b)]
     if a.eval_set.key == b.eval_set.key or names[0] == names[1]:
         return True
+    # A model from scratch has nearly one loss on all text, so only equal prompts allow for rounding.
+    asked = [[(answer.prompt, answer.reference) for answer in side.base.answers] for side in (a, b)]
+    tolerance = _ROUNDING if asked[0] and asked[0] == asked[1] else 1e-7
     return len(a.base.rows) == len(b.base.rows) and all(
         (one.dataset, one.answer.tokens) == (other.dataset, other.answer.tokens)
-        and math.isclose(one.answer.loss, other.answer.loss, rel_tol=_ROUNDING)
+        and math.isclose(one.answer.loss, other.answer.loss, rel_tol=tolerance)
         and bool(one.rejected) == bool(other.rejected)
         for one, other in zip(a.base.rows, b.base.rows, strict=True)
     )

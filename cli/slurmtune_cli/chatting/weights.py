@@ -15,10 +15,10 @@ from slurmtune_trainer.core.files import atomic_write
 from slurmtune_trainer.core.integrity import Kind, find_damage
 from slurmtune_trainer.core.records import Prepared
 from slurmtune_trainer.hub import model_files
-from slurmtune_trainer.hub.fingerprint import weights_intact
+from slurmtune_trainer.hub.fingerprint import weights_digest, weights_intact
 from slurmtune_trainer.hub.model_files import ModelFiles
 
-_LISTING = r"""cd -- "$1" 2>/dev/null || exit 0; exec find -L . -maxdepth 1 -type f -printf '%s %T@ %f\n'"""
+_LISTING = r"""cd -- "$1" && exec find -L . -maxdepth 1 -type f -printf '%s %T@ %f\n'"""
 
 
 def model_files_of(result: Result, prepared: Prepared, step: int | None, cache: Path) -> ModelFiles:
@@ -47,14 +47,19 @@ def _base(result: Result, prepared: Prepared, cache: Path) -> Path:
             print_message(f"The Hub does not give {model.source} to this machine.")
         else:
             return files.model
-    return _here(result.files, start.model, cache, "the base model")
+    base = _here(result.files, start.model, cache, "the base model")
+    is_hashed_alone = not (start.adapter or model.from_scratch)
+    if is_hashed_alone and weights_digest(ModelFiles(base, base), cache) != start.digest:
+        raise CommandError(f"{start.model} has changed since {result.name} was trained on it. Put it back, or rerun")
+    return base
 
 
 def _here(files: Files, folder: str, cache: Path, what: str) -> Path:
-    if not (listing := sorted(files.output(_LISTING, folder).decode(errors="replace").splitlines())):
+    if not names_in(files, folder):
         raise CommandError(f"{what} is no longer at {folder}")
     if isinstance(files, LocalFiles):
         return Path(folder)
+    listing = sorted(files.output(_LISTING, folder).decode(errors="replace").splitlines())
     sizes = {name: int(size) for size, _, name in (line.split(" ", 2) for line in listing)}
     has_safetensors = any(name.endswith(".safetensors") for name in sizes)
     spare = (".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack") if has_safetensors else ()

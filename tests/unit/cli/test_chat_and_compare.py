@@ -119,7 +119,7 @@ def test_chat_answers_as_the_run_was_scored(runs, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO(f"{second['asked']}\n"))
     reply = runs.cli("chat", "good", "--step", 20, "-o", "json").json
     assert (reply["content"] in CITIES, reply["finishReason"]) == (True, "stop")
-    assert "cut off" in runs.cli("chat", "poor", "Hello", "--max-new-tokens", 2).err
+    assert "cut off" in runs.cli("chat", "poor", "--max-new-tokens", 2, "Hello").err
 
 
 @pytest.mark.extended
