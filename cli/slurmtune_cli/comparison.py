@@ -142,8 +142,8 @@ def _notes(a: StoredScores, b: StoredScores, first: Evidence, second: Evidence) 
             yield f"The length limit cut off {capped} of the answers of {side.name}."
         if failed := sum(mark.error is not None for marks in evidence.marks.values() for mark in marks):
             yield f"Graders failed on {failed} of the answers of {side.name}. Their verdicts leave those prompts out."
-        if finished := side.prepared.wire().get("finished"):
-            yield f"{side.name} was finished early, at step {finished['step']} of {side.prepared.total_steps}."
+        if finished := side.prepared.finished:
+            yield f"{side.name} was finished early, at step {finished.step} of {side.prepared.total_steps}."
         yield from (f"{side.name}: {one}" for one in side.assessment.warnings + _overlap_warnings(side))
 
 

@@ -26,8 +26,8 @@ KINDS = tuple(SHORT_NAMES.values())
 ANY_KIND = "a run, sweep or endpoint. Where they share a name: fts/NAME or fte/NAME"
 _Found = TypeVar("_Found", bound=Resource)
 POLL_SECONDS = 2
-_NO_CONNECTION = ("Unable to connect", "connection refused", "was refused", "no such host", "deadline exceeded")
-_NO_CONNECTION += ("connection reset", "unexpected EOF", "ServiceUnavailable", "TooManyRequests")
+_NO_CONNECTION = ["Unable to connect", "connection refused", "was refused", "no such host", "deadline exceeded"]
+_NO_CONNECTION += ["connection reset", "unexpected EOF", "ServiceUnavailable", "TooManyRequests"]
 
 
 class CommandError(StageError):

@@ -69,9 +69,9 @@ def _earlier_results(run: FineTuneRun) -> list[str]:
     lines = []
     for old in reversed(run.status.history):
         if old.fingerprint and (old.adapter_path or old.model_path or old.answers_path or old.predictions_path):
-            notes = [old.headline, old.finished_step and f"finished at step {old.finished_step}"]
-            notes += [old.state == "Failed" and old.reason, f"{format_hours(old.gpu_hours)} GPU hours"]
-            lines.append(f"{run.metadata.name}@{old.fingerprint[:8]}  {', '.join(map(str, filter(None, notes)))}")
+            notes = [old.headline, f"finished at step {old.finished_step}" if old.finished_step else None]
+            notes += [old.reason if old.state == "Failed" else None, f"{format_hours(old.gpu_hours)} GPU hours"]
+            lines.append(f"{run.metadata.name}@{old.fingerprint[:8]}  {', '.join(filter(None, notes))}")
     return lines
 
 
