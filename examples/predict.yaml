@@ -1,5 +1,5 @@
 # Has the result of function-calling.yaml answer each row of a file. The rows' own answers are not shown to it.
-# `slurmtune run` takes the data's path from this folder. For a cluster, give its absolute path there.
+# `slurmtune run` and `slurmtune submit` take the data's path from this folder.
 apiVersion: slurmtune.dev/v1alpha1
 kind: FineTuneRun
 metadata: {name: predict}
