@@ -89,7 +89,7 @@ def test_status_draws_the_curve_and_takes_no_message_for_markup():
     }
     console = Console(file=io.StringIO(), width=100)
     console.print(view(training().sees("RUNNING", 900, {"progress": progress}).run))
-    for words in ["Training", "[/bold] [red]", "3/9, 1m left", "██     4", "████▁▁ 1", "90 W"]:
+    for words in ["Training", "[/bold] [red]", "3/9, 1m left", "max 4 ██", "min 1 ████▁▁", "90 W"]:
         assert words in console.file.getvalue()
 
 
