@@ -74,6 +74,8 @@ spec:
               rule: (has(self.runs) && self.runs.size() > 0) != has(self.model)
             - message: 'model needs trained weights in source: to serve a run, name it in runs'
               rule: '!has(self.model) || !(has(self.model.fromRun) || (has(self.model.fromScratch) && self.model.fromScratch))'
+            - message: 'model.addTokens is for runs: a result brings its own tokens'
+              rule: '!has(self.model) || !has(self.model.addTokens) || self.model.addTokens.size() == 0'
             - message: 'vllm needs a GPU: set engine to transformers, or raise resources.gpus'
               rule: (has(self.engine) && self.engine != 'vllm') || !has(self.resources) || !has(self.resources.gpus) || self.resources.gpus > 0
             - message: engineArgs applies only to vllm
@@ -282,6 +284,13 @@ spec:
                     description: Variables for the chat template, such as enable_thinking. Training and scoring both use them.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  addTokens:
+                    description: New tokens for the tokenizer. Their embeddings are trained, with LoRA too, and later runs inherit them.
+                    items:
+                      maxLength: 64
+                      type: string
+                    maxItems: 1024
+                    type: array
                   fromScratch:
                     description: "Start from random weights in the source's architecture. Default: false."
                     type: boolean

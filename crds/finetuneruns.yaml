@@ -87,6 +87,8 @@ spec:
               rule: "!(has(self.task) && self.task == 'predict') || !(self.datasets.exists(d, has(d.share)) || (has(self.model.fromScratch) && self.model.fromScratch))"
             - message: 'data.validation is for tasks that train: list the rows in datasets'
               rule: "!(has(self.task) && self.task in ['evaluate', 'predict']) || !has(self.data) || !has(self.data.validation) || self.data.validation.size() == 0"
+            - message: 'model.addTokens is for tasks that train: a result brings its own tokens'
+              rule: "!(has(self.task) && self.task in ['evaluate', 'predict']) || !has(self.model.addTokens) || self.model.addTokens.size() == 0"
             - message: resources.strategy fsdp works with neither qlora nor adamw8bit
               rule: "!(has(self.resources) && has(self.resources.strategy) && self.resources.strategy == 'fsdp') || !((has(self.method) && self.method == 'qlora') || (has(self.training) && has(self.training.optimizer) && self.training.optimizer == 'adamw8bit'))"
             - message: 'task evaluate scores on datasets and pushes nothing: leave out output.hub, and give each of evaluation.datasets a name'
@@ -169,6 +171,13 @@ spec:
                     description: Variables for the chat template, such as enable_thinking. Training and scoring both use them.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  addTokens:
+                    description: New tokens for the tokenizer. Their embeddings are trained, with LoRA too, and later runs inherit them.
+                    items:
+                      maxLength: 64
+                      type: string
+                    maxItems: 1024
+                    type: array
                   fromScratch:
                     description: "Start from random weights in the source's architecture. Default: false."
                     type: boolean

@@ -35,6 +35,11 @@ class EndpointSpec(JobPlacement):
             lambda self: not (self.model and (self.model.from_run or self.model.from_scratch)),
         ),
         Rule(
+            "model.addTokens is for runs: a result brings its own tokens",
+            "!has(self.model) || !has(self.model.addTokens) || self.model.addTokens.size() == 0",
+            lambda self: not (self.model and self.model.add_tokens),
+        ),
+        Rule(
             "vllm needs a GPU: set engine to transformers, or raise resources.gpus",
             "(has(self.engine) && self.engine != 'vllm') || !has(self.resources) || !has(self.resources.gpus) || "
             "self.resources.gpus > 0",

@@ -80,6 +80,8 @@ class BaseModelSpec(Model):
     """A Hub id, a folder or a .jinja file to take the chat template from. Default: the tokenizer's, or a plain one."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as enable_thinking. Training and scoring both use them."""
+    add_tokens: list[Annotated[str, Field(max_length=64)]] = Field([], max_length=1024)
+    """New tokens for the tokenizer. Their embeddings are trained, with LoRA too, and later runs inherit them."""
     from_scratch: bool = False
     """Start from random weights in the source's architecture."""
     trust_remote_code: bool = False
@@ -289,6 +291,12 @@ class Recipe(Model):
             f"!(has(self.task) && self.task in {_UNTRAINED}) || "
             "!has(self.data) || !has(self.data.validation) || self.data.validation.size() == 0",
             lambda self: self.trains or not self.data.validation,
+        ),
+        Rule(
+            "model.addTokens is for tasks that train: a result brings its own tokens",
+            f"!(has(self.task) && self.task in {_UNTRAINED}) || "
+            "!has(self.model.addTokens) || self.model.addTokens.size() == 0",
+            lambda self: self.trains or not self.model.add_tokens,
         ),
     )
 

@@ -23,7 +23,7 @@ from slurmtune_api.sweep import MOST_RUNS, FineTuneSweep, SweepSpec
 Values = dict[str, Any]
 _LONGEST_NAME = 100
 _SHORT_FIELDS = {"learningRate": "lr", "batchSize": "batch", "weightDecay": "decay"}
-_TOKEN_FIELDS = ("source", "fromRun", "tokenizer", "chatTemplate", "chatTemplateKwargs")
+_TOKEN_FIELDS = ("source", "fromRun", "tokenizer", "chatTemplate", "chatTemplateKwargs", "addTokens")
 _CHANGE_THE_TOKENS = tuple(f"model.{field}" for field in _TOKEN_FIELDS)
 _CHANGE_THE_LOSS = (*_CHANGE_THE_TOKENS, "task", *TASK_DEFAULTS, "datasets", "data")  # spec.x has task x's settings
 _KEEP_THE_ROWS = re.compile(r"datasets\[\d+\]\.share|data\.maxSkipped")

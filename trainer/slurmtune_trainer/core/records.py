@@ -62,6 +62,10 @@ class ModelShape(Model):
     feed_forward: int
     """The MLP's intermediate size, as one token uses it."""
     vocabulary: int
+    new_rows: list[int] = []
+    """The tokens whose embeddings the base model lacks, or has only as spare rows. `vocabulary` includes them."""
+    is_grown: bool = False
+    """Whether those made the vocabulary larger."""
     tied_embeddings: bool = False
     positions: int | None = None
     """The context limit of a model with a table of position embeddings, which crashes on longer inputs."""
@@ -121,6 +125,8 @@ class InitialWeights(Model):
 
     model: str
     adapter: str | None = None
+    original: str | None = None
+    """The folder that `model` was made from, if that only has rows for new tokens more."""
     commit: str | None = None
     digest: str
     """A hash of the files' content."""

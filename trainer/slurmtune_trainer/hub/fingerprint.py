@@ -22,7 +22,7 @@ def stamp(*folders: Path) -> str:
 
 
 def weights_intact(start: InitialWeights) -> bool:
-    return stamp(*(Path(folder) for folder in (start.model, start.adapter) if folder)) == start.stamp
+    return stamp(*(Path(folder) for folder in (start.model, start.adapter, start.original) if folder)) == start.stamp
 
 
 def inputs_intact(prepared: Prepared) -> bool:
@@ -37,6 +37,8 @@ def content_digest(files: Iterable[Path], cache: Path) -> str:
 def settings_digest(files: ModelFiles, cache: Path) -> str:
     """A hash of the model's config, and of the tokenizer and chat template wherever they come from."""
     own = content_digest(config_files(files.model, files.runs_code), cache)
+    if files.add_tokens:
+        own = digest([own, files.add_tokens])
     if (files.tokenizer, files.template) == (files.model, None):
         return own
     template = [_sha256(path, cache) for path in config_files(files.template)] if files.template else None

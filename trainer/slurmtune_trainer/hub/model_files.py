@@ -23,6 +23,8 @@ class ModelFiles:
     template: Path | None = None
     adapter: Path | None = None
     runs_code: bool = False
+    add_tokens: tuple[str, ...] = ()
+    """To add to the tokenizer in these files."""
 
 
 def find(spec: BaseModelSpec, pinned_commit: str | None = None) -> ModelFiles:
@@ -40,7 +42,8 @@ def find(spec: BaseModelSpec, pinned_commit: str | None = None) -> ModelFiles:
     tokenizer = adapter if adapter and has_tokenizer(adapter) else model
     if spec.tokenizer:
         tokenizer = _folder("tokenizer", spec.tokenizer, patterns)
-    return ModelFiles(model, tokenizer, _template(spec.chat_template, patterns), adapter, spec.trust_remote_code)
+    template = _template(spec.chat_template, patterns)
+    return ModelFiles(model, tokenizer, template, adapter, spec.trust_remote_code, tuple(spec.add_tokens))
 
 
 def fetch_weights(spec: BaseModelSpec, files: ModelFiles) -> None:

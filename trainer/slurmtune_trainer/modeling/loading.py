@@ -1,12 +1,15 @@
 """Loads the base model through Transformers, and reads its config."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 import torch
 from peft import PeftModel
+from safetensors import safe_open
 from torch.distributed.fsdp import FSDPModule
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -121,6 +124,16 @@ def load_weights(folder: str | Path, recipe: Recipe, **options: Any) -> PreTrain
         raise InputError("InvalidModel", message)
     model: PreTrainedModel = loaded[0]
     return model
+
+
+def read_weights(file: str, keys: list[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+    """Memory-mapped anew each time, so that the pages of one reading go with its tensors."""
+    if not file.endswith(".safetensors"):
+        weights = torch.load(file, map_location="cpu", mmap=is_zipfile(file), weights_only=True)
+        yield from ((key, weights[key]) for key in keys or weights)
+        return
+    with safe_open(file, "pt") as opened:
+        yield from ((key, opened.get_tensor(key)) for key in keys or opened.keys())
 
 
 def load_base(folder: str | Path, recipe: Recipe, device: torch.device, **options: Any) -> PreTrainedModel:

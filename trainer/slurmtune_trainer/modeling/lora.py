@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.modeling.adapter_names import read_adapter
 from slurmtune_trainer.modeling.expert_lora import act_on_activations
 from slurmtune_trainer.modeling.loading import LanguageModel, towers, unwrap
+from slurmtune_trainer.modeling.token_rows import spare_the_tables
+from slurmtune_trainer.modeling.vocabulary import token_tables
 
 log = logging.getLogger(__name__)
 _DUPLICATE_COSINE, _NEGLIGIBLE_NORM = 0.999, 0.01
@@ -32,9 +35,13 @@ _MISFITS = {
 
 
 def lora_config(
-    base: PreTrainedModel, lora: Lora, untrained_token: int | None = None, targets: Json | None = None
+    base: PreTrainedModel,
+    lora: Lora,
+    untrained_token: int | None = None,
+    targets: Json | None = None,
+    new_rows: Collection[int] = (),
 ) -> LoraConfig:
-    """`targets` are the settings that targets.py chose."""
+    """`targets` are the settings that targets.py chose. `new_rows` are trained in every table of tokens."""
     settings: dict[str, Any] = {
         "task_type": "CAUSAL_LM",
         "r": lora.rank,
@@ -50,7 +57,12 @@ def lora_config(
             tokens = [untrained_token]
             tied = base.config.get_text_config().tie_word_embeddings
             settings["trainable_token_indices"] = tokens if tied else dict.fromkeys(embeddings, tokens)
-    return LoraConfig(**settings | lora.overrides | (targets or {}))
+    settings |= lora.overrides | (targets or {})
+    if new_rows:
+        rows = sorted({*new_rows, *([] if untrained_token is None else [untrained_token])})
+        # Also a tied LM head is named. PEFT then ties its rows if it sees the tie, and trains them apart if not.
+        settings["trainable_token_indices"] = dict.fromkeys(token_tables(base), rows)
+    return LoraConfig(**settings)
 
 
 def add_adapter(base: PreTrainedModel, config: LoraConfig, seed: int) -> PeftModel:
@@ -60,6 +72,7 @@ def add_adapter(base: PreTrainedModel, config: LoraConfig, seed: int) -> PeftMod
         model = get_peft_model(base, config)
     assert isinstance(model, PeftModel)
     act_on_activations(model)
+    spare_the_tables(model)
     return model
 
 
@@ -87,6 +100,7 @@ def load_adapter(
                 raise InputError("InvalidModel", f"{what}: {cause.format(key)}. Check model.source.") from error
         raise
     act_on_activations(model)
+    spare_the_tables(model)
     return model
 
 
@@ -135,7 +149,7 @@ def _embeddings(base: PreTrainedModel) -> list[torch.nn.Module]:
 
 def _unshard_embeddings(base: PreTrainedModel, config: Any) -> None:
     """PEFT reads trainable tokens' embeddings without calling the module, so FSDP would not know to unshard it."""
-    owners = (layer if isinstance(layer, FSDPModule) else base for layer in _embeddings(base))
+    owners = (layer if isinstance(layer, FSDPModule) else base for layer in token_tables(base).values())
     sharded = [owner for owner in owners if isinstance(owner, FSDPModule)]
 
     def gather(*_: object) -> None:

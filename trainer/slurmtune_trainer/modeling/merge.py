@@ -16,12 +16,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
-from zipfile import is_zipfile
 
 import torch
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
-from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
@@ -30,7 +28,7 @@ from transformers.initialization import no_init_weights
 from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.modeling.export import copy_settings, stored_dtype
-from slurmtune_trainer.modeling.loading import from_config, load_weights, quantization_of, read_config
+from slurmtune_trainer.modeling.loading import from_config, load_weights, quantization_of, read_config, read_weights
 from slurmtune_trainer.modeling.lora import load_adapter
 
 _Weights = dict[str, torch.Tensor]
@@ -77,7 +75,7 @@ class _Checkpoint:
         """The checkpoint's keys, in whole layers. All that is in no layer, such as the embeddings, counts as one."""
         layers: dict[str, dict[str, int]] = defaultdict(dict)
         for file in self._files:
-            for key, weight in _read(file):
+            for key, weight in read_weights(file):
                 layer = re.match(r".*?\.\d+\.", key)
                 self._file_of[key], layers[layer[0] if layer else ""][key] = file, weight.nbytes
         parts: list[dict[str, int]] = []
@@ -90,23 +88,13 @@ class _Checkpoint:
     def load(self, keys: list[str]) -> PreTrainedModel:
         model, weights = deepcopy(self.empty), _Weights()
         for file in {self._file_of[key] for key in keys}:
-            weights |= dict(_read(file, [key for key in keys if self._file_of[key] == file]))
+            weights |= dict(read_weights(file, [key for key in keys if self._file_of[key] == file]))
         outcome, _ = self._load(model, weights, None, self._settings)
         if faults := [*outcome.conversion_errors, *(name for name, *_ in outcome.mismatched_keys)]:
             raise InputError("InvalidModel", f"Transformers cannot load {faults[0]} of {self._folder} for a merge.")
         if {name for tie in model.all_tied_weights_keys.items() for name in tie} - outcome.missing_keys:
             model.tie_weights(missing_keys=outcome.missing_keys, recompute_mapping=False)
         return model
-
-
-def _read(file: str, keys: list[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
-    """Memory-mapped anew each time, so that the pages of one pass go with its tensors."""
-    if not file.endswith(".safetensors"):
-        weights = torch.load(file, map_location="cpu", mmap=is_zipfile(file), weights_only=True)
-        yield from ((key, weights[key]) for key in keys or weights)
-        return
-    with safe_open(file, "pt") as opened:
-        yield from ((key, opened.get_tensor(key)) for key in keys or opened.keys())
 
 
 def _merged(base: PreTrainedModel, adapter: Path, stored: torch.dtype, dtype: torch.dtype) -> _Weights:

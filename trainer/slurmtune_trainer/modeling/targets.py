@@ -22,6 +22,7 @@ from slurmtune_api.recipe import Lora
 from slurmtune_trainer.core.errors import InputError, first_line
 from slurmtune_trainer.modeling.loading import language_modules
 from slurmtune_trainer.modeling.lora import lora_config
+from slurmtune_trainer.modeling.vocabulary import token_tables
 
 _Modules = dict[str, torch.nn.Module]
 _LINEAR = (torch.nn.Linear, Conv1D)
@@ -82,6 +83,22 @@ def choose_targets(base: PreTrainedModel, lora: Lora, untrainable: Collection[st
         "target_parameters": sorted({*_shortest(parameters, all_weights), *(config.target_parameters or ())}) or None,
     }
     return Targets(settings, warnings)
+
+
+def check_tables_are_free(base: PreTrainedModel, lora: Lora) -> None:
+    """New tokens' rows are trained by themselves, and PEFT takes one kind of adapter on a table."""
+    config: Any = lora_config(base, lora)
+    for name in token_tables(base):
+        taken = {
+            "lora.targets": _matches(config, name) and "target_modules" not in lora.overrides,
+            "target_modules in lora.overrides": _matches(config, name),
+            "modules_to_save in lora.overrides": name.endswith(tuple(config.modules_to_save or ())),
+            "target_parameters in lora.overrides": _ends_with(f"{name}.weight", config.target_parameters or ()),
+            "trainable_token_indices in lora.overrides": config.trainable_token_indices,
+        }
+        if field := next((field for field, is_taken in taken.items() if is_taken), None):
+            found = f"model.addTokens trains the new rows of {name.rpartition('.')[2]} itself."
+            raise InputError("InvalidLora", f"{found} Take it out of {field}, or use method: full to train all rows.")
 
 
 def _mixture_weights(layers: _Modules) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import json
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
@@ -18,14 +18,15 @@ from slurmtune_api.base import Json
 from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.core.errors import InputError, first_line
 from slurmtune_trainer.core.records import ModelShape
+from slurmtune_trainer.data.tokenize.chat_template import tokenizer_of
 from slurmtune_trainer.engine.compatibility import find_unsupported
 from slurmtune_trainer.hub.model_files import ADAPTER_WEIGHTS, ModelFiles
-from slurmtune_trainer.modeling import loading
+from slurmtune_trainer.modeling import loading, vocabulary
 from slurmtune_trainer.modeling.adapter_names import read_adapter
 from slurmtune_trainer.modeling.export import stored_dtype
 from slurmtune_trainer.modeling.loading import DEQUANTIZABLE, LanguageModel, from_config, read_config, unwrap
 from slurmtune_trainer.modeling.lora import add_adapter, freeze_towers, load_adapter, lora_config, without_dropout
-from slurmtune_trainer.modeling.targets import Targets, choose_targets
+from slurmtune_trainer.modeling.targets import Targets, check_tables_are_free, choose_targets
 from slurmtune_trainer.planning import mixtures
 from slurmtune_trainer.planning.layer_trace import with_layer_memory
 from slurmtune_trainer.planning.sizes import sizes_of, trainable_in_experts
@@ -43,7 +44,8 @@ class _Adapted(NamedTuple):
 
 
 def dry_run(files: ModelFiles, recipe: Recipe) -> ModelShape:
-    config, base = _empty_model(files.model, recipe)
+    rows, is_grown = _new_rows(files, recipe)
+    config, base = _empty_model(files.model, recipe, rows)
     quantization, sizes, trial = _quantization(config, recipe), sizes_of(base), Trial(base, recipe)
     of_mixture, spreadable = mixtures.fingerprint_parts(base, recipe), mixtures.spreadable_experts(base)
     if recipe.tuning == "qlora":
@@ -52,11 +54,13 @@ def dry_run(files: ModelFiles, recipe: Recipe) -> ModelShape:
     if files.adapter:
         adapted = _with_earlier_adapter(base, files.adapter, recipe, trial)
     elif recipe.tuning != "full" and recipe.trains:
-        adapted = _with_new_adapter(base, recipe, trial)
-    model = freeze_towers(_empty_model(files.model, recipe)[1]) if recipe.tuning == "full" else adapted.model
+        adapted = _with_new_adapter(base, recipe, trial, rows)
+    model = freeze_towers(_empty_model(files.model, recipe, rows)[1]) if recipe.tuning == "full" else adapted.model
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad and recipe.trains}
     shape = ModelShape(
         **sizes,
+        new_rows=rows,
+        is_grown=is_grown,
         model_class=loading.model_class(config).__name__,
         dequantized_from=quantization and DEQUANTIZABLE[quantization].__name__,
         trainable=sum(weight.numel() for weight in trained.values()),
@@ -71,15 +75,44 @@ def dry_run(files: ModelFiles, recipe: Recipe) -> ModelShape:
             trains=recipe.trains,
             longest=recipe.data.max_length,
         ),
-        warnings=adapted.targets.warnings + _tower_warnings(config, recipe),
+        warnings=adapted.targets.warnings + _tower_warnings(config, recipe) + _token_warnings(recipe, rows),
         fingerprint_parts=(adapted.fingerprint_parts or {}) | of_mixture,
     )
     return with_layer_memory(shape, model, recipe)
 
 
-def _empty_model(folder: Path, recipe: Recipe) -> tuple[PreTrainedConfig, PreTrainedModel]:
+def _new_rows(files: ModelFiles, recipe: Recipe) -> tuple[list[int], bool]:
+    """For model.addTokens, and for those of an earlier adapter. Also says whether the vocabulary grows."""
+    if not (files.add_tokens or files.adapter):
+        return [], False
+    base, rows = _empty_model(files.model, recipe)[1], []
+    if files.adapter:
+        with _explaining(files.adapter, str(recipe.model.adapter)):
+            rows = vocabulary.rows_for_adapter(base, files.adapter)
+    if files.add_tokens:
+        ids = tokenizer_of(files, recipe.model).get_vocab()
+        if files.adapter and not recipe.trains_all_weights:
+            advice = "Add them in its own run, or start from its merged model as model.source, or use method: full."
+            raise InputError(
+                "InvalidLora", f"model.addTokens: an earlier adapter keeps the tokens that it has. {advice}"
+            )
+        rows = vocabulary.rows_for_tokens(base, [ids[token] for token in files.add_tokens], rows)
+    is_grown = max(rows, default=0) >= vocabulary.vocabulary_of(base)
+    if rows:
+        vocabulary.check_takes_rows(base, rows, recipe)
+    return rows, is_grown
+
+
+def _token_warnings(recipe: Recipe, rows: list[int]) -> list[str]:
+    is_base_untrained = recipe.model.add_tokens or (rows and not recipe.trains and not recipe.predicts)
+    if not is_base_untrained or recipe.model.from_scratch:
+        return []
+    return ["The base model is scored with the new tokens untrained, which flatters the gain on rows that have them."]
+
+
+def _empty_model(folder: Path, recipe: Recipe, rows: Collection[int] = ()) -> tuple[PreTrainedConfig, PreTrainedModel]:
     try:
-        config = read_config(folder, recipe)
+        config = vocabulary.grown_config(read_config(folder, recipe), rows)
         with torch.device("meta"):
             return config, from_config(config, recipe, stored_dtype(config))
     except Exception as error:  # a config is checked in many places, each with an error of its own
@@ -107,12 +140,15 @@ def _tower_warnings(config: PreTrainedConfig, recipe: Recipe) -> list[str]:
     return []
 
 
-def _with_new_adapter(base: PreTrainedModel, recipe: Recipe, trial: Trial) -> _Adapted:
+def _with_new_adapter(base: PreTrainedModel, recipe: Recipe, trial: Trial, rows: list[int]) -> _Adapted:
     def adapt(model: PreTrainedModel) -> PeftModel:
-        return add_adapter(model, lora_config(model, recipe.lora, targets=targets.settings), seed=0)
+        own_rows = rows if model is base or not rows else [0]  # the trial's vocabulary is smaller
+        return add_adapter(model, lora_config(model, recipe.lora, None, targets.settings, own_rows), seed=0)
 
     try:
         targets = choose_targets(base, recipe.lora, trial.untrainable)
+        if rows:
+            check_tables_are_free(base, recipe.lora)
         with torch.device("meta"):
             model = adapt(base)
     except re.error as error:

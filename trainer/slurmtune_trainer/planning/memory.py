@@ -188,4 +188,5 @@ def _weight_copies(inputs: PlanInputs, mesh: Mesh, width: int) -> _Copies:
             at_embeddings=(2 * width + 4) * head + 8 * tied,
         )
     at_head = width * max(2 * head, head + layer + tied, 3 * layer + tied)
-    return _Copies(at_head, width * (2 * tied + 2 * layer), 2 * width * (head + tied))
+    gathered = 2 * width * (head - tied) * bool(shape.new_rows)  # tables with trained rows stay gathered
+    return _Copies(at_head + gathered / 2, width * (2 * tied + 2 * layer) + gathered, 2 * width * (head + tied))

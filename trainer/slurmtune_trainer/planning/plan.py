@@ -17,6 +17,7 @@ from slurmtune_trainer.tasks.base import task_for
 
 _MFU = 0.3  # model FLOPs utilization
 _COMPILING_SECONDS, _SHARE_SAVED_BY_COMPILING = 75, 0.25  # the share is from counting a traced step's bytes
+_SHARD_BYTES = 5e9  # the usual size of a file of weights
 _TOKEN_BYTES = 8  # an id, its loss mask, and its share of the prompt's text
 
 
@@ -81,7 +82,10 @@ def storage_of(inputs: PlanInputs, spec: JobSpec) -> Storage:
     checkpoints = min(kept + 1, max(saves, 0)) * memory.state_bytes(inputs)
     result = model if is_full else 4 * shape.trainable
     results = result * (1 + _snapshots(inputs, spec)) + (model if is_full else 2 * model if spec.output.merge else 0)
-    return Storage(model * (downloaded + derived) + tokens * _TOKEN_BYTES, checkpoints, results)
+    # For new tokens, the files with the embeddings and with the LM head are written again.
+    table = shape.vocabulary * shape.hidden * shape.stored_bytes
+    extended = min(model, 2 * (_SHARD_BYTES + table)) if shape.new_rows else 0
+    return Storage(model * (downloaded + derived) + extended + tokens * _TOKEN_BYTES, checkpoints, results)
 
 
 def _snapshots(inputs: PlanInputs, spec: JobSpec) -> int:

@@ -90,6 +90,8 @@ def settings(run: ReportData) -> dict[str, str]:
         if recipe.tuning != "full" and not (recipe.model.adapter or recipe.model.from_run):
             found["Adapter"] = f"rank {lora.rank}, alpha {lora.alpha:g}, dropout {lora.dropout:g}"
             found["Layers"] = ", ".join(lora.targets) or "all linear"
+        if recipe.model.add_tokens:
+            found["New tokens"] = f"{len(recipe.model.add_tokens):,}"
         found |= task_for(recipe).settings()
         if run.trained:
             found["Steps"] = f"{len(run.trained.losses):,}"

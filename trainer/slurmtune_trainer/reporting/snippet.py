@@ -18,6 +18,7 @@ def loading_snippet(recipe: Recipe, kind: Literal["adapter", "model"], shape: Mo
         is_adapter=kind == "adapter",
         model_class=shape and shape.model_class,
         quantization=shape.dequantized_from if shape and kind == "adapter" else None,
+        grown_to=shape.vocabulary if shape and shape.is_grown else None,
         trust=", trust_remote_code=True" if recipe.model.trust_remote_code else "",
         completes_text=task_for(recipe).row_kind == "blocks",
         template_arguments="".join(f", {name}={value!r}" for name, value in switches.items()),

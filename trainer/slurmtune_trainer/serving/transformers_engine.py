@@ -8,6 +8,7 @@ import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, aclosing, asynccontextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from slurmtune_trainer.modeling.experts import grouped
 from slurmtune_trainer.modeling.loading import load_base, setting
 from slurmtune_trainer.modeling.lora import load_adapter
 from slurmtune_trainer.modeling.mesh import RankInfo
+from slurmtune_trainer.modeling.vocabulary import grow, rows_for_adapter, vocabulary_of
 from slurmtune_trainer.runtime.reporter import Reporter
 from slurmtune_trainer.serving.catalog import Catalog
 from slurmtune_trainer.serving.chat_codec import ApiRequest, ChatCodec, before_any_call, read_request, tools_of
@@ -53,6 +55,14 @@ class TokenStreamer:
         self._tuned: PeftModel | None = None
         # PEFT takes no dot in an adapter's name.
         self._names = {one.adapter: f"adapter{index}" for index, one in enumerate(catalog.served) if one.adapter}
+        # The tables grow for the adapter with the most new tokens. No other model may write those.
+        size = vocabulary_of(self._base)
+        rows = {folder: rows_for_adapter(self._base, Path(folder)) for folder in self._names}
+        grow(self._base, longest := max(rows.values(), key=len, default=[]))
+        self._foreign_tokens = {
+            one.name: list(range(size + len(rows.get(one.adapter or "", [])), size + len(longest)))
+            for one in catalog.served
+        }
         for folder, name in self._names.items():
             self._tuned = load_adapter(self._tuned or self._base, folder, name=name)
         self._base.eval()
@@ -92,6 +102,7 @@ class TokenStreamer:
                 max_new_tokens=limit,
                 eos_token_id=stops,
                 pad_token_id=stops[0],
+                suppress_tokens=self._foreign_tokens[codec.served.name] or None,
                 stopping_criteria=StoppingCriteriaList([_TokenCallback(on_token)]),
                 **sampling if min(request.temperature, request.top_p) > _GREEDY_BELOW else {"do_sample": False},
             )

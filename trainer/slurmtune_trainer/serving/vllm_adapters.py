@@ -46,7 +46,8 @@ def _cannot_load(served: ServedModel, what: str) -> InputError:
 def _checked_rank(served: ServedModel) -> int:
     config = json.loads(Path(str(served.adapter), "adapter_config.json").read_bytes())
     if odd := next((field for field in _UNSUPPORTED if config.get(field)), None):
-        raise _cannot_load(served, odd)
+        has_rows = odd == "trainable_token_indices"
+        raise _cannot_load(served, f"embeddings of new or untrained tokens ({odd})" if has_rows else odd)
     if config.get("bias", "none") != "none":
         raise _cannot_load(served, "bias")
     if str(config.get("init_lora_weights", True)).lower() not in _PLAIN_INITIALIZATIONS:

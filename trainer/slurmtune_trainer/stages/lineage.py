@@ -31,7 +31,8 @@ def continued(recipe: Recipe, parent_folder: str | None, cache: Path) -> Recipe:
     if earlier.trains_all_weights:
         return inherit_from_parent(recipe, earlier, {"source": str(folder / "model")})
     if not (start.commit or weights_intact(start)):  # the Hub can give a commit again
-        files = ModelFiles(Path(start.model), Path(start.model), adapter=Path(start.adapter) if start.adapter else None)
+        base = Path(start.original or start.model)
+        files = ModelFiles(base, base, adapter=Path(start.adapter) if start.adapter else None)
         folders = [*filter(None, [files.model, files.adapter])]
         for one in folders:
             check_result(one)
@@ -48,10 +49,13 @@ def continued(recipe: Recipe, parent_folder: str | None, cache: Path) -> Recipe:
 def inherit_from_parent(recipe: Recipe, earlier: Recipe, model: dict[str, object]) -> Recipe:
     """With `model` as the start, and the settings that a run inherits from its parent."""
     own = recipe.model
-    settings = {
+    settings: dict[str, object] = {
         "chatTemplateKwargs": earlier.model.chat_template_kwargs | own.chat_template_kwargs,
         "trustRemoteCode": earlier.model.trust_remote_code or own.trust_remote_code,
     }
+    # Only a plan finds the parent's tokens in `model`. A real result has them in its tokenizer.
+    planned = BaseModelSpec.model_validate(model).add_tokens
+    settings["addTokens"] = [*planned, *own.add_tokens] if recipe.trains else []
     overrides = {key: value for key, value in own.choices().items() if key in ("tokenizer", "chatTemplate")}
     changes: dict[str, object] = {"model": BaseModelSpec.model_validate(model | settings | overrides)}
     if earlier.data.tool_format == "json" and not overrides:

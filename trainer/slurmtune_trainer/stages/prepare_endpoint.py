@@ -13,12 +13,13 @@ from slurmtune_api.recipe import BaseModelSpec, Recipe
 from slurmtune_api.report import Report
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.core.files import atomic_write
-from slurmtune_trainer.data.tokenize.chat_template import training_template
+from slurmtune_trainer.data.tokenize.chat_template import tokenizer_of, training_template
 from slurmtune_trainer.data.tokenize.encoder import Encoder
 from slurmtune_trainer.hub import fingerprint, model_files
 from slurmtune_trainer.modeling.adapter_names import read_adapter, write_renamed
 from slurmtune_trainer.modeling.export import write_end_tokens
 from slurmtune_trainer.modeling.loading import from_config, quantization_of, read_config
+from slurmtune_trainer.modeling.vocabulary import trained_rows
 from slurmtune_trainer.planning.memory import weights_bytes
 from slurmtune_trainer.serving import vllm
 from slurmtune_trainer.serving.catalog import Catalog, ServedModel, catalog_file
@@ -60,7 +61,8 @@ def prepare(job: Job) -> None:
     served = [_served(source, Path(spec.directory), cache) for source in sources]
     base = None if spec.serving.runs and any(not one.adapter for one in served) else str(first.recipe.model.source)
     if base and all(one.adapter for one in served):
-        served.append(served[0].model_copy(update={"name": base, "adapter": None}))
+        untuned = _served(_without_adapter(first), Path(spec.directory), cache) if _adds_tokens(first) else served[0]
+        served.append(untuned.model_copy(update={"name": base, "adapter": None}))
     catalog = Catalog(model=str(first.files.model), recipe=recipe, size_bytes=shape.size_bytes, served=served)
     if spec.serving.engine == "vllm":
         options = vllm.options(catalog, spec, model_type)
@@ -121,6 +123,19 @@ def _with_the_models_names(source: _Source, directory: Path) -> _Source:
     with atomic_write(folder := directory / "adapters" / fingerprint.stamp(adapter), with_manifest=True) as draft:
         write_renamed(renamed, key_mapping, adapter, draft)
     return source._replace(files=replace(source.files, adapter=folder))
+
+
+def _adds_tokens(source: _Source) -> bool:
+    """Whether its tokenizer has tokens whose embeddings only the adapter holds."""
+    files, model = source.files, source.recipe.model
+    assert files.adapter
+    if not (trained := trained_rows(files.adapter)) or not model_files.has_tokenizer(files.model):
+        return False
+    return max(map(max, trained)) >= len(tokenizer_of(_without_adapter(source).files, model))
+
+
+def _without_adapter(source: _Source) -> _Source:
+    return source._replace(files=replace(source.files, adapter=None, tokenizer=source.files.model))
 
 
 def _served(source: _Source, directory: Path, cache: Path) -> ServedModel:

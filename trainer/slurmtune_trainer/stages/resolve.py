@@ -46,7 +46,8 @@ def shape_of(recipe: Recipe, files: ModelFiles, cache: Path) -> ModelShape:
     training = Training(optimizer=recipe.training.optimizer)
     recipe = without_validation(recipe).model_copy(update={"datasets": [], "dpo": Dpo(), "training": training})
     adapter = files.adapter and fingerprint.stamp(files.adapter)
-    file = _check_file(files, cache, recipe.choices(Recipe), adapter).with_suffix(".json")
+    tokenizer = files.add_tokens and fingerprint.settings_digest(files, cache)  # it gives new tokens their ids
+    file = _check_file(files, cache, recipe.choices(Recipe), adapter, tokenizer).with_suffix(".json")
     if not (shape := load(ModelShape, file)):
         from slurmtune_trainer.planning.dry_run import dry_run
 
@@ -95,23 +96,41 @@ def weights_digest(recipe: Recipe, files: ModelFiles, cache: Path) -> str:
 
 
 def start_of(recipe: Recipe, files: ModelFiles, content: str, cache: Path) -> InitialWeights:
-    """Random weights, and an adapter that full tuning continues from, become a plain model here, with no GPU held."""
-    model, adapter = files.model, files.adapter
-    if recipe.model.from_scratch or (adapter and recipe.trains_all_weights):
-        model, adapter = cache / "models" / digest([content, fingerprint.settings_digest(files, cache)]), None
-        if not is_intact(model, "weights"):
-            from slurmtune_trainer.modeling.export import write_random
+    """Random weights, new tokens' rows and an adapter that full tuning continues are written here, with no GPU held."""
+    model, adapter, original = files.model, files.adapter, None
+    plain = cache / "models" / digest([content, fingerprint.settings_digest(files, cache)])
+    if recipe.model.from_scratch and not is_intact(model := plain, "weights"):
+        from slurmtune_trainer.modeling.export import write_random
+
+        with atomic_write(plain, with_manifest=True) as draft:
+            write_random(files.model, recipe, draft)
+    if (files.add_tokens or adapter) and (rows := shape_of(recipe, files, cache).new_rows):
+        model, original = _extended(model, rows, recipe, files, cache), model
+    if adapter and recipe.trains_all_weights:
+        if not is_intact(plain, "weights"):
             from slurmtune_trainer.modeling.merge import write_merged
 
-            with atomic_write(model, with_manifest=True) as draft:
-                if files.adapter:
-                    write_merged(files.model, files.adapter, recipe, draft, in_16_bits=False)
-                else:
-                    write_random(files.model, recipe, draft)
+            with atomic_write(plain, with_manifest=True) as draft:
+                write_merged(model, adapter, recipe, draft, in_16_bits=False)
+        model, adapter, original = plain, None, None
     return InitialWeights(
         model=str(model),
         adapter=str(adapter) if adapter else None,
+        original=str(original) if original else None,
         commit=files.model.name if is_hub_id(recipe.model.source) else None,
         digest=content,
-        stamp=fingerprint.stamp(*filter(None, [model, adapter])),
+        stamp=fingerprint.stamp(*filter(None, [model, adapter, original])),
     )
+
+
+def _extended(model: Path, rows: list[int], recipe: Recipe, files: ModelFiles, cache: Path) -> Path:
+    """It links to the model's files, so their paths and dates are in its name."""
+    folder = cache / "models" / digest([fingerprint.stamp(model), fingerprint.settings_digest(files, cache), rows])
+    if not is_intact(folder, "weights"):
+        from slurmtune_trainer.data.tokenize.added_tokens import pieces_of
+        from slurmtune_trainer.data.tokenize.chat_template import tokenizer_of
+        from slurmtune_trainer.modeling.extended_model import write_extended
+
+        with atomic_write(folder, with_manifest=True) as draft:
+            write_extended(model, pieces_of(tokenizer_of(files, recipe.model), rows), recipe, draft)
+    return folder

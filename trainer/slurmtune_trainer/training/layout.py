@@ -53,7 +53,8 @@ def trainable_model(prepared: Prepared, layout: Layout, device: torch.device, st
     elif start.adapter:
         model = lora.load_adapter(base, start.adapter, trainable=True)
     else:
-        config = lora.lora_config(base, recipe.lora, lora.if_untrained(base, stop_token), prepared.shape.lora_targets)
+        shape, untrained = prepared.shape, lora.if_untrained(base, stop_token)
+        config = lora.lora_config(base, recipe.lora, untrained, shape.lora_targets, shape.new_rows)
         model = lora.add_adapter(base, config, recipe.training.seed)
     for weight in model.parameters():
         if weight.requires_grad and not isinstance(weight, DTensor):

@@ -15,6 +15,7 @@ from slurmtune_api.recipe import BaseModelSpec, Recipe
 from slurmtune_trainer.core.errors import InputError, first_line
 from slurmtune_trainer.data.examples import Json
 from slurmtune_trainer.data.store import CallSyntax
+from slurmtune_trainer.data.tokenize.added_tokens import add_tokens, make_special
 from slurmtune_trainer.data.tokenize.thinking import MARKS, THINK_TAGS, Marks, prefill_of
 from slurmtune_trainer.hub.model_files import ModelFiles
 
@@ -89,9 +90,9 @@ class ChatTemplate:
     def end_tokens(self) -> list[str]:
         """The special tokens after an answer, in order."""
         after = self.after_answer()
-        return sorted(
-            (one for one in self.tokenizer.get_added_vocab() if one.strip() and one in after), key=after.index
-        )
+        found = [one for one in self.tokenizer.get_added_vocab() if one.strip() and one in after]
+        whole = [one for one in found if not any(one in other for other in found if other != one)]
+        return sorted(whole, key=after.index)
 
     def end_of_turn(self) -> str | None:
         """The first special token after an answer, but not one that also ends its thinking."""
@@ -115,6 +116,8 @@ class ChatTemplate:
 def training_template(files: ModelFiles, recipe: Recipe, has_tools: bool, has_thinking: bool = False) -> ChatTemplate:
     """`has_tools` and `has_thinking` say what the rows hold."""
     template = _for_tools(files, recipe, has_tools)
+    if files.add_tokens and (end := template.end_of_turn()) in files.add_tokens:
+        make_special(template.tokenizer, str(end))
     released = template.released_source or str(template.tokenizer.chat_template)
     reasoning = recipe.data.reasoning
     if has_thinking and (
@@ -141,8 +144,14 @@ def _allow_thinking(template: ChatTemplate) -> None:
         template.tokenizer.chat_template = aliased.source
 
 
+def tokenizer_of(files: ModelFiles, model: BaseModelSpec) -> PreTrainedTokenizerBase:
+    """With its new tokens."""
+    add_tokens(tokenizer := _tokenizer(files.tokenizer, model), files.add_tokens)
+    return tokenizer
+
+
 def _for_tools(files: ModelFiles, recipe: Recipe, has_tools: bool) -> ChatTemplate:
-    tokenizer = _tokenizer(files.tokenizer, recipe.model)
+    tokenizer = tokenizer_of(files, recipe.model)
     if files.template:
         tokenizer.chat_template, tokenizer.response_template = _load_template(files.template, recipe.model), None
     if inherited := _SYNTAX.match(str(tokenizer.chat_template)):  # from an earlier run

@@ -45,6 +45,8 @@ class DataWriter:
         self._skipped_file = (folder / store.SKIPPED_FILE).open("w", encoding="utf-8")
         self._counter = RowCounter(recipe, kind, self._skipped_file)
         self._first_row = ""
+        vocabulary = self._template.tokenizer.get_vocab() if files.add_tokens else {}
+        self._unseen = {vocabulary[token]: index for index, token in enumerate(files.add_tokens)}
 
     def close(self) -> None:
         self._skipped_file.close()
@@ -105,7 +107,19 @@ class DataWriter:
     def _write(self, rows: Iterator[Row]) -> None:
         first = list(islice(rows, 1))
         self._first_row = "".join(_cut(store.as_the_model_sees_it(row, self._template.tokenizer)) for row in first)
-        write_rows(self._folder, chain(first, rows))
+        write_rows(self._folder, map(self._noting_new_tokens, chain(first, rows)))
+
+    def _noting_new_tokens(self, row: Row) -> Row:
+        for sequence in (*row.sequences, *row.rejected) if self._unseen else ():
+            for token in self._unseen.keys() & sequence.tokens:
+                del self._unseen[token]
+        return row
+
+    def _unseen_warnings(self) -> list[str]:
+        if not self._unseen:
+            return []
+        first = f"model.addTokens[{min(self._unseen.values())}]"
+        return [f"No row has {len(self._unseen)} of the new tokens, such as {first}, so those are not learned."]
 
     def _finish(self, key: str, findings: list[Findings]) -> DataInfo:
         counter, tokenizer = self._counter, self._template.tokenizer
@@ -115,7 +129,7 @@ class DataWriter:
         contents = DataInfo(
             digest=key,
             summary=summary.model_copy(update={"formats": [found.format for found in findings]}),
-            warnings=warnings_of(findings) + self._encoder.warnings(),
+            warnings=warnings_of(findings) + self._encoder.warnings() + self._unseen_warnings(),
             has_thinking=self._has_thinking,
             first_row=self._first_row,
             read=counter.read,
