@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import AutoModelForCausalLM
 
+from slurmtune_trainer.engine import engine
 from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.engine.micro_batches import CPU_TOKEN_BUDGET
 from slurmtune_trainer.modeling import device
@@ -37,6 +38,11 @@ def in_bf16():
     real = plan.optimizations_for
     device.has_bf16 = lambda _: True
     plan.optimizations_for = lambda unsupported, _, **options: real(unsupported, "fp32 gpu", **options)
+
+
+def in_chunks():
+    """The LM head gets two tokens of the tiny model at a time."""
+    engine.LOGITS_AT_ONCE = 1000
 
 
 def wants_a_kernel_that_it_lacks():

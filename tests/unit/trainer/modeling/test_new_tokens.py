@@ -12,13 +12,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from slurmtune_api.recipe import Lora
 from slurmtune_trainer.core.errors import InputError, StageError
-from slurmtune_trainer.engine import engine
 from slurmtune_trainer.modeling.lora import add_adapter, lora_config
 from slurmtune_trainer.stages import train
 from support.endpoints import Endpoint, client_of
 from support.families import FAMILIES, make_family
 from support.objects import an_endpoint
 from support.predictions import lines, prediction
+from support.ranks import in_chunks
 from support.stages import Stages, terminate
 from support.tiny import assert_same_weights, config_of, make_model, make_tokenizer, weights_of, write_jsonl
 
@@ -165,10 +165,6 @@ def test_our_pass_over_the_rows_has_the_gradients_of_pefts(changes):
     ours = outcome()
     assert [vars(layer).pop("forward") for layer in model.modules() if isinstance(layer, TrainableTokensLayer)]
     torch.testing.assert_close(ours, outcome())
-
-
-def in_chunks():
-    engine.LOGITS_AT_ONCE = 2 * (SIZE + 2)
 
 
 @pytest.mark.xdist_group("ranks")
