@@ -171,7 +171,7 @@ def test_our_pass_over_the_rows_has_the_gradients_of_pefts(changes):
 @pytest.mark.parametrize(
     ("method", "strategy", "changes"),
     [
-        _case("lora, fsdp", "lora", "fsdp", {}, extended=False),
+        _case("lora, fsdp", "lora", "fsdp", {}),
         _case("lora, fsdp, tied", "lora", "fsdp", TIED),
         _case("lora, ddp", "lora", "ddp", {}),
         _case("qlora, ddp", "qlora", "ddp", {"hidden_size": 64}),
@@ -181,7 +181,8 @@ def test_our_pass_over_the_rows_has_the_gradients_of_pefts(changes):
 )
 def test_ranks_with_a_chunked_loss_train_what_one_does(tmp_path, rows, method, strategy, changes):
     base = make_model(tmp_path / "base", **changes)
-    alone, ranks = (with_tokens(tmp_path / name, base, rows, method=method) for name in "ab")
+    snapshots = {"checkpoint": {"snapshots": 2}}  # gathering one must leave the tables usable
+    alone, ranks = (with_tokens(tmp_path / name, base, rows, NEW, snapshots, method=method) for name in "ab")
     alone.train()
     ranks.run("prepare")
     assert ranks.train_on_ranks(2, 1, strategy, in_chunks) == ["Stopped at step 1."] * 2
