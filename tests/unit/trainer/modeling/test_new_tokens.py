@@ -14,6 +14,7 @@ from slurmtune_api.recipe import Lora
 from slurmtune_trainer.core.errors import InputError, StageError
 from slurmtune_trainer.modeling.lora import add_adapter, lora_config
 from slurmtune_trainer.stages import train
+from slurmtune_trainer.stages.lineage import inherit_from_parent
 from support.endpoints import Endpoint, client_of
 from support.families import FAMILIES, make_family
 from support.objects import an_endpoint
@@ -264,6 +265,13 @@ def test_a_child_needs_no_cache_but_the_model_that_its_parent_had(tmp_path, rows
     make_model(base)
     shutil.rmtree(first.root / "cache")
     assert child_of(first, tmp_path / "child", rows).run("prepare").next == "train"
+
+
+def test_a_plan_before_the_parent_has_run_has_its_tokens(tmp_path, model, rows):
+    earlier = with_tokens(tmp_path, model, rows).recipe
+    for task, tokens in {"dpo": NEW, "predict": []}.items():
+        child = Stages(tmp_path, {"fromRun": "parent"}, rows, task=task).recipe
+        assert inherit_from_parent(child, earlier, earlier.model.choices()).model.add_tokens == tokens
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
