@@ -27,7 +27,7 @@ def write_extended(model: Path, pieces: _Pieces, recipe: Recipe, to: Path) -> No
     config = read_config(model, recipe)
     with torch.device("meta"):
         empty = from_config(config, recipe)
-    tables = {
+    tables: dict[str, torch.Tensor] = {
         f"{name}.{key}": weight
         for name, part in token_tables(empty).items()
         for key, weight in part.named_parameters(recurse=False)
