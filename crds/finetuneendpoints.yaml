@@ -145,14 +145,15 @@ spec:
                         - message: must be one name, with no space or comma
                           rule: self.matches(r'^([^\s,\x00]+)$')
                       events:
-                        description: 'When Slurm writes, for each job of the run. Default: ["FAIL"].'
+                        description: 'When Slurm writes. RESULT: once, when the run has succeeded or has failed for good. The others: for each job of the run. Default: ["FAIL"].'
                         items:
                           enum:
                           - BEGIN
                           - END
                           - FAIL
+                          - RESULT
                           type: string
-                        maxItems: 3
+                        maxItems: 4
                         minItems: 1
                         type: array
               budget:
@@ -698,6 +699,48 @@ spec:
                           description: Slurm's exit code, while the report that goes with it is read from disk.
                           type: integer
                 type: array
+              mails:
+                description: With RESULT in scheduling.mail.events, the newest 5 result mails, oldest first.
+                items:
+                  required:
+                  - sequence
+                  - result
+                  - user
+                  - profile
+                  - time
+                  type: object
+                  properties:
+                    sequence:
+                      description: The mail's place among all result mails of this resource.
+                      type: integer
+                    result:
+                      description: What its subject says, such as Succeeded or Failed-GateFailed.
+                      type: string
+                    user:
+                      description: The address that it goes to.
+                      type: string
+                    profile:
+                      description: The profile whose Slurm sends it.
+                      type: string
+                    time:
+                      description: When the work ended.
+                      format: date-time
+                      type: string
+                    state:
+                      description: 'Sent means that its job has ended, which is when Slurm calls its mail program. Default: Waiting.'
+                      enum:
+                      - Waiting
+                      - Sending
+                      - Sent
+                      - NotSent
+                      type: string
+                    jobId:
+                      description: The Slurm job whose end sends it.
+                      type: integer
+                    message:
+                      description: Why it waits, or was not sent.
+                      type: string
+                type: array
               conditions:
                 description: Ready once succeeded, or while serving; Reconciling while work goes on; Stalled when failed or out of budget; Suspended; SlurmReachable, which is False during an outage; Stale once model.fromRun has been retrained.
                 items:
@@ -889,6 +932,9 @@ spec:
                           message:
                             description: A sentence with the cause and what to do.
                             type: string
+                  mailUndecided:
+                    description: The work ended while the spec or the profile could not say whether a result mail is wanted.
+                    type: boolean
               url:
                 description: The base URL for an OpenAI client within Kubernetes. It stays the same from job to job.
                 type: string

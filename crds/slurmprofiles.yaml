@@ -477,14 +477,15 @@ spec:
                         - message: must be one name, with no space or comma
                           rule: self.matches(r'^([^\s,\x00]+)$')
                       events:
-                        description: 'When Slurm writes, for each job of the run. Default: ["FAIL"].'
+                        description: 'When Slurm writes. RESULT: once, when the run has succeeded or has failed for good. The others: for each job of the run. Default: ["FAIL"].'
                         items:
                           enum:
                           - BEGIN
                           - END
                           - FAIL
+                          - RESULT
                           type: string
-                        maxItems: 3
+                        maxItems: 4
                         minItems: 1
                         type: array
               env:
@@ -631,14 +632,15 @@ spec:
                             - message: must be one name, with no space or comma
                               rule: self.matches(r'^([^\s,\x00]+)$')
                           events:
-                            description: 'When Slurm writes, for each job of the run. Default: ["FAIL"].'
+                            description: 'When Slurm writes. RESULT: once, when the run has succeeded or has failed for good. The others: for each job of the run. Default: ["FAIL"].'
                             items:
                               enum:
                               - BEGIN
                               - END
                               - FAIL
+                              - RESULT
                               type: string
-                            maxItems: 3
+                            maxItems: 4
                             minItems: 1
                             type: array
               evaluate:
@@ -725,14 +727,15 @@ spec:
                             - message: must be one name, with no space or comma
                               rule: self.matches(r'^([^\s,\x00]+)$')
                           events:
-                            description: 'When Slurm writes, for each job of the run. Default: ["FAIL"].'
+                            description: 'When Slurm writes. RESULT: once, when the run has succeeded or has failed for good. The others: for each job of the run. Default: ["FAIL"].'
                             items:
                               enum:
                               - BEGIN
                               - END
                               - FAIL
+                              - RESULT
                               type: string
-                            maxItems: 3
+                            maxItems: 4
                             minItems: 1
                             type: array
               stopGrace:

@@ -17,6 +17,7 @@ from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import Note, RunStatus
 from slurmtune_cli.manifest import ManifestError, read_profile, read_runs, select_runs
 from slurmtune_cli.output import print_result
+from slurmtune_operator.mail.due import result_address
 from slurmtune_operator.run.job_spec import variables_of
 from slurmtune_operator.run.jobs import plan_submission
 from slurmtune_operator.run.site import Site
@@ -45,6 +46,9 @@ def execute(arguments: argparse.Namespace) -> int:
     site = Site.of(run, profile)
     if isinstance(site, Note):
         raise ManifestError(site.message)
+    if result_address(run, site):
+        problem = "RESULT in scheduling.mail.events needs the operator"
+        raise ManifestError(f"{problem}. Take it out of the run or the profile, or give the run END or FAIL")
     try:
         script = _script(run, site)
     except RejectedError as error:

@@ -65,8 +65,9 @@ class Resources(JobResources):
 class Mail(Model):
     user: SlurmName
     """The address that Slurm writes to."""
-    events: list[Literal["BEGIN", "END", "FAIL"]] = Field(["FAIL"], min_length=1, max_length=3)
-    """When Slurm writes, for each job of the run."""
+    events: list[Literal["BEGIN", "END", "FAIL", "RESULT"]] = Field(["FAIL"], min_length=1, max_length=4)
+    """When Slurm writes. RESULT: once, when the run has succeeded or has failed for good. The others: for each job of
+    the run."""
 
 
 class Scheduling(Model):

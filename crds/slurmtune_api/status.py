@@ -100,6 +100,25 @@ class JobRecord(Model):
     """What the operator needs until the job's outcome and hours are settled."""
 
 
+class ResultMail(Model):
+    sequence: int
+    """The mail's place among all result mails of this resource."""
+    result: str
+    """What its subject says, such as Succeeded or Failed-GateFailed."""
+    user: str
+    """The address that it goes to."""
+    profile: str
+    """The profile whose Slurm sends it."""
+    time: datetime
+    """When the work ended."""
+    state: Literal["Waiting", "Sending", "Sent", "NotSent"] = "Waiting"
+    """Sent means that its job has ended, which is when Slurm calls its mail program."""
+    job_id: int | None = None
+    """The Slurm job whose end sends it."""
+    message: str | None = None
+    """Why it waits, or was not sent."""
+
+
 class Inputs(Model):
     recipe: str = ""
     """A digest of the recipe, or of all that an endpoint's job is started with."""
@@ -173,6 +192,8 @@ class Work(Model):
     """The budget that a job ran up against."""
     setbacks: RetryState = RetryState()
     """The retry state: failures and back-off since the last edit."""
+    mail_undecided: bool | None = None
+    """The work ended while the spec or the profile could not say whether a result mail is wanted."""
 
 
 class Display(Model):
@@ -240,6 +261,8 @@ class WorkloadStatus(Standing):
     """Where the last failure began."""
     jobs: list[JobRecord] = []
     """The newest 20 Slurm jobs, oldest first."""
+    mails: list[ResultMail] | None = None
+    """With RESULT in scheduling.mail.events, the newest 5 result mails, oldest first."""
     conditions: list[Condition] = []
     """Ready once succeeded, or while serving; Reconciling while work goes on; Stalled when failed or out of budget;
     Suspended; SlurmReachable, which is False during an outage; Stale once model.fromRun has been retrained."""

@@ -10,6 +10,8 @@ from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import JobRecord, WorkloadStatus
 from slurmtune_operator.admission import Admission
 from slurmtune_operator.endpoint.exposure import Exposure
+from slurmtune_operator.mail.due import has_ended, with_mail_due
+from slurmtune_operator.mail.mailer import Mailer
 from slurmtune_operator.ports import Clusters, Key, Kubernetes, Network, workload
 from slurmtune_operator.run import decide as decisions
 from slurmtune_operator.run.decide import JobAction, Observation, Submit, decide, needs_finalizer
@@ -40,6 +42,7 @@ class Reconciler:
         self._admission, self._exposure = Admission(kubernetes, wake), Exposure(network, clusters)
         self._limiter = RequeueLimiter()
         self._submitter = Submitter(kubernetes, clusters, self._admission, clock)
+        self._mailer = Mailer(kubernetes, clusters, clock)
 
     async def reconcile(self, key: Key) -> float | None:
         """Returns after how many seconds to requeue the key, if at all."""
@@ -52,7 +55,9 @@ class Reconciler:
         run, wake = await self._pass(key, run)
         if wake == 0:  # a job was submitted, and can be released with no wait in the queue
             run, wake = await self._pass(key, run)
-        return wake
+        # Last, so that a mail never holds up the work.
+        wakes = (wake, await self._mailer.advance(run))
+        return min((seconds for seconds in wakes if seconds is not None), default=None)
 
     async def _pass(self, key: Key, run: Workload) -> tuple[Workload, float | None]:
         profile, runs = await self._kubernetes.profile(run.spec.profile), await self._dependencies(run)
@@ -60,11 +65,13 @@ class Reconciler:
         seen = await self._observe(run, profile)
         probe = await self._exposure.sync(endpoint, seen) if (endpoint := behavior_of(run).needs_service()) else None
         decision = decide(run, profile, seen, self._clock(), runs, probe)
+        was_under_way = not has_ended(before) or isinstance(decision.action, Submit)
         if isinstance(decision.action, Submit):
             run, decision = await self._submitter.submit(run, decision, decision.action)
+        status = with_mail_due(run, profile, decision.status, was_under_way, self._clock())
 
         # The order is the guarantee: a job is acted on, and so released, only once a stored status names it.
-        run = await store_status(self._kubernetes, run, before, decision.status, events)
+        run = await store_status(self._kubernetes, run, before, status, events)
         self._on_stored(key.namespace, before, run.status)
         self._admission.observe(key, run)
         job, wake = live_job(run.status), decision.wake_after_seconds

@@ -10,6 +10,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
+from uuid import uuid4
 
 import jwt
 import pytest
@@ -21,7 +22,7 @@ from slurmtune_operator.clusters import SlurmClusters
 from slurmtune_operator.ports import Secret
 from slurmtune_operator.slurm import rest
 from slurmtune_operator.slurm.native import PyslurmClient
-from slurmtune_operator.slurm.protocol import JobRequest, OutageError, RejectedError
+from slurmtune_operator.slurm.protocol import AWAITING_RELEASE, JobRequest, OutageError, RejectedError
 from support.objects import KEY_REF
 
 SERVED = {"24.11": [40, 41, 42], "26.05": [42, 43, 44, 45]}[os.getenv("SLURM_RELEASE", "24.11")]
@@ -84,6 +85,27 @@ async def until(ask, holds):
         while not holds(found := await ask()):
             await asyncio.sleep(0.3)
     return found
+
+
+def test_only_a_job_that_is_released_with_mail_sends_one(with_client, job, cluster):
+    quiet = replace(job, name=uuid4().hex, scheduling=Scheduling(partitions=["paused"]))
+    log = cluster.slurm.folder / "mail.log"
+
+    async def subjects():
+        return [line for line in (log.read_text() if log.exists() else "").splitlines() if quiet.name in line]
+
+    async def work(client):
+        orphan, number = await client.submit_held(quiet), await client.submit_held(quiet)
+        await client.cancel(orphan)
+        for _ in range(2):
+            await client.release_with_mail(number, "a@b")
+            await client.cancel(number)
+        assert (await client.job(orphan)).comment == AWAITING_RELEASE
+        assert not (await client.job(number)).comment
+        (subject,) = await until(subjects, bool)
+        assert f"Job_id={number} " in subject and subject.endswith(" a@b")
+
+    with_client(work)
 
 
 def test_a_job_is_held_released_shortened_stopped_and_accounted(with_client, job, cluster):

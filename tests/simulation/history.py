@@ -1,6 +1,6 @@
 """One history: a storm of crashes, edits and outages, then calm, with the invariants checked throughout."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from simulation.kubernetes import ModelKubernetes
 from simulation.network import ModelNetwork
@@ -8,6 +8,7 @@ from simulation.operator import Operator
 from simulation.slurm import ModelSlurm
 from simulation.world import World
 from slurmtune_api.meta import RERUN_ANNOTATION
+from slurmtune_api.placement import Mail
 from slurmtune_operator.ports import Key
 from slurmtune_operator.reconciler import Reconciler
 from slurmtune_operator.run.names import origin
@@ -32,6 +33,9 @@ class History:
         self.budget = self.world.random.choice(self.BUDGETS)
         self._operators = [Operator(self) for _ in range(self.world.random.choice([1, 1, 2]))]
         self._dead_until, self._last_seen_hours = 0, {}
+        self._wants_mail, self._states, self._endings = seed % 2, {}, defaultdict(list)
+        if self._wants_mail:
+            self.kubernetes.stored_profile.spec.scheduling.mail = Mail(user="me", events=["RESULT"])
         self.create()
 
     @property
@@ -55,6 +59,7 @@ class History:
             self.check_meanwhile()
             quiet_rounds = quiet_rounds + 1 if self._is_over() and world.seconds > self._dead_until else 0
         self.check_the_end()
+        self._check_mail()
         return self
 
     def create(self):
@@ -130,8 +135,28 @@ class History:
             tries = [one.outcome for one in jobs if one.sequence > job.sequence and one.outcome != "Interrupted"]
             if tries[:3] == ["NoReport"] * 3:
                 self._last_seen_hours[job.id] = job.gpu_hours
+        self._note_ending(subject)
         for operator in self._operators:
             operator.on_event(Key.of(subject), found, is_gone)
+
+    def _note_ending(self, subject):
+        """By the state that a user sees, which is not what the operator goes by."""
+        uid, state, ends = subject.metadata.uid, subject.status.state, ("Succeeded", "Failed")
+        if subject.kind == "FineTuneSweep" or subject.status.reason == "Unreadable":
+            return
+        if self._wants_mail and state in ends and self._states.get(uid) not in ends:
+            self._endings[uid].append(state)
+        self._states[uid] = state
+
+    def _check_mail(self):
+        mailed = defaultdict(list)
+        for name in self.slurm.mailed:
+            mailed[origin(name).uid].append(name.split("_")[2].removeprefix("endpoint-").partition("-")[0])
+        existing = {subject.metadata.uid for subject in self.kubernetes.stored.values()}
+        for uid in mailed.keys() | self._endings.keys():
+            # A deletion drops the mails that have no job yet.
+            wanted = self._endings[uid] if uid in existing else self._endings[uid][: len(mailed[uid])]
+            assert mailed[uid] == wanted, "the mails are not one for each ending"
 
     def _is_over(self):
         def is_settled(subject):
@@ -143,9 +168,14 @@ class History:
     def _check_release(self, job):
         key = origin(job.request.name).run
         subject = self.kubernetes.stored.get(key)
+        if job.only_mails:
+            assert subject and job.id in [mail.job_id for mail in subject.status.mails], (
+                "a job runs that no status names"
+            )
+            return
         assert subject and job.id in [record.id for record in subject.status.jobs], "a job runs that no status names"
         running = [other for other in self.slurm.jobs.values() if other.released and self.slurm.is_alive(other)]
-        assert [other for other in running if origin(other.request.name).run == key] == [job], (
-            "two jobs of one run are alive"
-        )
+        assert [other for other in running if origin(other.request.name).run == key and not other.only_mails] == [
+            job
+        ], "two jobs of one run are alive"
         assert job.limit_minutes, "a job has no time limit"

@@ -30,6 +30,11 @@ class ModelJob:
     completing_until: int = -1
     exit_code: int = 0
     cancelled: bool = False
+    mail_to: str | None = None
+
+    @property
+    def only_mails(self):
+        return "SLURMTUNE_ORDER" not in self.request.environment
 
 
 class ModelSlurm:
@@ -39,6 +44,7 @@ class ModelSlurm:
         self._down_until = -1
         self.disk = Disk()
         self.jobs = {}
+        self.mailed = []  # the names of the jobs
 
     def is_alive(self, job):
         return job.ended is None or self._world.seconds <= job.completing_until
@@ -60,6 +66,9 @@ class ModelSlurm:
         job.started = self._world.seconds
         if self._world.mishap(0.05):
             return self._end(job, "CANCELLED", None)  # its prolog failed
+        if job.only_mails:
+            code = int(job.request.script.split()[-1])
+            return self._end(job, "FAILED" if code else "COMPLETED", code)
         job_spec = JobSpec.model_validate_json(job.request.environment["SLURMTUNE_ORDER"])
         job.state, job.trainer = "RUNNING", ModelTrainer(job_spec, self.disk, job.id)
         job.trainer.write_ledger(0, None)
@@ -82,6 +91,8 @@ class ModelSlurm:
 
     def _end(self, job, state, code, when=None):
         job.state, job.exit_code, job.ended = state, code or 0, self._world.seconds if when is None else when
+        if job.mail_to or job.request.scheduling.mail:
+            self.mailed.append(job.request.name)
         if job.trainer:
             job.trainer.write_ledger(job.ended - job.started, code)
             if state not in ("COMPLETED", "FAILED"):
@@ -169,6 +180,14 @@ class ModelSlurm:
             if job.state == "PENDING":
                 job.released, job.comment = True, ""
                 job.limit_minutes = time_limit_minutes or job.limit_minutes
+                self._on_release(job)
+
+        await self._exchange(lambda: release(self.jobs[job_id]))
+
+    async def release_with_mail(self, job_id, address):
+        def release(job):
+            if job.state == "PENDING":
+                job.released, job.comment, job.mail_to = True, "", address
                 self._on_release(job)
 
         await self._exchange(lambda: release(self.jobs[job_id]))

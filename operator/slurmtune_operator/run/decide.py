@@ -135,9 +135,11 @@ def after_submit(run: Workload, decision: Decision, result: Submission | NotedEr
 
 
 def needs_finalizer(run: Workload, status: WorkloadStatus) -> bool:
+    mails = {mail.state for mail in status.mails or []}
+    has_job = live_job(status) is not None or "Sending" in mails
     if run.metadata.deletion_timestamp:
-        return live_job(status) is not None and ABANDON_ANNOTATION not in run.metadata.annotations
-    return live_job(status) is not None or any(condition.type == "Reconciling" for condition in status.conditions)
+        return has_job and ABANDON_ANNOTATION not in run.metadata.annotations
+    return has_job or "Waiting" in mails or any(condition.type == "Reconciling" for condition in status.conditions)
 
 
 def _update_live_job(

@@ -63,7 +63,7 @@ def plan_submission(
     training_nodes = behavior_of(run).nodes(profile.gpus.per_node)  # in every stage, to refuse a wrong shape at once
     # With only a merge or a push left, evaluate belongs where jobs without GPUs go.
     placed_as = "prepare" if stage == "evaluate" and not work.scoring_gpus else stage
-    resources, scheduling = _placement(spec, profile, placed_as)
+    resources, scheduling = placement_of(spec, profile, placed_as)
     scheduling.exclude += [node for node, count in work.setbacks.node_strikes.items() if count >= _STRIKES_TO_EXCLUDE]
     asked_minutes = math.ceil(seconds(resources.time_limit) / 60) if resources.time_limit else None
     budget_seconds = budget.seconds_left(spec, status, gpus)
@@ -135,7 +135,7 @@ def record_submission(status: WorkloadStatus, submission: Submission) -> None:
         status.log_path = f"{work.directory}/logs/{record.stage}-{record.id}.log"
 
 
-def _placement(spec: RunSpec | EndpointSpec, profile: ProfileSpec, stage: Stage) -> tuple[JobResources, Scheduling]:
+def placement_of(spec: RunSpec | EndpointSpec, profile: ProfileSpec, stage: Stage) -> tuple[JobResources, Scheduling]:
     own = {"prepare": profile.prepare, "evaluate": profile.evaluate}.get(stage, StagePlacement())
     # The run's time limit is chosen for a stage that can resume. The others start over.
     resumes = stage in ("train", "serve")
@@ -146,6 +146,9 @@ def _placement(spec: RunSpec | EndpointSpec, profile: ProfileSpec, stage: Stage)
         inherited.constraint = inherited.reservation = None
     scheduling = _layered(Scheduling, inherited, own.scheduling)
     scheduling.exclude = profile.scheduling.exclude + spec.scheduling.exclude + own.scheduling.exclude
+    if mail := scheduling.mail:  # RESULT is no event of Slurm's: see `mail`
+        events = [event for event in mail.events if event != "RESULT"]
+        scheduling.mail = mail.model_copy(update={"events": events}) if events else None
     return resources, scheduling
 
 

@@ -21,9 +21,12 @@ _EXITS_WITH_A_REPORT = set(Exit) - {Exit.NO_PYTHON, Exit.NO_SLURM_COMMANDS, Exit
 def is_ours(job: JobRecord, seen: SlurmJob) -> bool:
     """Ids are reused, a job's user can rename it, and slurmrestd gives no user name if it cannot look one up."""
     assert job.open
-    # A directory may spell its users otherwise than the profile: in another case, or without the domain.
-    is_user = seen.user.casefold().partition("@")[0] in (job.user.casefold().partition("@")[0], "")
-    return is_user and (seen.name == job.name or seen.submit_time == job.open.slurm_submit_time)
+    return runs_as(job.user, seen) and (seen.name == job.name or seen.submit_time == job.open.slurm_submit_time)
+
+
+def runs_as(user: str, seen: SlurmJob) -> bool:
+    """A directory may spell its users otherwise than the profile: in another case, or without the domain."""
+    return seen.user.casefold().partition("@")[0] in (user.casefold().partition("@")[0], "")
 
 
 def live_job(status: WorkloadStatus) -> JobRecord | None:

@@ -87,7 +87,10 @@ class PyslurmClient:
     async def release(self, job_id: int, time_limit_minutes: int | None) -> None:
         if time_limit_minutes:
             await self.shorten(job_id, time_limit_minutes)
-        await self._change("release", job_id)
+        await self._change("release", job_id, {})
+
+    async def release_with_mail(self, job_id: int, address: str) -> None:
+        await self._change("release", job_id, {"mail_user": address, "mail_types": ["END", "FAIL"]})
 
     async def shorten(self, job_id: int, time_limit_minutes: int) -> None:
         await self._change("shorten", job_id, time_limit_minutes)

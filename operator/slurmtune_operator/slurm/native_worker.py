@@ -74,7 +74,8 @@ def _calls(pyslurm: Any) -> dict[str, Callable[..., Any]]:
         "past_jobs": past_jobs,
         "node_address": lambda name: pyslurm.Node.load(name).address,
         "submit": submit,
-        "release": lambda job_id: change(job_id, priority=_INFINITE, comment=" "),  # pyslurm sends no empty text
+        # pyslurm sends no empty text.
+        "release": lambda job_id, more: change(job_id, priority=_INFINITE, comment=" ", **more),
         "shorten": lambda job_id, minutes: change(job_id, time_limit=minutes),
         "ask_to_stop": lambda job_id: pyslurm.Job(job_id).send_signal("SIGUSR2", steps="batch"),
         "cancel": lambda job_id: pyslurm.Job(job_id).cancel(),

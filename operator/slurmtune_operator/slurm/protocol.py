@@ -123,6 +123,9 @@ class SlurmClient(Protocol):
 
     async def release(self, job_id: int, time_limit_minutes: int | None) -> None: ...
 
+    async def release_with_mail(self, job_id: int, address: str) -> None:
+        """In one request, so that Slurm mails the job's end if and only if it was released."""
+
     async def shorten(self, job_id: int, time_limit_minutes: int) -> None: ...
 
     async def ask_to_stop(self, job_id: int) -> None:

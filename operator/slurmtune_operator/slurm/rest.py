@@ -96,6 +96,10 @@ class RestClient:
             await self.shorten(job_id, time_limit_minutes)
         await self._change("POST", f"job/{job_id}", {"hold": False, "comment": ""})
 
+    async def release_with_mail(self, job_id: int, address: str) -> None:
+        mail = {"mail_user": address, "mail_type": ["END", "FAIL"]}
+        await self._change("POST", f"job/{job_id}", {"hold": False, "comment": ""} | mail)
+
     async def shorten(self, job_id: int, time_limit_minutes: int) -> None:
         await self._change("POST", f"job/{job_id}", {"time_limit": wire.number(time_limit_minutes)})
 

@@ -106,6 +106,7 @@ def test_status_shows_a_terminal_escape_in_a_stored_message_as_text():
         ({"scheduling": {"constraint": "a\nreboot"}}, "control character"),
         ({"model": {"fromRun": "a"}}, "model.adapter"),
         ({"resources": {"gpus": 9, "nodes": 1}}, "do not fit"),
+        ({"scheduling": {"mail": {"user": "me", "events": ["RESULT"]}}}, "RESULT in scheduling.mail.events needs"),
     ],
 )
 def test_render_refuses(tmp_path, spec, words):

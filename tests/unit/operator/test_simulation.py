@@ -46,12 +46,24 @@ class NeverStopsAJob(Reconciler):
         return await super()._act(job, action) if type(action).__name__ == "Release" else 1
 
 
+class AsksForMailBeforeRecording(Reconciler):
+    def __init__(self, kubernetes, clusters, *parts):
+        super().__init__(kubernetes, clusters, *parts)
+        self._store, self._mailer._store = self._mailer._store, self._ask_and_store
+
+    async def _ask_and_store(self, run, mail, **changes):
+        if job_id := changes.get("job_id"):
+            self._clusters.client(None).jobs[job_id].mail_to = mail.user
+        return await self._store(run, mail, **changes)
+
+
 @pytest.mark.parametrize(
     ("bug", "violation"),
     [
         (ReleasesBeforeRecording, "a job runs that no status names"),
         (TakesAnOutageForNoSuchJob, "two jobs of one run are alive"),
         (NeverStopsAJob, "the run never ends"),
+        (AsksForMailBeforeRecording, "not one for each ending"),
     ],
 )
 def test_a_planted_bug_is_caught(bug, violation):
