@@ -52,9 +52,9 @@ def with_mail_due(
 def _result(run: Workload, status: WorkloadStatus) -> str | None:
     """None for an endpoint that has gone idle."""
     fatal = status.work.setbacks.fatal
-    if fatal and status.work.next != "done":
-        state, reason = "Failed", fatal.reason
-    else:
+    if status.work.next == "done" or not fatal:
         state, reason, _ = behavior_of(run).headline_when_done(status)
+    else:
+        state, reason = "Failed", fatal.reason
     words = [state, re.sub("[^A-Za-z]", "", reason or "")]
     return "-".join(filter(None, words)) if state in ("Succeeded", "Failed") else None
