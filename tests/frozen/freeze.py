@@ -32,6 +32,18 @@ def work(bench, snapshot):
     halfway.edit(suspend=True)
     halfway.reaches("Suspended")
 
+    chosen = {
+        "model": {"source": str(bench.storage / "model"), "addTokens": ["<label>"]},
+        "data": {"validation": [{"source": str(bench.storage / "alpaca.jsonl"), "split": "train[:2]"}]},
+        "training": TRAINING | {"select": "best", "validateEvery": 2},
+        "scheduling": {"mail": {"user": "root", "events": ["RESULT"]}},
+    }
+    early = bench.apply("early", switches=["slow"], **small | chosen)
+    early.until(lambda status: status.get("progress", {}).get("step", 0) >= 5)
+    early.edit(finish=True)
+    early.reaches("Succeeded", "FinishedEarly")
+    early.until(lambda status: status.get("mails") and status["mails"][-1]["state"] == "Sent")
+
     bench.secret("endpoint", key="not a secret")
     bench.cluster.apply(endpoint_manifest(runs=["finished"], engine="transformers"))
     Run(bench, "endpoint", kind="endpoint").reaches("Serving")
@@ -67,7 +79,7 @@ def freeze(target, cluster):
     for folder in ("manifests", "values"):
         shutil.copytree(PROJECT / "examples" / folder.removeprefix("manifests"), target / folder, ignore=_all_but_yaml)
     kept = ["model", "alpaca.jsonl", "scratch/default/halfway"]
-    kept += [f"runs/default/{name}" for name in ("halfway", "finished", "predicted")]
+    kept += [f"runs/default/{name}" for name in ("halfway", "finished", "predicted", "early")]
     with tarfile.open(target / "storage.tar.xz", "w:xz") as archive:
         for path in [*map(storage.joinpath, kept), *storage.glob("runs/.cache-*/tokens")]:
             archive.add(path, path.relative_to(storage), filter=_without_logs_and_code)

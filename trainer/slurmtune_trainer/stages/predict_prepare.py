@@ -26,6 +26,7 @@ from slurmtune_trainer.runtime.predictions import PreparedPrediction
 from slurmtune_trainer.stages import resolve
 from slurmtune_trainer.stages.job import Job
 from slurmtune_trainer.stages.lineage import continued
+from slurmtune_trainer.stages.scored_rows import SetActivity
 
 log = logging.getLogger(__name__)
 DEFAULT_MAX_NEW_TOKENS = 1024  # permanent, like every default
@@ -139,7 +140,7 @@ def _resolve(job: Job, pinned: PreparedPrediction | None) -> PreparedPrediction:
 
 
 def _plan_inputs(
-    recipe: Recipe, files: model_files.ModelFiles, cache: Path, set_activity: resolve.SetActivity
+    recipe: Recipe, files: model_files.ModelFiles, cache: Path, set_activity: SetActivity
 ) -> tuple[PlanInputs, PromptStore]:
     cache.mkdir(parents=True, exist_ok=True)
     set_activity("checking the model")
