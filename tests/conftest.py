@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ from support.tiny import alpaca_rows, make_model, pair_rows, text_rows, write_js
 
 # Tests share few cores, and on a tiny model threads only wait for each other.
 os.environ["OMP_NUM_THREADS"] = "1"
+# A shell has its background jobs ignore Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
