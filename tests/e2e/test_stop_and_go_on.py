@@ -3,9 +3,12 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from support.tiny import assert_same_weights
 
 
+@pytest.mark.extended
 def test_a_run_is_finished_early_goes_on_and_is_made_longer_with_no_step_repeated(bench):
     training = {"maxSteps": 60, "batchSize": 2, "learningRate": 1e-3, "schedule": "constant", "warmupSteps": 3}
     spec = {"data": {"holdoutRows": 2}, "evaluation": {"prompts": 0}, "resources": {"gpus": 1}}

@@ -72,7 +72,8 @@ def freeze(target, cluster):
     bench.start_operator()
     work(bench, snapshot)
 
-    reports = bench.slurm("squeue", "--noheader", "--states=all", "--format=%k").splitlines()
+    comments = bench.slurm("squeue", "--noheader", "--states=all", "--format=%k").splitlines()
+    reports = list(filter(None, comments))  # a mail's job reports nothing
     deflated = packed(max(reports, key=len).ljust(REPORT_BYTES + 1))  # runs this small never need that form
     (target / "reports.txt").write_text("\n".join([*reports, deflated, ""]))
     (target / "crds.json.xz").write_bytes(lzma.compress(json.dumps(definitions()).encode()))

@@ -29,7 +29,7 @@ DIGESTS = {
     "0.1.0": "9b8ff4ca2feba3df",
     "0.1.0-verdicts": "7ccc6d3cc313c76c",
     "0.1.0-meshes": "2b0cc2ddc4a3fddc",
-    "0.1.0-everyday": "6330fc183b4c6618",
+    "0.1.0-everyday": "189bed71d7213498",
 }
 NOW = datetime.now(UTC)
 

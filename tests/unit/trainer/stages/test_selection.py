@@ -101,14 +101,9 @@ def test_a_damaged_best_step_is_trained_again(unbroken, overfitting, tmp_path):
     assert_same_weights(stages.train(), unbroken.result, exactly=True)
 
 
+@pytest.mark.extended
 @pytest.mark.xdist_group("ranks")
-@pytest.mark.parametrize(
-    ("method", "strategy"),
-    [
-        ("full", "fsdp"),
-        *(pytest.param(*case, marks=pytest.mark.extended) for case in [("lora", "fsdp"), ("qlora", "ddp")]),
-    ],
-)
+@pytest.mark.parametrize(("method", "strategy"), [("full", "fsdp"), ("lora", "fsdp"), ("qlora", "ddp")])
 def test_ranks_select_the_best_step_across_a_stop(overfitting, tmp_path, method, strategy):
     stages = overfitting(tmp_path, {"checkpoint": {"snapshots": 2}}, method, patience=2, maxSteps=80)
     stages.run("prepare")
