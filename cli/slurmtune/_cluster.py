@@ -16,6 +16,7 @@ from slurmtune_cli.cluster.follow import is_done, show_lines, up_to_date, update
 from slurmtune_cli.cluster.kubectl import KINDS, Kubectl
 from slurmtune_cli.cluster.logs import read_logs
 from slurmtune_cli.cluster.pull import Parts, pull
+from slurmtune_cli.manifest import name_of
 from slurmtune_cli.output import print_message
 
 StatusT = TypeVar("StatusT", covariant=True)
@@ -104,9 +105,7 @@ def submit(
     with public_errors():
         documents, file = documents_of(manifest, name)
         if name:
-            documents = [
-                one for one in documents if isinstance(meta := one.get("metadata"), dict) and meta.get("name") == name
-            ]
+            documents = [one for one in documents if name_of(one) == name]
             if not documents:
                 raise InputError(f"{file} holds nothing named {name}.", "InvalidManifest")
         last = submission.submit(_cluster(namespace, context, kubeconfig), documents, file, print_message)[-1]

@@ -74,10 +74,10 @@ def select_runs(runs: list[FineTuneRun], name: str | None) -> list[FineTuneRun]:
 def read_sweeps(path: Path, name: str | None = None) -> list[FineTuneSweep]:
     """The sweeps that a command is meant for: none if the file holds a run, unless `name` is only a sweep's."""
     runs, sweeps = (_documents(path, kind) for kind in ("FineTuneRun", "FineTuneSweep"))
-    if not sweeps or any(name in (None, _name_of(run)) for run in runs):
+    if not sweeps or any(name in (None, name_of(run)) for run in runs):
         return []
-    if not (chosen := [_sweep(document, path) for document in sweeps if name in (None, _name_of(document))]):
-        names = ", ".join(str(_name_of(document)) for document in runs + sweeps)
+    if not (chosen := [_sweep(document, path) for document in sweeps if name in (None, name_of(document))]):
+        names = ", ".join(str(name_of(document)) for document in runs + sweeps)
         raise ManifestError(f"there is no run or sweep {name}, only {names}")
     if len({sweep.metadata.name for sweep in chosen}) < len(chosen):
         raise ManifestError(f"{path} holds two sweeps of one name")
@@ -115,14 +115,14 @@ def read_profile(path: Path, name: str, tenant: dict[str, str], is_chosen: bool)
 def _profile_spec(path: Path, name: str, *, required: bool) -> dict[str, Any]:
     """The spec of the named profile, or of the file's only profile if the user chose the file."""
     profiles = _documents(path, "SlurmProfile")
-    named = [one for one in profiles if _name_of(one) == name]
+    named = [one for one in profiles if name_of(one) == name]
     if not named and required and len(profiles) != 1:
         raise ManifestError(f"{path} must hold a SlurmProfile named {name}, or only one")
     spec = (named or profiles)[0].get("spec") if named or required else {}
     return spec if isinstance(spec, dict) else {}
 
 
-def _name_of(document: dict[str, Any]) -> object:
+def name_of(document: dict[str, Any]) -> object:
     return metadata.get("name") if isinstance(metadata := document.get("metadata"), dict) else None
 
 

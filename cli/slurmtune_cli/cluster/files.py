@@ -70,6 +70,9 @@ class Files:
         with self.open(script, *arguments) as (_, output):
             return output.read()
 
+    def is_folder(self, path: str) -> bool:
+        return self.output('[ ! -d "$1" ] || echo there', path).strip().endswith(b"there")
+
     @contextmanager
     def open(self, script: str, *arguments: str, writes: bool = False) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
         """The script's input and output. If it fails, that is the cause of whatever went wrong with them."""

@@ -68,7 +68,7 @@ def pull(cluster: kubectl.Kubectl, name: str, to: Path | None, parts: Parts) -> 
     rerun = f"Rerun {run.metadata.name}{' with that recipe' * (outcome is not run.status)} to make it again"
     with atomic_write(target) as draft:
         if weights:
-            if not files.output('[ ! -d "$1" ] || echo there', weights).strip().endswith(b"there"):
+            if not files.is_folder(weights):
                 raise kubectl.CommandError(f"{weights} has been removed. {rerun}")
             fetch(files, weights, ["."], draft)
             if damage := manifest_damage(draft, read_manifest(draft) or {}):

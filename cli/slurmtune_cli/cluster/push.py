@@ -17,7 +17,7 @@ from slurmtune_cli.cluster.files import Files, site_of
 from slurmtune_cli.output import print_result
 from slurmtune_operator.run.site import Site
 from slurmtune_trainer.core.errors import InputError
-from slurmtune_trainer.data.sources.locations import walk_folder
+from slurmtune_trainer.data.sources.locations import files_under
 
 PUSHED = ".data"  # no run can have this name
 _SUMS = ".sha256"
@@ -68,7 +68,7 @@ def push(upload: Upload, files: Files, site: Site) -> Pushed:
         raise InputError("InvalidData", f"{odd!r} has a backslash or a control character in its name. Rename it")
     sums, links = {name: _sha256(path) for name, path in paths.items()}, _links_among(paths)
     folder = f"{site.namespace_folder}/{PUSHED}/{digest([sums, links] if links else sums)}"
-    if is_new := not files.output('[ ! -d "$1" ] || echo there', folder).strip().endswith(b"there"):
+    if is_new := not files.is_folder(folder):
         listing = "".join(f"{checksum}  {name}\n" for name, checksum in sums.items()).encode()
         with files.open(_RECEIVE, folder, writes=True) as (stream, _), tarfile.open(fileobj=stream, mode="w|") as tar:
             tar.addfile(_entry(_SUMS, len(listing)), io.BytesIO(listing))
@@ -83,15 +83,11 @@ def push(upload: Upload, files: Files, site: Site) -> Pushed:
 
 def files_of(source: Path) -> tuple[Path, ...]:
     """Without hidden files, and through links, as a run reads a folder."""
-    inside = (folder / name for folder, names in walk_folder(source, _raise) for name in names)
+    inside = files_under(source)
     visible = (path for path in inside if not any(part.startswith(".") for part in path.relative_to(source).parts))
     if not (found := [path for path in (sorted(visible) if source.is_dir() else [source]) if path.is_file()]):
         raise InputError("DatasetNotFound", f"{source} {'holds no file' if source.exists() else 'does not exist'}")
     return tuple(found)
-
-
-def _raise(error: OSError) -> None:
-    raise error
 
 
 def _links_among(paths: dict[str, Path]) -> dict[str, str]:

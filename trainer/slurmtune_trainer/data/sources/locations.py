@@ -62,8 +62,7 @@ def local_files(source: str, split: str) -> list[DataFile]:
 def _local_paths(source: str, split: str) -> list[Path]:
     path = Path(source)
     if path.is_dir():
-        files = (folder / name for folder, names in walk_folder(path, _raise) for name in names)
-        inside = [str(file.relative_to(path)) for file in files if not _is_special(file)]
+        inside = [str(file.relative_to(path)) for file in files_under(path) if not _is_special(file)]
         return [path / name for name in files_of_split(source, inside, split)]
     found = [path] if path.exists() else _matches(path)
     if not found:
@@ -90,7 +89,7 @@ def _glob(root: Path, parts: tuple[str, ...]) -> Iterator[Path]:
     if not parts:
         yield root
     elif parts[0] == "**":
-        for folder, _ in walk_folder(root):
+        for folder, _ in _walk(root):
             if not any(part.startswith(".") for part in folder.relative_to(root).parts):
                 yield from _glob(folder, parts[1:] or ("*",))
     else:
@@ -98,7 +97,12 @@ def _glob(root: Path, parts: tuple[str, ...]) -> Iterator[Path]:
             yield from _glob(root / name, parts[1:])
 
 
-def walk_folder(root: Path, onerror: Callable[[OSError], None] | None = None) -> Iterator[tuple[Path, list[str]]]:
+def files_under(root: Path) -> Iterator[Path]:
+    """Raises at a folder that cannot be read."""
+    return (folder / name for folder, names in _walk(root, _raise) for name in names)
+
+
+def _walk(root: Path, onerror: Callable[[OSError], None] | None = None) -> Iterator[tuple[Path, list[str]]]:
     """Like os.walk. It follows symlinks, except those that lead back to an ancestor."""
     for name, children, files in os.walk(root, onerror=onerror, followlinks=True):
         folder = Path(name)
