@@ -189,11 +189,14 @@ class RunBehavior(Behavior[FineTuneRun, RunStatus]):
 
     def update_results(self, status: RunStatus, stage: Stage, report: Report) -> None:
         assert report.fingerprint and status.work.directory
-        is_same_work, status.work.pinned = status.work.pinned and (report.finished_step or status.finished_step), True
         if stage == "prepare":
-            (history.switch_result if is_same_work else history.adopt_fingerprint)(status, report.fingerprint)
+            if status.work.pinned and (report.finished_step or status.finished_step):
+                history.switch_result(status, report.fingerprint)
+            else:
+                history.adopt_fingerprint(status, report.fingerprint)
             if report.next == "train" and status.work.checkpoint_step:
                 report = report.model_copy(update={"progress": None})  # prepare knows nothing of checkpoints
+        status.work.pinned = True
         table = report.score_table
         scores = table.unpacked(self.workload.spec.evaluation) if table else report.scores
         status.absorb(report.model_copy(update={"fingerprint": None, "scores": scores}), status.work.directory)

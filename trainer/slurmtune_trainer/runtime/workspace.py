@@ -54,7 +54,8 @@ class Workspace:
         return Path(self._spec.scratch, self.results.name, "checkpoints")
 
     def checkpoints(self, prepared: Prepared) -> CheckpointFolder:
-        return CheckpointFolder(self.scratch, prepared.recipe.training.select == "best")
+        """Of this recipe, or of another of the run."""
+        return CheckpointFolder(self.of(prepared).scratch, prepared.recipe.training.select == "best")
 
     def snapshot(self, step: int) -> Path:
         return self.results / "snapshots" / f"step-{step}"

@@ -35,7 +35,7 @@ def extended(prepared: Prepared, workspace: Workspace, fingerprint_of: Callable[
     ]
 
     def newest_step(of: Prepared) -> int:
-        return workspace.of(of).checkpoints(of).newest_step(full_steps(training, rows))
+        return workspace.checkpoints(of).newest_step(full_steps(training, rows))
 
     own_step = newest_step(prepared)
     source = max(same_inputs if prepared.is_extensible else [], key=newest_step, default=None)
@@ -93,12 +93,11 @@ def _is_shorter(other: Prepared, prepared: Prepared) -> bool:
 
 
 def _has_work(other: Prepared, workspace: Workspace) -> bool:
-    return workspace.of(other).is_trained(other) or bool(workspace.of(other).checkpoints(other).steps())
+    return workspace.of(other).is_trained(other) or bool(workspace.checkpoints(other).steps())
 
 
 def _take_over(source: Prepared, target: Prepared, step: int, workspace: Workspace) -> None:
-    theirs = workspace.of(source)
-    checkpoints = theirs.checkpoints(source)
+    theirs, checkpoints = workspace.of(source), workspace.checkpoints(source)
     paths = [checkpoints.of_step(needed) for needed in sorted(checkpoints.needed_from(step))]
     if _rows_in_use(source) == _rows_in_use(target):  # the layouts that fit, and what was computed for each row
         paths += [path for path in theirs.scratch.glob("[!.]*") if not path.name.startswith("step-")]

@@ -118,12 +118,12 @@ def _train(job: Job, prepared: Prepared, group: ProcessGroup, layout: Layout, wa
 
 def _resume(job: Job, prepared: Prepared, trainer: Trainer, checkpoints: Checkpoints) -> int:
     workspace, is_main = job.workspace, trainer.runner.group.is_main
-    found = workspace.checkpoints(prepared).newest_step(prepared.last_step)
+    found = workspace.checkpoints(prepared).newest_step(prepared.last_step) if prepared.finished and is_main else 0
     step = checkpoints.latest_valid_step()
     if prepared.finished and step != prepared.last_step:
-        if is_main and found == prepared.last_step:  # the original is as damaged, and prepare would choose it again
+        if found == prepared.last_step:  # the original is as damaged, and prepare would choose it again
             whole = prepared.model_copy(update={"fingerprint": prepared.finished.whole})
-            discard(workspace.of(whole).checkpoints(whole).of_step(found))
+            discard(workspace.checkpoints(whole).of_step(found))
         raise StageError(Exit.FILES_MISSING, f"The checkpoint of step {prepared.last_step} is damaged or gone.")
     if step:
         state = trainer.state_dict()
