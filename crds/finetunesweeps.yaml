@@ -99,6 +99,10 @@ spec:
                   rule: "!(has(self.task) && self.task in ['evaluate', 'predict']) || !has(self.data) || !has(self.data.validation) || self.data.validation.size() == 0"
                 - message: 'model.addTokens is for tasks that train: a result brings its own tokens'
                   rule: "!(has(self.task) && self.task in ['evaluate', 'predict']) || !has(self.model.addTokens) || self.model.addTokens.size() == 0"
+                - message: task rft needs rft.rewards, and no other task takes them
+                  rule: (has(self.task) && self.task == 'rft') == (has(self.rft) && has(self.rft.rewards) && self.rft.rewards.size() > 0)
+                - message: distill.teacher is for task distill
+                  rule: "!has(self.distill) || !has(self.distill.teacher) || (has(self.task) && self.task == 'distill')"
                 - message: resources.strategy fsdp works with neither qlora nor adamw8bit
                   rule: "!(has(self.resources) && has(self.resources.strategy) && self.resources.strategy == 'fsdp') || !((has(self.method) && self.method == 'qlora') || (has(self.training) && has(self.training.optimizer) && self.training.optimizer == 'adamw8bit'))"
                 - message: 'task evaluate scores on datasets and pushes nothing: leave out output.hub, and give each of evaluation.datasets a name'
@@ -111,13 +115,15 @@ spec:
                   rule: "!(has(self.task) && self.task == 'predict') || !has(self.finish) || !self.finish"
                 properties:
                   task:
-                    description: 'sft: learn the answers. dpo: prefer the chosen answer of each pair. pretrain: learn all text, in packed blocks. evaluate: train nothing, and score on all rows. predict: train nothing, and write an answer to each row. Default: sft.'
+                    description: "sft: learn the answers. dpo: prefer the chosen answer of each pair. pretrain: learn all text, in packed blocks. rft: sample answers, and learn from their rewards. distill: learn a teacher's distribution. evaluate: train nothing, and score on all rows. predict: train nothing, and write an answer to each row. Default: sft."
                     enum:
                     - sft
                     - dpo
                     - pretrain
                     - evaluate
                     - predict
+                    - rft
+                    - distill
                     type: string
                   method:
                     description: 'lora: a low-rank adapter on frozen weights. qlora: the same on 4-bit weights. full: all weights. Default: lora, or full for pretrain and from scratch.'
@@ -471,6 +477,203 @@ spec:
                         exclusiveMinimum: true
                         minimum: 0
                         type: number
+                  rft:
+                    description: Settings of the task rft.
+                    type: object
+                    properties:
+                      rewards:
+                        description: Graders that mark each sampled answer. They are scored too, like evaluation.graders, and come before those.
+                        items:
+                          required:
+                          - name
+                          - type
+                          type: object
+                          x-kubernetes-validations:
+                          - message: ignoreCase is only for type exact or contains or regex
+                            rule: "!has(self.ignoreCase) || self.type in ['exact', 'contains', 'regex']"
+                          - message: pattern is only for type regex
+                            rule: "!has(self.pattern) || self.type in ['regex']"
+                          - message: tolerance is only for type number
+                            rule: "!has(self.tolerance) || self.type in ['number']"
+                          - message: schema is only for type json
+                            rule: "!has(self.schema) || self.type in ['json']"
+                          - message: url is only for type judge
+                            rule: "!has(self.url) || self.type in ['judge']"
+                          - message: model is only for type judge
+                            rule: "!has(self.model) || self.type in ['judge']"
+                          - message: prompt is only for type judge
+                            rule: "!has(self.prompt) || self.type in ['judge']"
+                          - message: keyVariable is only for type judge
+                            rule: "!has(self.keyVariable) || self.type in ['judge']"
+                          - message: source is only for type python
+                            rule: "!has(self.source) || self.type in ['python']"
+                          - message: timeout is only for type python or judge
+                            rule: "!has(self.timeout) || self.type in ['python', 'judge']"
+                          - message: type regex needs pattern
+                            rule: self.type != 'regex' || has(self.pattern)
+                          - message: type judge needs url
+                            rule: self.type != 'judge' || has(self.url)
+                          - message: type judge needs model
+                            rule: self.type != 'judge' || has(self.model)
+                          - message: type python needs source
+                            rule: self.type != 'python' || has(self.source)
+                          properties:
+                            name:
+                              description: The name of its metric, for the gate and for a sweep's objective.
+                              maxLength: 40
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must start with a letter, and have only letters, digits, - and _
+                                rule: self.matches(r'^([A-Za-z][\w-]*)$')
+                            type:
+                              description: "exact, contains: the answer equals, or holds, the reference. regex: it matches pattern. number: its last number is the reference's. json: the share of the reference's fields that it has right, or whether it fits schema. calls: its tool calls equal the reference. judge: another model marks it. python: your own function marks it."
+                              enum:
+                              - exact
+                              - contains
+                              - regex
+                              - number
+                              - json
+                              - calls
+                              - judge
+                              - python
+                              type: string
+                            extract:
+                              description: A Python regular expression. Its last match, or that match's first group, stands for the answer and for the reference. An answer with no match gets 0.
+                              maxLength: 1024
+                              minLength: 1
+                              type: string
+                            reference:
+                              description: A column to use in place of the row's answer.
+                              maxLength: 255
+                              minLength: 1
+                              type: string
+                            ignoreCase:
+                              description: 'For exact, contains and regex: upper and lower case are the same. Default: false.'
+                              type: boolean
+                            pattern:
+                              description: 'For regex: a Python regular expression, which may match anywhere in the answer.'
+                              maxLength: 1024
+                              minLength: 1
+                              type: string
+                            tolerance:
+                              description: 'For number: by how much the two numbers may differ. Default: 0.'
+                              minimum: 0
+                              type: number
+                            schema:
+                              description: 'For json: a JSON Schema that the answer must fit. A $ref must point inside it.'
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            url:
+                              description: 'For judge: an OpenAI-compatible server, such as https://api.openai.com/v1.'
+                              maxLength: 512
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be an http or https URL with no password or query, such as https://api.openai.com/v1
+                                rule: self.matches(r'^(https?://[^\x00-\x20/@?#]+(/[^\x00-\x20?#]*)?)$')
+                            model:
+                              description: 'For judge: what that server calls the model.'
+                              maxLength: 255
+                              minLength: 1
+                              type: string
+                            prompt:
+                              description: 'For judge: what makes an answer good. Default: that it is correct, and agrees with the reference.'
+                              maxLength: 8192
+                              minLength: 1
+                              type: string
+                            keyVariable:
+                              description: "For judge: the variable of env that holds the server's key. Default: OPENAI_API_KEY."
+                              maxLength: 128
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be the name of a variable
+                                rule: self.matches(r'^([A-Za-z_]\w*)$')
+                            source:
+                              description: 'For python: code that defines grade(sample, item), or the absolute path of a file that does.'
+                              maxLength: 32768
+                              minLength: 1
+                              type: string
+                              x-kubernetes-validations:
+                              - message: 'must be Python code, or an absolute path on the cluster: slurmtune submit sends the files that relative paths name, and slurmtune push prints the path of one'
+                                rule: "!self.endsWith('.py') || self.startsWith('/') || self.contains('\\n')"
+                            timeout:
+                              description: 'For python and judge: the time limit for one answer. Default: 30s for python, 2m for judge.'
+                              maxLength: 24
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be a duration such as 90s, 15m or 1h30m
+                                rule: self.matches(r'^([1-9][0-9]{0,4}[dhms]([0-9]{1,4}[hms]){0,3})$')
+                            weight:
+                              description: "An answer's reward is the mean of its marks, with these weights. Default: 1.0."
+                              exclusiveMinimum: true
+                              maximum: 1000
+                              minimum: 0
+                              type: number
+                        maxItems: 8
+                        type: array
+                      samples:
+                        description: 'Answers sampled for each prompt. The model learns from how their rewards differ. Default: 8.'
+                        maximum: 256
+                        minimum: 2
+                        type: integer
+                      temperature:
+                        description: 'The sampling temperature. Higher gives answers that differ more. Default: 1.0.'
+                        maximum: 4
+                        minimum: 0.1
+                        type: number
+                      maxNewTokens:
+                        description: 'The longest sampled answer. Default: 256.'
+                        maximum: 65536
+                        minimum: 1
+                        type: integer
+                  distill:
+                    description: Settings of the task distill.
+                    type: object
+                    properties:
+                      teacher:
+                        description: "The model to learn from, with the student's vocabulary. Default: model.source with no adapter."
+                        type: object
+                        x-kubernetes-validations:
+                        - message: revision applies to a Hub id, not to a path or URL
+                          rule: "!has(self.revision) || (has(self.source) && !self.source.startsWith('/') && !self.source.contains('://'))"
+                        - message: set either source or fromRun
+                          rule: has(self.source) != has(self.fromRun)
+                        - message: 'adapter goes with source: fromRun brings its own'
+                          rule: '!has(self.adapter) || has(self.source)'
+                        properties:
+                          source:
+                            description: A Hugging Face Hub id, or the absolute path of a model's folder on the cluster.
+                            maxLength: 1024
+                            type: string
+                            x-kubernetes-validations:
+                            - message: 'must be a Hub id such as org/name, or an absolute path on the cluster: slurmtune submit sends the files that relative paths name, and slurmtune push prints the path of one'
+                              rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
+                          revision:
+                            description: 'A branch, tag or commit on the Hub. Default: main.'
+                            maxLength: 255
+                            minLength: 1
+                            type: string
+                          adapter:
+                            description: A LoRA adapter of that model, as a Hub id or a path.
+                            maxLength: 1024
+                            type: string
+                            x-kubernetes-validations:
+                            - message: 'must be a Hub id such as org/name, or an absolute path on the cluster: slurmtune submit sends the files that relative paths name, and slurmtune push prints the path of one'
+                              rule: self.matches(r'^(/[^\x00-\x1f]*|\w[\w.-]*(/\w[\w.-]*)?)$')
+                          fromRun:
+                            description: A run in this namespace whose result is the teacher. This one waits for it to succeed.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: 'must be a Kubernetes name: lower-case letters, digits, - and .'
+                              rule: self.matches(r'^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)$')
+                      onPolicy:
+                        description: "true: the student answers each prompt, and the loss is the reverse KL on those answers. false: the loss is the forward KL on the rows' own answers. Default: true."
+                        type: boolean
+                      maxNewTokens:
+                        description: "With onPolicy, the student's longest answer. Default: 256."
+                        maximum: 65536
+                        minimum: 1
+                        type: integer
                   training:
                     description: The length of training, and the optimiser's settings.
                     type: object
@@ -492,12 +695,12 @@ spec:
                         minimum: 1
                         type: integer
                       batchSize:
-                        description: 'The global batch size: rows per optimiser step. The result does not depend on how many GPUs share them. Default: 32.'
+                        description: 'The global batch size: rows per optimiser step, which for rft are prompts. The result does not depend on how many GPUs share them. Default: 32.'
                         maximum: 1000000
                         minimum: 1
                         type: integer
                       learningRate:
-                        description: 'The peak learning rate. Default: 2e-4 for an adapter and 2e-5 for full tuning, a twentieth of that for dpo, and 3e-4 from scratch.'
+                        description: 'The peak learning rate. Default: 2e-4 for an adapter and 2e-5 for full tuning, a twentieth of that for dpo, a tenth for rft, and 3e-4 from scratch.'
                         exclusiveMinimum: true
                         minimum: 0
                         type: number

@@ -8,10 +8,11 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import Field
 
 from slurmtune_api.base import Model, Rule, matching
+from slurmtune_api.graders import Grader
 from slurmtune_api.units import DataSource, KubernetesName, MetricName, Source, count_or_text
 
 Revision = Annotated[str, Field(min_length=1, max_length=255)]
-Task = Literal["sft", "dpo", "pretrain", "evaluate", "predict"]
+Task = Literal["sft", "dpo", "pretrain", "evaluate", "predict", "rft", "distill"]
 Method = Literal["lora", "qlora", "full"]
 DataFormat = Literal["messages", "xlam", "sharegpt", "alpaca", "completion", "preference", "text"]
 ToolFormat = Literal["native", "json"]
@@ -49,6 +50,8 @@ TASK_DEFAULTS: dict[Task, TaskDefaults] = {
     "pretrain": TaskDefaults(method="full"),
     "evaluate": TaskDefaults(trains=False),
     "predict": TaskDefaults(trains=False, predicts=True),
+    "rft": TaskDefaults(adapter_learning_rate=2e-5, full_learning_rate=2e-6),
+    "distill": TaskDefaults(),
 }
 _UNTRAINED = [task for task, defaults in TASK_DEFAULTS.items() if not defaults.trains]
 
@@ -206,6 +209,57 @@ class Dpo(Model):
     """The strength of the KL penalty. Higher keeps the model closer to its reference."""
 
 
+class Reward(Grader):
+    weight: float = Field(1.0, gt=0, le=1000)
+    """An answer's reward is the mean of its marks, with these weights."""
+
+
+class Rft(Model):
+    rewards: list[Reward] = Field([], max_length=8)
+    """Graders that mark each sampled answer. They are scored too, like evaluation.graders, and come before those."""
+    samples: int = Field(8, ge=2, le=256)
+    """Answers sampled for each prompt. The model learns from how their rewards differ."""
+    temperature: float = Field(1.0, ge=0.1, le=4)
+    """The sampling temperature. Higher gives answers that differ more."""
+    max_new_tokens: int = Field(256, ge=1, le=2**16)
+    """The longest sampled answer."""
+
+
+class Teacher(Model):
+    rules = (
+        _REVISION_NEEDS_THE_HUB,
+        Rule(
+            "set either source or fromRun",
+            "has(self.source) != has(self.fromRun)",
+            lambda self: (self.source is None) != (self.from_run is None),
+        ),
+        Rule(
+            "adapter goes with source: fromRun brings its own",
+            "!has(self.adapter) || has(self.source)",
+            lambda self: self.adapter is None or self.source is not None,
+        ),
+    )
+
+    source: Source | None = None
+    """A Hugging Face Hub id, or the absolute path of a model's folder on the cluster."""
+    revision: Revision | None = None
+    """A branch, tag or commit on the Hub. Default: main."""
+    adapter: Source | None = None
+    """A LoRA adapter of that model, as a Hub id or a path."""
+    from_run: KubernetesName | None = None
+    """A run in this namespace whose result is the teacher. This one waits for it to succeed."""
+
+
+class Distill(Model):
+    teacher: Teacher | None = None
+    """The model to learn from, with the student's vocabulary. Default: model.source with no adapter."""
+    on_policy: bool = True
+    """true: the student answers each prompt, and the loss is the reverse KL on those answers.
+    false: the loss is the forward KL on the rows' own answers."""
+    max_new_tokens: int = Field(256, ge=1, le=2**16)
+    """With onPolicy, the student's longest answer."""
+
+
 class Adam(Model):
     beta1: float = Field(0.9, ge=0, lt=1)
     """The decay of the mean of the gradients."""
@@ -234,10 +288,11 @@ class Training(Model):
     max_steps: int | None = Field(None, ge=1, le=10**9)
     """The number of optimiser steps, in place of epochs."""
     batch_size: int = Field(32, ge=1, le=10**6)
-    """The global batch size: rows per optimiser step. The result does not depend on how many GPUs share them."""
+    """The global batch size: rows per optimiser step, which for rft are prompts. The result does not depend on how
+    many GPUs share them."""
     learning_rate: float | None = Field(None, gt=0)
     """The peak learning rate. Default: 2e-4 for an adapter and 2e-5 for full tuning, a twentieth of that for dpo,
-    and 3e-4 from scratch."""
+    a tenth for rft, and 3e-4 from scratch."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the learning rate falls after the warm-up."""
     warmup: Annotated[float, _SHARE_OF_STEPS] = Field(_WARMUP, ge=0, json_schema_extra={"exclusiveMaximum": 1})
@@ -303,10 +358,22 @@ class Recipe(Model):
             "!has(self.model.addTokens) || self.model.addTokens.size() == 0",
             lambda self: self.trains or not self.model.add_tokens,
         ),
+        Rule(
+            "task rft needs rft.rewards, and no other task takes them",
+            "(has(self.task) && self.task == 'rft') == "
+            "(has(self.rft) && has(self.rft.rewards) && self.rft.rewards.size() > 0)",
+            lambda self: (self.task == "rft") == bool(self.rft.rewards),
+        ),
+        Rule(
+            "distill.teacher is for task distill",
+            "!has(self.distill) || !has(self.distill.teacher) || (has(self.task) && self.task == 'distill')",
+            lambda self: self.distill.teacher is None or self.task == "distill",
+        ),
     )
 
     task: Task = "sft"
     """sft: learn the answers. dpo: prefer the chosen answer of each pair. pretrain: learn all text, in packed blocks.
+    rft: sample answers, and learn from their rewards. distill: learn a teacher's distribution.
     evaluate: train nothing, and score on all rows. predict: train nothing, and write an answer to each row."""
     method: Method | None = None
     """lora: a low-rank adapter on frozen weights. qlora: the same on 4-bit weights. full: all weights.
@@ -321,6 +388,10 @@ class Recipe(Model):
     """LoRA's settings for a new adapter."""
     dpo: Dpo = Dpo()
     """Settings of the task dpo."""
+    rft: Rft = Rft()
+    """Settings of the task rft."""
+    distill: Distill = Distill()
+    """Settings of the task distill."""
     training: Training = Training()
     """The length of training, and the optimiser's settings."""
 
