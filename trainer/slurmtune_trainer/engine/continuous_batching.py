@@ -17,6 +17,7 @@ from slurmtune_trainer.engine.attention import ATTENTION_METADATA, KvByLayer, La
 from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.engine.linear_attention import RECURRENCE, Step
 from slurmtune_trainer.engine.packing import ForwardRequest, Pack
+from slurmtune_trainer.engine.sampling import Sampling, draws, next_tokens
 from slurmtune_trainer.modeling.device import autocast, precision, to_device
 
 Heartbeat = Callable[[], None]  # tells the launcher's watchdog that this rank is alive
@@ -30,6 +31,10 @@ class GenerationRequest:
     answer: list[int] = field(default_factory=list)
     is_complete: Callable[[list[int]], bool] | None = None
     """Whether an answer may end here without a stop token, as at a stop string."""
+    sampling: Sampling | None = None
+    """None is greedy."""
+    logprobs: list[float] = field(default_factory=list)
+    """Of each token of the answer, at the sampling's temperature."""
 
     def has_ended(self, stops: list[int]) -> bool:
         if self.answer[-1] in stops or len(self.answer) == self.max_new_tokens:
@@ -154,8 +159,17 @@ def _prefill(
         packed = [requests[index] for index in batch]
         slot_ids = [first_slot + index for index in batch]
         fills = partial(cache.fill, slot_ids, engine.pack(packed, prefix)), partial(cache.fill_states, slot_ids)
-        for index, token in zip(batch, engine.logits(packed, prefix, *fills).argmax(-1).tolist(), strict=True):
-            new[index].answer = [token]
+        for index in batch:
+            new[index].answer, new[index].logprobs = [], []
+        _extend([new[index] for index in batch], engine.logits(packed, prefix, *fills))
+
+
+def _extend(requests: list[GenerationRequest], logits: Tensor) -> None:
+    drawn = draws([one.sampling for one in requests], [len(one.answer) for one in requests])
+    tokens, logprobs = next_tokens(logits, to_device(drawn, logits.device))
+    for request, token, logprob in zip(requests, tokens.tolist(), logprobs.tolist(), strict=True):
+        request.answer.append(token)
+        request.logprobs.append(logprob)
 
 
 def _decode_step(engine: Engine, cache: _KvCache, running: list[GenerationRequest]) -> None:
@@ -168,5 +182,4 @@ def _decode_step(engine: Engine, cache: _KvCache, running: list[GenerationReques
         metadata[RECURRENCE] = _DecodeRecurrence(cache)
     with autocast(model.device):
         logits = model(input_ids=tokens[:, None], position_ids=positions[:, None], use_cache=False, **metadata).logits
-    for request, token in zip(running, logits[:, 0].argmax(-1).tolist(), strict=True):
-        request.answer.append(token)
+    _extend(running, logits[:, 0])

@@ -7,14 +7,22 @@ from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from transformers import GenerationConfig, PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList
+from torch import Tensor
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedTokenizerBase,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
 
 from slurmtune_api.units import GIB
 from slurmtune_trainer.engine import micro_batches
 from slurmtune_trainer.engine.continuous_batching import GenerationRequest, Heartbeat, decode_continuously
 from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.engine.linear_attention import state_bytes
-from slurmtune_trainer.modeling.device import autocast, precision
+from slurmtune_trainer.engine.sampling import draws, next_tokens
+from slurmtune_trainer.modeling.device import autocast, precision, to_device
 from slurmtune_trainer.modeling.loading import positions_of, setting, unwrap
 
 _CPU_KV_CACHE_BYTES = 2 * GIB
@@ -36,13 +44,19 @@ class _AnswerCollector(StoppingCriteria):
         self._requests, self._stops, self._heartbeat = requests, stops, heartbeat
         self._ended = [False] * len(requests)
         for request in requests:
-            request.answer = []
+            request.answer, request.logprobs = [], []
+
+    def choose(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        drawn = draws([one.sampling for one in self._requests], [len(one.answer) for one in self._requests])
+        tokens, self._logprobs = next_tokens(scores, to_device(drawn, scores.device))
+        return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0)
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> Any:
         self._heartbeat()
         for row, (request, token) in enumerate(zip(self._requests, input_ids[:, -1].tolist(), strict=True)):
             if not self._ended[row]:
                 request.answer.append(token)
+                request.logprobs.append(float(self._logprobs[row]))
                 self._ended[row] = request.has_ended(self._stops)
         return torch.tensor(self._ended, device=input_ids.device)
 
@@ -73,8 +87,16 @@ def completions(
 
 
 def fill_answers(engine: Engine, requests: list[GenerationRequest], stops: list[int], heartbeat: Heartbeat) -> None:
-    for _ in _answered(engine, requests, stops, heartbeat):
-        pass
+    """Without dropout or gradients. `heartbeat` may raise to abandon the work."""
+    modes = {module: module.training for module in engine.model.modules()}
+    try:
+        engine.model.eval()
+        with torch.no_grad():
+            for _ in _answered(engine, requests, stops, heartbeat):
+                pass
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
 
 
 def _answered(
@@ -114,16 +136,24 @@ def _generate_padded(
     """Transformers' `generate`, on left-padded batches of similar lengths."""
     model: Any = unwrap(engine.model)
     # Replaced, not overridden: a model's own sampling and repetition penalty would bias the comparison.
-    model.generation_config = GenerationConfig(do_sample=False, eos_token_id=stops, pad_token_id=stops[0])
+    settings = GenerationConfig(do_sample=False, eos_token_id=stops, pad_token_id=stops[0])
 
     def generate_batch(batch: list[int]) -> None:
         prompts = [requests[index].prompt for index in batch]
-        hook = StoppingCriteriaList([_AnswerCollector([requests[index] for index in batch], stops, heartbeat)])
+        collector = _AnswerCollector([requests[index] for index in batch], stops, heartbeat)
+        hooks = {
+            "stopping_criteria": StoppingCriteriaList([collector]),
+            "logits_processor": LogitsProcessorList([collector.choose]),
+        }
         width = max(map(len, prompts))
         ids = torch.tensor([[stops[0]] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
-        with autocast(model.device):
-            model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=limits[batch[0]], stopping_criteria=hook)
+        own, model.generation_config = model.generation_config, settings
+        try:
+            with autocast(model.device):
+                model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=limits[batch[0]], **hooks)
+        finally:
+            model.generation_config = own
 
     limits = [request.max_new_tokens for request in requests]
     lengths = [len(request.prompt) + request.max_new_tokens for request in requests]
