@@ -102,6 +102,8 @@ class DataSizes(Model):
     summary: DataSummary
     longest: int
     longest_answer: int
+    longest_prompt: int = 0
+    """Only for a task that needs no answers. Its summary counts the tokens of the prompts alone."""
     warnings: list[str] = []
     """Short sentences. They name fields and quote no row, since every user of the cluster can read them."""
 

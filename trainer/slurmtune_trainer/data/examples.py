@@ -29,6 +29,11 @@ class Conversation:
         turns = self.trained_turns()
         return next((turn for turn in turns if calls_of(self.messages[turn])), turns[-1])
 
+    @property
+    def is_answered(self) -> bool:
+        """Whether it ends with an answer that could be learned."""
+        return bool(self.messages) and _is_trained(self.messages[-1])
+
     def check_calls(self) -> None:
         offered = {tool["function"]["name"] for tool in self.tools}
         if any(call["name"] not in offered for message in self.messages for call in calls_of(message)):

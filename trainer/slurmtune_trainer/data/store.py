@@ -30,6 +30,9 @@ _SCHEMA = pyarrow.schema(
         "question": pyarrow.large_string(),
     }
 )
+_PROMPTED_SCHEMA = pyarrow.schema(
+    [*_SCHEMA, ("prompt", pyarrow.list_(pyarrow.int32())), ("item", pyarrow.large_binary())]
+)
 
 
 @dataclass(frozen=True)
@@ -54,10 +57,12 @@ class EvalPrompt:
 @dataclass(frozen=True)
 class Row:
     sequences: list[TokenSequence]
-    """For a pair, those of the chosen answer."""
+    """For a pair, those of the chosen answer. Empty where only a prompt is needed, and no answer is there or fits."""
     question: EvalPrompt | None = None
     """None for plain text."""
     rejected: list[TokenSequence] = field(default_factory=list)
+    prompt: list[int] = field(default_factory=list)
+    """The question's prompt as scoring encodes it. Only for a task that needs no answers."""
 
 
 class Item(NamedTuple):
@@ -95,21 +100,28 @@ def item_line(source: int, location: str, row: Json) -> bytes:
     return _ITEM_JSON.encode([source, location, row]).encode() + b"\n"
 
 
-def write_rows(folder: Path, rows: Iterable[Row]) -> None:
-    remaining = iter(rows)
-    with pyarrow.ipc.new_file(str(folder / ROWS_FILE), _SCHEMA) as writer:
-        while batch := list(islice(remaining, 512)):
+def write_rows(folder: Path, rows: Iterable[tuple[Row, bytes]], *, with_prompts: bool) -> None:
+    """Each row comes with its `item_line`, which is kept only beside a prompt."""
+    remaining, schema = iter(rows), _PROMPTED_SCHEMA if with_prompts else _SCHEMA
+    with pyarrow.ipc.new_file(str(folder / ROWS_FILE), schema) as writer:
+        while pairs := list(islice(remaining, 512)):
+            batch = [row for row, _ in pairs]
             columns = [
                 [[sequence.tokens for sequence in row.sequences + row.rejected] for row in batch],
                 [[sequence.trained for sequence in row.sequences + row.rejected] for row in batch],
                 [len(row.sequences) for row in batch],
                 [row.question and json.dumps(vars(row.question)) for row in batch],
+                [row.prompt for row in batch],
+                [item for _, item in pairs],
             ]
-            writer.write_batch(pyarrow.record_batch(columns, schema=_SCHEMA))
+            writer.write_batch(pyarrow.record_batch(columns[: len(schema)], schema=schema))
 
 
 class Rows(Protocol):
     def row(self, index: int) -> Row: ...
+
+    def item(self, index: int) -> Json:
+        """The row as in its file. Only for a task that needs no answers."""
 
 
 class TokenizedData:
@@ -132,10 +144,13 @@ class TokenizedData:
         return found
 
     def row(self, index: int) -> Row:
-        tokens, trained, rejected_from, question = (column[index].as_py() for column in self._table.columns)
+        tokens, trained, rejected_from, question, *ids = (column[index].as_py() for column in self._table.columns[:5])
         sequences = list(map(TokenSequence, tokens, trained))
         prompt = question and EvalPrompt(**json.loads(question))
-        return Row(sequences[:rejected_from], prompt, sequences[rejected_from:])
+        return Row(sequences[:rejected_from], prompt, sequences[rejected_from:], *ids)
+
+    def item(self, index: int) -> Json:
+        return Item(*json.loads(self._table["item"][index].as_py())).row
 
     def holdout_items(self) -> list[Item] | None:
         """In the order of `contents.holdout`. None for packed blocks, and in tokens from 0.1.0."""
@@ -162,6 +177,9 @@ def shown_row(tokens: TokenizedData, tokenizer: "PreTrainedTokenizerBase", index
 
 def as_the_model_sees_it(row: Row, tokenizer: "PreTrainedTokenizerBase") -> str:
     """Trained text stands in ⟦ ⟧."""
+    if row.prompt and row.question:
+        reference = row.question.reference
+        return str(tokenizer.decode(row.prompt)) + (f"\n(reference)\n{reference}" if reference else "")
 
     def marked(sequence: TokenSequence) -> str:
         runs = groupby(zip(sequence.tokens, sequence.trained, strict=True), key=lambda pair: pair[1])

@@ -17,8 +17,8 @@ from slurmtune_trainer.engine.engine import Engine, forward_request
 from slurmtune_trainer.engine.generation import Completion, generate, halving_on_oom, token_budget
 from slurmtune_trainer.engine.optimizations import Device, optimizations_for
 from slurmtune_trainer.engine.parity_check import check_parity
+from slurmtune_trainer.metrics.answer_reader import AnswerReader
 from slurmtune_trainer.metrics.assessment import Evidence
-from slurmtune_trainer.metrics.call_parsers import answer_text, choose_parser
 from slurmtune_trainer.metrics.questions import Questions
 from slurmtune_trainer.metrics.records import Answer, EvalSet, ModelScores, RowTotals, ScoredRow
 from slurmtune_trainer.metrics.registry import ModelOutputs
@@ -122,20 +122,17 @@ class Evaluator:
         return [(one.prompt, one.answer) for one in self._generate(engine, part, fitting, CHAT_ANSWER_TOKENS)]
 
     def _answer_prompts(self, engine: Engine, part: Questions) -> list[Answer]:
-        prompts, stop = part.prompts, part.tokens.contents.stop_token
+        prompts = part.prompts
         longest = max((len(self.tokenizer.encode(prompt.reference)) for prompt in prompts), default=1)
         limit = self._max_new_tokens or math.ceil(1.25 * longest)
-        parse = choose_parser(part.tokens.contents.call_syntax, self.tokenizer, stop, prompts, self._template.variables)
-        completions, answers = self._generate(engine, part, [prompt.prompt for prompt in prompts], limit), []
-        for prompt, completion in zip(prompts, completions, strict=True):
-            generated = str(self.tokenizer.decode(completion.answer)).removesuffix(stop)
-            # Tokens from 0.1.0 have the reference only as the template writes it.
-            is_raw = prompt.calls or prompt.answer is None
-            text = generated if is_raw else answer_text(generated, self.tokenizer, stop, prompt.prompt)
-            parsed = parse(generated, prompt.tools) if parse else None
-            answers.append(part.record(prompt, text, parsed, capped=completion.capped))
-            answers[-1].generated = None if generated == text else generated
-        return answers
+        reader = AnswerReader(self.tokenizer, part.tokens.contents, prompts, self._template.variables)
+        completions = self._generate(engine, part, [prompt.prompt for prompt in prompts], limit)
+        return [
+            reader.read(prompt, completion.answer, capped=completion.capped).model_copy(
+                update={"dataset": part.dataset}
+            )
+            for prompt, completion in zip(prompts, completions, strict=True)
+        ]
 
 
 def _with_answer(prompt: list[int], answer: list[int]) -> TokenSequence:

@@ -4,6 +4,7 @@ import json
 from functools import cached_property
 from pathlib import Path
 
+from slurmtune_api.base import Json
 from slurmtune_api.results import Metric
 from slurmtune_trainer.data.store import EvalPrompt, TokenizedData
 from slurmtune_trainer.metrics.answer_metrics import exact_match
@@ -32,40 +33,46 @@ class Questions:
             SourceRow(location=items[at].location, row=items[at].row) if items else SourceRow() for at in self._places
         ]
 
-    def reference_of(self, prompt: EvalPrompt) -> str:
-        if prompt.calls or prompt.answer is None:
-            return prompt.reference.removesuffix(self.tokens.contents.stop_token)
-        return prompt.answer
-
     def perfect_answers(self) -> list[Answer]:
         """The references as answers. They show, before any training, what can be measured."""
-        return [
-            self.record(prompt, self.reference_of(prompt), ParsedCalls(bool(prompt.calls), prompt.calls))
-            for prompt in self.prompts
-        ]
+        answers = [perfect_answer(prompt, self.tokens.contents.stop_token) for prompt in self.prompts]
+        return [answer.model_copy(update={"dataset": self.dataset}) for answer in answers]
 
-    def record(self, prompt: EvalPrompt, text: str, parsed: ParsedCalls | None, *, capped: bool = False) -> Answer:
-        """`parsed` is None where no parser fits the model's calls."""
-        reference = self.reference_of(prompt)
-        verdicts: dict[Metric, bool] = judge(parsed, prompt.calls, prompt.tools) if parsed else {}
-        right = verdicts.get("exactCalls", not verdicts.get("falseCalls")) if verdicts else exact_match(text, reference)
-        return Answer(
-            prompt=prompt.prompt,
-            asked=prompt.asked,
-            reference=reference,
-            answer=text,
-            right=bool(right),
-            capped=capped,
-            dataset=self.dataset,
-            calls=json.dumps(parsed.calls or [{}] * parsed.attempted if parsed else []),
-            reference_calls=prompt.calls,
-            call_verdicts=verdicts,
-        )
+
+def _reference_of(prompt: EvalPrompt, stop_token: str) -> str:
+    return prompt.reference.removesuffix(stop_token) if prompt.calls or prompt.answer is None else prompt.answer
+
+
+def perfect_answer(prompt: EvalPrompt, stop_token: str) -> Answer:
+    parsed = ParsedCalls(bool(prompt.calls), prompt.calls)
+    return answer_record(prompt, _reference_of(prompt, stop_token), parsed, stop_token)
+
+
+def answer_record(prompt: EvalPrompt, text: str, parsed: ParsedCalls | None, stop_token: str) -> Answer:
+    """`parsed` is None where no parser fits the model's calls."""
+    reference, has_reference = _reference_of(prompt, stop_token), bool(prompt.reference)
+    # A row with no answer does not say that a call would be false.
+    verdicts: dict[Metric, bool] = judge(parsed, prompt.calls, prompt.tools) if parsed and has_reference else {}
+    right = verdicts.get("exactCalls", not verdicts.get("falseCalls")) if verdicts else exact_match(text, reference)
+    return Answer(
+        prompt=prompt.prompt,
+        asked=prompt.asked,
+        reference=reference,
+        answer=text,
+        right=bool(right) and has_reference,
+        capped=False,
+        calls=json.dumps(parsed.calls or [{}] * parsed.attempted if parsed else []),
+        reference_calls=prompt.calls,
+        call_verdicts=verdicts,
+        has_reference=has_reference,
+    )
+
+
+def sample_of(answer: Answer, item: Json) -> Sample:
+    """What a grader is given."""
+    calls = json.loads(answer.calls)
+    return Sample(answer.asked, answer.answer, calls, answer.reference, answer.reference_calls, item)
 
 
 def samples_of(answers: list[Answer], rows: list[SourceRow]) -> list[Sample]:
-    """What graders are given."""
-    return [
-        Sample(one.asked, one.answer, json.loads(one.calls), one.reference, one.reference_calls, source.row)
-        for one, source in zip(answers, rows, strict=True)
-    ]
+    return [sample_of(answer, source.row) for answer, source in zip(answers, rows, strict=True)]

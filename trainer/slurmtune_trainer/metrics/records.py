@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from pydantic import Field
+
 from slurmtune_api.base import Json, Model
 from slurmtune_api.results import Metric, Metrics, Scores
 from slurmtune_trainer.core.integrity import is_intact
@@ -96,6 +98,8 @@ class Answer(Model):
     """As JSON text, since a model may write values that cannot be stored otherwise. {} is one that does not parse."""
     reference_calls: list[Json] = []
     call_verdicts: dict[Metric, bool] = {}
+    has_reference: bool = Field(True, exclude_if=bool)
+    """False for a row that has only a prompt. Only graders can judge its answer."""
 
 
 class ModelScores(Model):

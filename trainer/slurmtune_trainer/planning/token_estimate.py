@@ -8,6 +8,7 @@ from slurmtune_api.results import DataSummary
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.core.records import DataSizes
 from slurmtune_trainer.data.examples import Document, Example, Json, Pair
+from slurmtune_trainer.data.prompting import Prompting
 from slurmtune_trainer.data.sources.dataset import items_of
 from slurmtune_trainer.data.sources.findings import Findings, warnings_of
 from slurmtune_trainer.data.tokenize.holdout import holdout_size
@@ -16,14 +17,16 @@ from slurmtune_trainer.tasks.base import task_for
 _BYTES_PER_TOKEN = 4
 
 
-def guessed_sizes(recipe: Recipe, max_blocks: float) -> DataSizes:
+def guessed_sizes(recipe: Recipe, max_blocks: float, prompting: Prompting | None = None) -> DataSizes:
     length, kind = recipe.data.max_length, task_for(recipe).row_kind
     rows = tokens = answers = longest = longest_answer = 0
     skipped: list[str] = []
     findings = [Findings(dataset, lambda _, cause: skipped.append(cause)) for dataset in recipe.datasets]
     for dataset, found in zip(recipe.datasets, findings, strict=True):
-        for _, _, example in items_of(dataset, kind, findings=found):
+        for _, _, example in items_of(dataset, kind, findings=found, prompting=prompting):
             total, answer = _guess_tokens(example)
+            if prompting:
+                total, answer = total - answer, 0
             rows, tokens, answers = rows + 1, tokens + total, answers + answer
             longest, longest_answer = max(longest, total), max(longest_answer, answer)
             if tokens >= max_blocks * length:
@@ -47,6 +50,7 @@ def guessed_sizes(recipe: Recipe, max_blocks: float) -> DataSizes:
         summary=summary,
         longest=min(longest, length),
         longest_answer=min(longest_answer, length),
+        longest_prompt=min(longest, length) if prompting else 0,
         warnings=warnings_of(findings),
     )
 

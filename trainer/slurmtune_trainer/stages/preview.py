@@ -21,7 +21,7 @@ from slurmtune_trainer.runtime.reporter import Reporter
 from slurmtune_trainer.runtime.workspace import warnings_of
 from slurmtune_trainer.stages import predict_prepare, resolve
 from slurmtune_trainer.stages.eval_set import check_gate, check_graders, pin_eval_set
-from slurmtune_trainer.stages.scored_rows import without_validation
+from slurmtune_trainer.stages.scored_rows import prompting_of, without_validation
 from slurmtune_trainer.tasks.base import task_for
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def preview(spec: JobSpec, show: int) -> Preview:
         rows = _as_the_model_sees_them(tokens, recipe, show) if show else []
     else:
         log.warning("%s has no tokenizer, so tokens are guessed from the text. Set model.tokenizer.", files.tokenizer)
-        sizes = guessed_sizes(without_validation(recipe), sample or math.inf)
+        sizes = guessed_sizes(without_validation(recipe), sample or math.inf, prompting_of(recipe))
         inputs = scored = resolve.plan_inputs_from(recipe, resolve.shape_of(recipe, files, cache), sizes)
     check_training_fits(inputs, spec.hardware)
     check_scoring_fits(scored, spec.hardware)

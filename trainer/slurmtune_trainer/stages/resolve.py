@@ -19,7 +19,7 @@ from slurmtune_trainer.data.tokenize.cache import tokenized
 from slurmtune_trainer.hub import fingerprint
 from slurmtune_trainer.hub.model_files import ModelFiles, check_weights, config_files, fetch_weights, weight_files
 from slurmtune_trainer.planning.checks import check_capacity
-from slurmtune_trainer.stages.scored_rows import SetActivity, with_validation, without_validation
+from slurmtune_trainer.stages.scored_rows import SetActivity, prompting_of, with_validation, without_validation
 from slurmtune_trainer.tasks.base import task_for
 
 
@@ -29,8 +29,10 @@ def plan_inputs_of(
     cache.mkdir(parents=True, exist_ok=True)
     set_activity("checking the model")
     shape = shape_of(recipe, files, cache)
-    kind = task_for(recipe).row_kind
-    tokens = tokenized(without_validation(recipe), kind, files, cache, set_activity, max_blocks=max_blocks)
+    kind, prompting = task_for(recipe).row_kind, prompting_of(recipe, shape)
+    tokens = tokenized(
+        without_validation(recipe), kind, files, cache, set_activity, max_blocks=max_blocks, prompting=prompting
+    )
     check_capacity(shape, tokens.contents)
     return with_validation(plan_inputs_from(recipe, shape, tokens.sizes), tokens, cache, set_activity), tokens
 

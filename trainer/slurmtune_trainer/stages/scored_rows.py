@@ -7,10 +7,12 @@ import numpy
 
 from slurmtune_api.recipe import Dataset, Recipe
 from slurmtune_trainer.core.errors import InputError
-from slurmtune_trainer.core.records import PlanInputs
+from slurmtune_trainer.core.records import ModelShape, PlanInputs
+from slurmtune_trainer.data.prompting import Prompting
 from slurmtune_trainer.data.store import TokenizedData
 from slurmtune_trainer.data.tokenize.cache import tokenized
 from slurmtune_trainer.hub.model_files import ModelFiles
+from slurmtune_trainer.metrics.graders.columns_read import columns_read
 from slurmtune_trainer.planning.checks import check_capacity
 from slurmtune_trainer.tasks.base import task_for
 
@@ -24,6 +26,18 @@ def without_validation(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"data": recipe.data.model_copy(update={"validation": [], "holdout_rows": 0})})
 
 
+def prompting_of(recipe: Recipe, shape: ModelShape | None = None) -> Prompting | None:
+    """None for a task that needs answers."""
+    if task_for(recipe).needs_answers:
+        return None
+    rewards = recipe.rft.rewards
+    return Prompting(
+        context=shape.positions or shape.context if shape else None,
+        columns=frozenset().union(*map(columns_read, rewards)),
+        reads_any_column=any(reward.source for reward in rewards),
+    )
+
+
 def for_scoring(
     datasets: list[Dataset], inputs: PlanInputs, trained: TokenizedData, cache: Path, set_activity: SetActivity
 ) -> TokenizedData:
@@ -31,7 +45,10 @@ def for_scoring(
     files = ModelFiles(trained.tokenizer_folder, trained.tokenizer_folder)
     recipe = without_validation(inputs.recipe).model_copy(update={"datasets": datasets})
     kind, has_thinking = task_for(recipe).row_kind, trained.contents.has_thinking
-    found = tokenized(recipe, kind, files, cache, set_activity, scoring_only=True, has_thinking=has_thinking)
+    prompting = prompting_of(recipe, inputs.shape)
+    found = tokenized(
+        recipe, kind, files, cache, set_activity, scoring_only=True, has_thinking=has_thinking, prompting=prompting
+    )
     check_capacity(inputs.shape, found.contents)
     return found
 
@@ -50,7 +67,11 @@ def with_validation(inputs: PlanInputs, trained: TokenizedData, cache: Path, set
     if task_for(recipe).row_kind == "pairs" and not all(rows.row(index).rejected for index in rows.contents.holdout):
         message = f"The loss of {recipe.task} is over pairs, and data.validation has rows with no rejected answer."
         raise InputError("InvalidData", f"{message} Give it pairs, and list other rows in evaluation.datasets.")
+    if not (task_for(recipe).needs_answers or all(rows.row(index).prompt for index in rows.contents.holdout)):
+        message = f"The task {recipe.task} answers prompts, and data.validation has plain text."
+        raise InputError("InvalidData", f"{message} List that in evaluation.datasets.")
     sizes = inputs.sizes.model_copy(deep=True)
+    sizes.longest_prompt = max(sizes.longest_prompt, rows.sizes.longest_prompt)
     sizes.summary.holdout_rows = rows.summary.holdout_rows
     sizes.warnings += warnings_about("data.validation", rows, trained)
     return inputs.model_copy(update={"sizes": sizes, "validation_path": str(rows.folder)})

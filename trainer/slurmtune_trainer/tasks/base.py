@@ -49,6 +49,16 @@ class Task(ABC, Generic[SampleT]):
     extra_forward_passes: ClassVar[int] = 0
     """For the plan's GPU hours."""
 
+    @property
+    def needs_answers(self) -> bool:
+        """False for a task that samples its own. Its rows then have `Row.prompt`, and `Rows.item` works."""
+        return True
+
+    @property
+    def max_new_tokens(self) -> int:
+        """The longest answer that it samples, and so the room that scoring gives."""
+        return 0
+
     def settings(self) -> dict[str, str]:
         """Its own settings, for the report and the model card."""
         return {}

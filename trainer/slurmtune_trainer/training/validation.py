@@ -2,6 +2,7 @@
 
 import math
 
+from slurmtune_api.base import Json
 from slurmtune_trainer.core.records import LossHistory, Prepared
 from slurmtune_trainer.data.sampler import full_steps, is_due
 from slurmtune_trainer.data.store import Row, TokenizedData
@@ -21,6 +22,9 @@ class TrainingRows:
 
     def row(self, index: int) -> Row:
         return self._validation.row(~index) if self._validation and index < 0 else self._trained.row(index)
+
+    def item(self, index: int) -> Json:
+        return self._validation.item(~index) if self._validation and index < 0 else self._trained.item(index)
 
 
 class Validation:

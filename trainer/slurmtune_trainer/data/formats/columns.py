@@ -1,5 +1,6 @@
 """A row's columns under the names that formats read, with a record of which were read."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from slurmtune_api.recipe import Dataset
@@ -7,6 +8,7 @@ from slurmtune_trainer.data.examples import Json
 from slurmtune_trainer.data.formats.advice import SourceError, columns_line, listed
 from slurmtune_trainer.data.formats.left_out import LeftOut
 from slurmtune_trainer.data.formats.values import is_blank
+from slurmtune_trainer.data.prompting import Prompting
 
 # Each column that some format reads, with the other names that it is found under.
 ALIASES: dict[str, tuple[str, ...]] = {
@@ -33,9 +35,16 @@ _OF_ANSWERS = ("completion", "output", "answers", "reasoning", "chosen", "reject
 _NAMES = {column: (column, *aliases) for column, aliases in ALIASES.items()}
 
 
+def unknown_column_error(name: str, columns: Iterable[str]) -> SourceError:
+    return SourceError(f"columns names {name}, which is not among the columns {listed(columns)}. Correct it")
+
+
 class Columns:
-    def __init__(self, given: Json, dataset: Dataset, *, need_answer: bool = True) -> None:
+    def __init__(
+        self, given: Json, dataset: Dataset, *, need_answer: bool = True, prompting: Prompting | None = None
+    ) -> None:
         self.given, self.dataset = given, dataset
+        self._graded = prompting.columns if prompting else frozenset()
         # If a row has both `Text` and `text`, the lower-case one wins.
         self.sources = {name.strip().lower(): name for name in given}
         if len(self.sources) < len(given):
@@ -45,6 +54,8 @@ class Columns:
         # Ignoring a column named `weight` must not unmask the messages.
         self.left_out = LeftOut(nested, {name.rpartition(".")[2] for name in self.ignored - self.sources.keys()})
         self.need_answer = need_answer
+        self.uses_answer = need_answer or prompting is not None
+        """An answer that is not needed may still be a reward's reference."""
         self.mapped = self._map() if dataset.columns else set()
         """The columns that the user has chosen, by `columns` or `template`."""
         self.values = {key: given[name] for key, name in self.sources.items() if self._is_wanted(key)}
@@ -62,8 +73,7 @@ class Columns:
             if name.strip().lower() not in self.sources:
                 if not self.need_answer and key.strip().lower() in _OF_ANSWERS:
                     continue
-                names = listed(self.given)
-                raise SourceError(f"columns names {name}, which is not among the columns {names}. Correct it")
+                raise unknown_column_error(name, self.given)
             chosen[key.strip().lower()] = name if name in self.given else self.sources[name.strip().lower()]
         self.sources = {key: name for key, name in self.sources.items() if name not in chosen.values()} | chosen
         return set(chosen)
@@ -102,8 +112,9 @@ class Columns:
         return self.values.pop(key)
 
     def unused(self) -> Json:
-        """By their names in the file, without those that the user ignores."""
-        rest = {name: value for name, value in self.given.items() if name not in self.used_sources}
+        """By their names in the file, without those that the user ignores or a reward reads."""
+        used = self.used_sources | (self.given.keys() & self._graded) if self._graded else self.used_sources
+        rest = {name: value for name, value in self.given.items() if name not in used}
         return {name: rest[name] for name in rest if name.strip().lower() not in self.ignored} if self.ignored else rest
 
     def _names(self, column: str) -> tuple[str, ...]:
@@ -113,8 +124,10 @@ class Columns:
     def _key_of(self, column: str) -> str:
         names = self._names(column)
         filled = [name for name in names if not is_blank(self.values.get(name))]
+        if len(filled) > 1 and filled[0] != column and self._graded:  # such as a solution, and its answer for a reward
+            filled = [name for name in filled if self.sources[name] not in self._graded] or filled[:1]
         if len(filled) > 1 and filled[0] != column and any(self.values[n] != self.values[filled[0]] for n in filled):
-            if not self.need_answer and column in _OF_ANSWERS:
+            if not self.uses_answer and column in _OF_ANSWERS:
                 return ""
             sources = [self.sources[name] for name in filled]
             line = columns_line(self.dataset.columns | {column: sources[0]})

@@ -45,7 +45,7 @@ def check_unused(row: Columns, unused: Json, example: Example, format: str) -> N
         line = template_with(row, system=prompt_text(row, [*filter(None, [row.source_of("system")]), *names]))
     elif names := [name for name in lost if _fills_gap(row, lost[name], format)][:1]:
         line = columns_line({lost[names[0]]: names[0]})
-    elif not row.need_answer:
+    elif not row.uses_answer:
         return None
     elif has_columns and (names := [name for name in lost if lost[name] == "calls"]):
         problem = f"the format {format} would leave out {names[0]}. Put calls in an assistant message's tool_calls"

@@ -96,7 +96,7 @@ def read_format(row: Columns, *, prefer_pairs: bool, need_pairs: bool) -> tuple[
         for found in _fitting(row, None):
             if isinstance(example := found.read(row), Conversation):
                 return "preference", with_rejected(row, example)
-    if not (fitting := _fitting(row, wanted)):
+    if not (fitting := _fitting(row, wanted) or _fitting_without_answer(row, wanted)):
         needs = next((found.columns for found in FORMATS if found.name == wanted), ())
         raise no_format_error(row, ("chosen", "rejected") if need_pairs else needs)
     if len(fitting) == 1:
@@ -123,6 +123,14 @@ def _fitting(row: Columns, wanted: DataFormat | None) -> list[Format]:
         return [found for found in fitting if found.name != "text"] or [_TEXT_AS_PROMPT]
     # With a prompt chosen, a text is no stand-in for the missing answer.
     return [found for found in fitting if found.name != "text"] if row.is_mapped("prompt") else fitting
+
+
+def _fitting_without_answer(row: Columns, wanted: DataFormat | None) -> list[Format]:
+    """Without their answers, the rows of these formats are a prompt with an empty completion."""
+    is_optional = row.uses_answer and not row.need_answer and wanted in ("xlam", "preference")
+    return (
+        _fitting(row, None) if is_optional and not any(map(row.is_filled, ("completion", "chosen", "answers"))) else []
+    )
 
 
 def _agreement(row: Columns, found: Format) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from slurmtune_api.recipe import Dataset
 from slurmtune_trainer.core.records import RowKind
 from slurmtune_trainer.data.examples import Conversation, Example, Json, MalformedRowError, Pair, UnusableRowError
 from slurmtune_trainer.data.formats import marks, refusals
-from slurmtune_trainer.data.formats.columns import Columns
+from slurmtune_trainer.data.formats.columns import ALIASES, Columns, unknown_column_error
 from slurmtune_trainer.data.formats.guesses import no_pair_error
 from slurmtune_trainer.data.formats.messages import refuse_media
 from slurmtune_trainer.data.formats.registry import read_format
@@ -18,6 +18,7 @@ from slurmtune_trainer.data.formats.row_limits import check_depth, check_size
 from slurmtune_trainer.data.formats.row_template import CompiledTemplate
 from slurmtune_trainer.data.formats.values import holds_nothing
 from slurmtune_trainer.data.formats.vendors import unwrap
+from slurmtune_trainer.data.prompting import Prompting
 
 _STRICT_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 
@@ -37,14 +38,20 @@ class RowReader:
         *,
         need_answer: bool = True,
         prefer_pairs: bool = False,
+        prompting: Prompting | None = None,
     ) -> None:
-        """`sample` reads the source's first rows again, for the few questions that one row cannot answer."""
-        self._dataset, self._sample, self._kind, self._need_answer = dataset, sample, kind, need_answer
+        """`sample` reads the source's first rows again, for the few questions that one row cannot answer.
+
+        With `prompting`, a row needs no answer, and one that it has is read with all the usual checks.
+        """
+        self._dataset, self._sample, self._kind = dataset, sample, kind
+        self._need_answer, self._prompting = need_answer and not prompting, prompting
         self._prefer_pairs = prefer_pairs or kind == "pairs"
         self._is_templated = bool(dataset.template and dataset.template.prompt)
         self._is_chosen = bool(dataset.format or dataset.columns or self._is_templated) or kind == "blocks"
         self._template: CompiledTemplate | None = None
         self._is_two_valued, self._are_equal = cache(self._look_at_column), cache(self._compare_columns)
+        self._check_is_a_column = cache(self._look_for_column)
         self.notes: dict[str, None] = {}
         """Warnings about the source, besides the fields that are left out."""
 
@@ -76,26 +83,33 @@ class RowReader:
         if unused and isinstance(example, Conversation):
             example = self._heed_marks(row, unused, example)
         # Where nothing is learned, only what a prompt may lack is of interest.
-        names = list(unused) if self._need_answer else refusals.of_prompts(row, unused)
+        names = list(unused) if row.uses_answer else refusals.of_prompts(row, unused)
         return ReadRow(example, "template" if self._is_templated else format, names + row.left_out.names)
 
     def _columns(self, given: Json) -> Columns:
-        row = Columns(given, self._dataset, need_answer=self._need_answer)
+        row = Columns(given, self._dataset, need_answer=self._need_answer, prompting=self._prompting)
+        for key, name in self._dataset.columns.items() if self._prompting else ():
+            if key.strip().lower() not in row.mapped:  # this row may lack its answer, or the name may be misspelt
+                self._check_is_a_column(name)
         if template := self._dataset.template:
             if not self._template:
-                self._template = CompiledTemplate(template, given, self._all_columns, self._need_answer)
+                self._template = CompiledTemplate(template, given, self._all_columns, row.uses_answer)
                 self.notes.update(dict.fromkeys(self._template.notes))
             self._template.apply(row)
         unwrap(row)
         refuse_media(
             {key: row.values[key] for key in row.values if row.sources[key] not in row.used_sources}, "the row"
         )
+        if self._prompting:
+            _drop_blank_answers(row)
         if not self._need_answer and self._dataset.format != "text" and not row.is_mapped("text"):
             _allow_no_answer(row)
         return row
 
     def _heed_marks(self, row: Columns, unused: Json, example: Conversation) -> Conversation:
         if name := self._mark_of_bad(row, unused):
+            if self._prompting:
+                self.notes[f"answers that their {name[:30]} marks as bad are not used as references"] = None
             if not self._need_answer:
                 return _without_answer(example)
             self.notes[f"rows whose {name[:30]} marks the answer as bad are skipped"] = None
@@ -146,6 +160,11 @@ class RowReader:
         # In a table of the user's own, a column that holds one value is more likely the first of several classes.
         return len(verdicts) > 1 or not self._dataset.columns
 
+    def _look_for_column(self, name: str) -> None:
+        columns = self._all_columns()
+        if name.strip().lower() not in {column.strip().lower() for column in columns}:
+            raise unknown_column_error(name, columns)
+
     def _all_columns(self) -> list[str]:
         return list({name: None for row in self._sample() for name in row})
 
@@ -154,6 +173,14 @@ def _has_only_rejected(row: Columns) -> bool:
     return (
         row.has("rejected") and not row.has("chosen") and marks.spelling(row.peek("rejected")) not in ("true", "false")
     )
+
+
+def _drop_blank_answers(row: Columns) -> None:
+    """Empty cells are no pair, and do not say that no call is right."""
+    for columns in (("answers",), ("chosen", "rejected")):
+        if not any(map(row.is_filled, columns)):
+            for name in (name for column in columns for name in (column, *ALIASES[column])):
+                row.values.pop(name, None)
 
 
 def _allow_no_answer(row: Columns) -> None:

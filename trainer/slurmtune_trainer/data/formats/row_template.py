@@ -38,18 +38,17 @@ class CompiledTemplate:
         template: RowTemplate,
         first: Collection[str],
         all_columns: Callable[[], Collection[str]],
-        need_answer: bool,
+        uses_answer: bool,
     ) -> None:
         """`first` are the columns of the first row. Later rows may have more, and `all_columns` looks for those."""
         self.notes: list[str] = []
-        self._need_answer = need_answer
         texts: dict[str, str] = template.choices()
         columns = list(first)
         if any(_unknown_names(text, columns) for text in texts.values()):
             columns = list(dict.fromkeys([*columns, *all_columns()]))
         self._pieces = {key: _parse(text, columns) for key, text in texts.items()}
         # The template of a training run also serves for rows that lack its answer's columns.
-        if not need_answer and _unknown_names(texts.get("completion", ""), columns):
+        if not uses_answer and _unknown_names(texts.get("completion", ""), columns):
             del texts["completion"], self._pieces["completion"]
         named = {slot.column for pieces in self._pieces.values() for slot in pieces if isinstance(slot, _Slot)}
         for key, text in texts.items():
@@ -78,7 +77,7 @@ class CompiledTemplate:
             }
             text = "".join(one.write(values[at]) if isinstance(one, _Slot) else one for at, one in enumerate(pieces))
             if values and key != "system" and all(is_blank(value) for value in values.values()):
-                if self._need_answer:
+                if row.need_answer or (row.uses_answer and key == "prompt"):
                     raise UnusableRowError(f"the columns of template.{key} are empty")
                 text = ""
             # As messages, so that no format takes the text for anything else.

@@ -21,6 +21,7 @@ from slurmtune_trainer.data.examples import Example, Json, MalformedRowError, Un
 from slurmtune_trainer.data.formats.advice import SourceError
 from slurmtune_trainer.data.formats.row_reader import RowReader
 from slurmtune_trainer.data.formats.row_template import columns_named
+from slurmtune_trainer.data.prompting import Prompting
 from slurmtune_trainer.data.sources.findings import Findings
 from slurmtune_trainer.data.sources.locations import DataFile, hub_files, local_files
 from slurmtune_trainer.data.sources.readers import LocatedRow, read_rows
@@ -41,14 +42,16 @@ def items_of(
     need_answer: bool = True,
     prefer_pairs: bool = False,
     findings: Findings | None = None,
+    prompting: Prompting | None = None,
 ) -> Iterator[tuple[str, Json, Example]]:
     """Yields each row's file and line, the row as it stands there, and its example.
 
     `kind` is what the run's task trains on. Without `need_answer`, no row is skipped, and one with no answer is a
-    conversation that ends with its prompt. Without `findings`, they are logged. A file is downloaded only when its rows
-    are reached.
+    conversation that ends with its prompt. So it is with `prompting`, but there rows are checked and skipped as usual.
+    Without `findings`, they are logged. A file is downloaded only when its rows are reached.
     """
-    reader = RowReader(dataset, partial(_sample, dataset), kind, need_answer=need_answer, prefer_pairs=prefer_pairs)
+    sample = partial(_sample, dataset)
+    reader = RowReader(dataset, sample, kind, need_answer=need_answer, prefer_pairs=prefer_pairs, prompting=prompting)
     found, location = findings or Findings(dataset), None
     found.notes = reader.notes
     try:

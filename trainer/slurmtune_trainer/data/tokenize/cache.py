@@ -12,6 +12,7 @@ from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.core.files import atomic_write
 from slurmtune_trainer.core.integrity import is_intact
 from slurmtune_trainer.core.records import RowKind
+from slurmtune_trainer.data.prompting import Prompting
 from slurmtune_trainer.data.sources.dataset import stamp_of
 from slurmtune_trainer.data.store import TokenizedData
 from slurmtune_trainer.data.tokenize.blocks import blocks_needed
@@ -35,12 +36,15 @@ def tokenized(
     scoring_only: bool = False,
     max_blocks: int | None = None,
     has_thinking: bool | None = None,
+    prompting: Prompting | None = None,
 ) -> TokenizedData:
-    """With `scoring_only`, all rows are held out. `has_thinking` overrides what the rows say of it."""
+    """With `scoring_only`, all rows are held out. `has_thinking` overrides what the rows say of it. With
+    `prompting`, a row needs only a prompt."""
     scoring_only = scoring_only or not recipe.trains
     settings = fingerprint.settings_digest(files, cache)
 
     def key_of(rows: str) -> str:
+        rows = digest([rows, "prompts", prompting.context]) if prompting else rows
         return fingerprint.data_key(recipe, kind, rows, settings, scoring_only)
 
     def written(key: str, spool: Spool | None, blocks: int | None = None) -> Path:
@@ -53,7 +57,7 @@ def tokenized(
             has_tools = bool(spool and spool.has_tools)
             with (
                 atomic_write(folder, with_manifest=True) as draft,
-                closing(DataWriter(draft, recipe, kind, files, has_tools, thinking, scoring_only)) as writer,
+                closing(DataWriter(draft, recipe, kind, files, has_tools, thinking, scoring_only, prompting)) as writer,
             ):
                 if spool:
                     writer.write_examples(spool, key)
@@ -70,9 +74,8 @@ def tokenized(
     else:
         with tempfile.TemporaryFile(dir=cache) as file:
             # A run of any task is scored on conversations and on pairs.
-            spool = spool_examples(
-                recipe.datasets, file, "conversations" if scoring_only else kind, prefer_pairs=scoring_only
-            )
+            read_as = "conversations" if scoring_only else kind
+            spool = spool_examples(recipe.datasets, file, read_as, prefer_pairs=scoring_only, prompting=prompting)
             tokens = TokenizedData(written(key_of(_rows_digest(recipe, spool)), spool))
     for cause, count in tokens.contents.skipped.items():
         log.warning("Skipped %d rows, the first at %s: %s", count, tokens.contents.first_skipped[cause], cause)

@@ -77,6 +77,13 @@ class Encoder:
         prompt = self._renderer.prompt(self._renderer.arranged(Conversation(messages, conversation.tools)))
         return EvalPrompt(prompt, "", [], conversation.tools, _asked(conversation, len(messages)))
 
+    def question_of(self, conversation: Conversation) -> EvalPrompt:
+        """The question that `encode` gives, with no tokens and so at any length."""
+        conversation = self._renderer.arranged(conversation)
+        turn = conversation.eval_turn()
+        ((prompt, rendered),) = self._renderer.answers(conversation, [turn])
+        return _question(conversation, turn, prompt, self._ended(rendered, self._end_of_turn))
+
     def _compared(self, sides: list[Conversation], max_length: int | None) -> Row:
         """Encodes a conversation, or a pair's two, and notes whether 0.1.0 would have trained anything else."""
         departures, row = self._renderer.departures, None
@@ -122,9 +129,7 @@ class Encoder:
             for turn, (prompt, rendered) in zip(turns, self._renderer.answers(conversation, turns), strict=True):
                 answer = self._ended(rendered, self._end_of_turn)
                 if turn == eval_turn:
-                    message, asked = conversation.messages[turn], _asked(conversation, turn)
-                    text = split_answer(message)[1]
-                    questions.append(EvalPrompt(prompt, answer, calls_of(message), conversation.tools, asked, text))
+                    questions.append(_question(conversation, turn, prompt, answer))
                 yield prompt, answer
 
         return Row(self._sequences(answers(), max_length), questions[0])
@@ -180,6 +185,11 @@ def _learned(row: Row | None, max_length: int | None) -> list[TokenSequence]:
     """Nothing for a row that is skipped."""
     sequences = row.sequences + row.rejected if row else []
     return [] if max_length and any(len(one.tokens) > max_length for one in sequences) else sequences
+
+
+def _question(conversation: Conversation, turn: int, prompt: str, answer: str) -> EvalPrompt:
+    message, asked = conversation.messages[turn], _asked(conversation, turn)
+    return EvalPrompt(prompt, answer, calls_of(message), conversation.tools, asked, split_answer(message)[1])
 
 
 def _asked(conversation: Conversation, turn: int) -> str:

@@ -25,7 +25,9 @@ class RowCounter:
     def __init__(self, recipe: Recipe, kind: RowKind, skipped_file: IO[str]) -> None:
         self._recipe, self._kind, self._skipped_file = recipe, kind, skipped_file
         self._too_long = f"it is longer than data.maxLength, {recipe.data.max_length} tokens"
-        self.read = self._longest_seen = self.longest = self.longest_answer = self.largest_token = 0
+        self.read = self._longest_seen = self.longest = self.longest_answer = self.longest_prompt = (
+            self.largest_token
+        ) = 0
         self._longest_is_exact = True
         self._first_questions, self._all_questions = array("Q"), array("Q")
         self._sources, self._tokens, self._trained = array("i"), array("i"), array("i")
@@ -34,18 +36,20 @@ class RowCounter:
 
     def add_row(self, source: int, location: str, row: Row, keys: PromptKeys) -> bool:
         sequences = row.sequences + row.rejected
-        longest = max(len(sequence.tokens) for sequence in sequences)
+        all_tokens = [row.prompt, *(sequence.tokens for sequence in sequences)]
+        longest = max(map(len, all_tokens))
         if longest > self._recipe.data.max_length:
             self.skip_too_long(location, longest)
             return False
         self.longest = max(self.longest, longest)
-        self.longest_answer = max(self.longest_answer, *(sum(sequence.trained) for sequence in sequences))
-        self.largest_token = max(self.largest_token, *(max(sequence.tokens) for sequence in sequences))
-        learned = sequences if self._kind == "pairs" else row.sequences
+        self.longest_prompt = max(self.longest_prompt, len(row.prompt))
+        self.longest_answer = max([self.longest_answer, *(sum(sequence.trained) for sequence in sequences)])
+        self.largest_token = max(self.largest_token, *(max(tokens, default=0) for tokens in all_tokens))
+        learned = [] if row.prompt else sequences if self._kind == "pairs" else row.sequences
         self._first_questions.append(int.from_bytes(keys.first_question))
         self._all_questions.append(int.from_bytes(keys.all_questions))
         self._sources.append(source)
-        self._tokens.append(sum(len(sequence.tokens) for sequence in learned))
+        self._tokens.append(len(row.prompt) + sum(len(sequence.tokens) for sequence in learned))
         self._trained.append(sum(sum(sequence.trained) for sequence in learned))
         return True
 

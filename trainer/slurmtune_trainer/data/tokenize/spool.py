@@ -10,6 +10,7 @@ from typing import IO, NamedTuple
 from slurmtune_api.recipe import Dataset
 from slurmtune_trainer.core.records import RowKind
 from slurmtune_trainer.data.examples import Document, Example, Pair
+from slurmtune_trainer.data.prompting import Prompting
 from slurmtune_trainer.data.sources.dataset import items_of
 from slurmtune_trainer.data.sources.findings import Findings
 from slurmtune_trainer.data.store import item_line
@@ -29,7 +30,7 @@ class Spooled(NamedTuple):
 class Spool:
     file: IO[bytes]
     digest: str
-    """Of the examples alone: line ends, other columns and the file type do not count."""
+    """Of the examples, and what rewards read: line ends, other columns and the file type do not count."""
     items_digest: str
     """Of all else that a folder of tokens keeps: the rows as in their files, and their locations."""
     has_tools: bool
@@ -52,7 +53,12 @@ class Spool:
 
 
 def spool_examples(
-    datasets: Sequence[Dataset], file: IO[bytes], kind: RowKind = "conversations", *, prefer_pairs: bool = False
+    datasets: Sequence[Dataset],
+    file: IO[bytes],
+    kind: RowKind = "conversations",
+    *,
+    prefer_pairs: bool = False,
+    prompting: Prompting | None = None,
 ) -> Spool:
     content, items, counts = hashlib.sha256(), hashlib.sha256(), [0] * len(datasets)
     has_tools = has_thinking = False
@@ -63,8 +69,11 @@ def spool_examples(
 
     findings = [Findings(dataset, skip) for dataset in datasets]
     for source, dataset in enumerate(datasets):
-        for location, row, example in items_of(dataset, kind, prefer_pairs=prefer_pairs, findings=findings[source]):
+        rows = items_of(dataset, kind, prefer_pairs=prefer_pairs, findings=findings[source], prompting=prompting)
+        for location, row, example in rows:
             content.update(json.dumps(list(vars(example).values()), ensure_ascii=False).encode())
+            if prompting:
+                content.update(item_line(0, "", prompting.graded_part(row)))
             items.update(item := item_line(source, location, row))
             pickle.dump((source, location, example, item), file)
             has_tools = has_tools or uses_tools(example)

@@ -13,12 +13,14 @@ from slurmtune_api.recipe import Recipe
 from slurmtune_trainer.core.records import RowKind
 from slurmtune_trainer.data import store
 from slurmtune_trainer.data.examples import Document, Example, TooLongError, UnusableRowError
+from slurmtune_trainer.data.prompting import Prompting
 from slurmtune_trainer.data.sources.findings import Findings, warnings_of
 from slurmtune_trainer.data.store import DataInfo, Row, write_rows
 from slurmtune_trainer.data.tokenize.blocks import blocks_of
 from slurmtune_trainer.data.tokenize.chat_template import training_template
 from slurmtune_trainer.data.tokenize.encoder import Encoder, train_on_all
 from slurmtune_trainer.data.tokenize.holdout import PromptKeys, prompt_keys
+from slurmtune_trainer.data.tokenize.prompt_encoder import PromptEncoder
 from slurmtune_trainer.data.tokenize.row_counter import RowCounter, check_enough
 from slurmtune_trainer.data.tokenize.spool import Spool
 from slurmtune_trainer.hub.model_files import ModelFiles
@@ -36,12 +38,16 @@ class DataWriter:
         has_tools: bool,
         has_thinking: bool,
         scoring_only: bool,
+        prompting: Prompting | None,
     ) -> None:
         folder.mkdir()
         self._folder, self._recipe, self._kind, self._scoring_only = folder, recipe, kind, scoring_only
         self._template = training_template(files, recipe, has_tools or kind == "blocks", has_thinking)
         self._has_thinking = has_thinking
         self._encoder = Encoder(self._template, reasoning=recipe.data.reasoning)
+        self._prompt_encoder = prompting and PromptEncoder(
+            self._encoder, self._template.tokenizer, recipe.data.max_length, prompting.context
+        )
         self._skipped_file = (folder / store.SKIPPED_FILE).open("w", encoding="utf-8")
         self._counter = RowCounter(recipe, kind, self._skipped_file)
         self._first_row = ""
@@ -54,8 +60,8 @@ class DataWriter:
     def write_examples(self, spool: Spool, key: str) -> None:
         offsets = array("q")
 
-        def rows() -> Iterator[Row]:
-            for offset, (source, location, example, _) in spool:
+        def rows() -> Iterator[tuple[Row, bytes]]:
+            for offset, (source, location, example, item) in spool:
                 if isinstance(example, str):
                     self._skip_unread(location, example)
                     continue
@@ -70,7 +76,7 @@ class DataWriter:
                     continue
                 if self._counter.add_row(source, location, row, prompt_keys(example)):
                     offsets.append(offset)
-                    yield row
+                    yield row, item
 
         self._write(rows())
         corrections = self._encoder.corrections
@@ -84,6 +90,8 @@ class DataWriter:
 
     def _encode(self, example: Example) -> Row:
         if not (self._scoring_only and isinstance(example, Document)):
+            if self._prompt_encoder:
+                return self._prompt_encoder.encode(example)
             return self._encoder.encode(example, self._recipe.data.max_length)
         # Text of any length can be scored. Parts overlap by a token, as a part's first is not predicted.
         tokens, length = self._encoder.as_text(example), self._recipe.data.max_length
@@ -94,24 +102,25 @@ class DataWriter:
         content = hashlib.sha256()
         findings = [Findings(dataset, self._skip_unread) for dataset in self._recipe.datasets]
 
-        def rows() -> Iterator[Row]:
+        def rows() -> Iterator[tuple[Row, bytes]]:
             for source, block in blocks_of(self._recipe, limit, self._encoder.as_text, self._counter, findings):
                 key = hashlib.sha256(array("i", block)).digest()[:8]
                 content.update(bytes([source]) + key)
                 if self._counter.add_row(source, "", row := Row([train_on_all(block)]), PromptKeys(key, key)):
-                    yield row
+                    yield row, b""
 
         self._write(rows())
         self._finish(key_of(content.hexdigest()), findings)
 
-    def _write(self, rows: Iterator[Row]) -> None:
+    def _write(self, rows: Iterator[tuple[Row, bytes]]) -> None:
         first = list(islice(rows, 1))
-        self._first_row = "".join(_cut(store.as_the_model_sees_it(row, self._template.tokenizer)) for row in first)
-        write_rows(self._folder, map(self._noting_new_tokens, chain(first, rows)))
+        self._first_row = "".join(_cut(store.as_the_model_sees_it(row, self._template.tokenizer)) for row, _ in first)
+        noted = ((self._noting_new_tokens(row), item) for row, item in chain(first, rows))
+        write_rows(self._folder, noted, with_prompts=bool(self._prompt_encoder))
 
     def _noting_new_tokens(self, row: Row) -> Row:
-        for sequence in (*row.sequences, *row.rejected) if self._unseen else ():
-            for token in self._unseen.keys() & sequence.tokens:
+        for tokens in (row.prompt, *(one.tokens for one in row.sequences + row.rejected)) if self._unseen else ():
+            for token in self._unseen.keys() & tokens:
                 del self._unseen[token]
         return row
 
@@ -126,16 +135,18 @@ class DataWriter:
         train_rows, holdout, summary = counter.split(self._scoring_only)
         skipped, first_skipped = counter.causes()
         stop_token = str(tokenizer.eos_token) if self._kind == "blocks" else self._encoder.stop_token
+        of_prompts = self._prompt_encoder.warnings() if self._prompt_encoder else []
         contents = DataInfo(
             digest=key,
             summary=summary.model_copy(update={"formats": [found.format for found in findings]}),
-            warnings=warnings_of(findings) + self._encoder.warnings() + self._unseen_warnings(),
+            warnings=warnings_of(findings) + self._encoder.warnings() + of_prompts + self._unseen_warnings(),
             has_thinking=self._has_thinking,
             first_row=self._first_row,
             read=counter.read,
             holdout=holdout,
             longest=counter.longest,
             longest_answer=counter.longest_answer,
+            longest_prompt=counter.longest_prompt,
             largest_token=counter.largest_token,
             skipped=skipped,
             first_skipped=first_skipped,

@@ -63,6 +63,10 @@ class Question:
         return mark
 
 
+def columns_named(criteria: str) -> list[str]:
+    return [name for owner, name in _PLACEHOLDER.findall(criteria) if owner == "item" or name not in _FIELD_NAMES]
+
+
 def question_of(criteria: str | None, sample: Sample) -> Question:
     """Only the criteria are instructions. All text from the row and the answer is in one JSON object."""
     fields = {
