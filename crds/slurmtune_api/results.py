@@ -125,16 +125,36 @@ class Progress(Model):
     """The loss so far: the mean of each of up to 24 equal stretches of steps."""
     holdout_curve: Annotated[list[Pair], Field(max_length=CURVE_POINTS)] | None = None
     """Each measurement of holdoutLoss so far, as its step and its value."""
+    reward: Share | None = None
+    """For rft, which has no loss to show: the last step's mean reward."""
+    holdout_reward: Share | None = None
+    """The latest mean reward of greedy answers to held-out prompts."""
+    reward_curve: Annotated[list[float], Field(max_length=CURVE_POINTS)] | None = None
+    """Like curve, for reward."""
+    holdout_reward_curve: Annotated[list[Pair], Field(max_length=CURVE_POINTS)] | None = None
+    """Like holdoutCurve, for holdoutReward."""
+    mixed_groups: Share | None = None
+    """The share of the last step's prompts whose answers got different rewards. Only those teach anything."""
+    answer_tokens: float | None = None
+    """The mean length of the answers that the last step sampled."""
+    capped_answers: Share | None = None
+    """The share of those that reached maxNewTokens without ending."""
     warning: str | None = None
-    """Set when GPUs sit idle or one rank is a straggler."""
+    """Set when GPUs sit idle, one rank is a straggler, or rewards give no signal."""
+
+    @property
+    def has_rewards(self) -> bool:
+        return self.reward is not None or self.holdout_reward is not None
 
     def holdout_by_share(self) -> Curve:
-        """The validation loss by share of the steps, so that runs with different batch sizes can be compared."""
-        return [(step / self.total_steps, loss) for step, loss in self.holdout_curve or [] if self.total_steps]
+        """The validation loss or reward by share of the steps, so that runs with other batch sizes can be compared."""
+        curve = self.holdout_curve or self.holdout_reward_curve or []
+        return [(step / self.total_steps, value) for step, value in curve if self.total_steps]
 
     def sentence(self) -> str:
         parts = [f"Step {self.step} of {self.total_steps}"]
         parts += [f"loss {self.loss:.4f}"] if self.loss is not None else []
+        parts += [f"reward {self.reward:.3f}"] if self.reward is not None else []
         parts += [f"about {self.eta} left"] if self.eta else []
         return ", ".join(parts)
 

@@ -2,6 +2,7 @@
 
 import math
 from itertools import pairwise
+from operator import not_
 from pathlib import Path
 from statistics import fmean
 from typing import Literal, TypeVar
@@ -10,7 +11,7 @@ from pydantic import Field, ValidationError
 
 from slurmtune_api.base import Json, Model
 from slurmtune_api.recipe import Recipe
-from slurmtune_api.results import CURVE_POINTS, DataSummary, Optimization, Stage, Usage
+from slurmtune_api.results import CURVE_POINTS, DataSummary, Optimization, Progress, Stage, Usage
 
 Stored = TypeVar("Stored", bound=Model)
 RowKind = Literal["conversations", "pairs", "blocks"]
@@ -150,6 +151,8 @@ class Prepared(PlanInputs):
     fingerprint: str
     start: InitialWeights
     tokens_path: str
+    rewards_digest: str | None = None
+    """Of the rewards' settings and code, which may be in files that can change."""
     finished: Finished | None = None
     starts_over: str | None = None
     """A warning that a shorter run's work could not be taken over."""
@@ -164,6 +167,19 @@ class Prepared(PlanInputs):
         return not (self.finished or self.recipe.training.why_not_extensible)
 
 
+class RolloutCounts(Model):
+    """Of the answers that one step sampled."""
+
+    groups: int
+    mixed_groups: int
+    """Those whose rewards differ, and so give a gradient."""
+    answers: int
+    tokens: int
+    capped: int
+    failed: int
+    """Answers that a reward's grader failed on."""
+
+
 class LossHistory(Model):
     """training.json"""
 
@@ -172,24 +188,52 @@ class LossHistory(Model):
     """The training loss of each step, from step 1."""
     holdout_losses: dict[int, float] = {}
     """The validation losses, by the step after which each was measured."""
+    rewards: list[float | None] = Field([], exclude_if=not_)
+    """Each step's mean, in a task with rewards. None if no reward applied to its rows."""
+    holdout_rewards: dict[int, float] = Field({}, exclude_if=not_)
+    """In such a task, these take the place of `holdout_losses`."""
+    rollouts: list[RolloutCounts] = Field([], exclude_if=not_)
+    """For each step, in a task that samples."""
 
-    def latest(self) -> tuple[float | None, float | None]:
-        """The last training loss and the last validation loss."""
-        training, validation = self.losses[-1:], list(self.holdout_losses.values())[-1:]
-        return round(training[0], 4) if training else None, round(validation[0], 4) if validation else None
+    @property
+    def validations(self) -> dict[int, float]:
+        return self.holdout_rewards or self.holdout_losses
 
     def best_step(self) -> int | None:
-        """The first with the lowest validation loss."""
-        return min(self.holdout_losses, key=self.holdout_losses.__getitem__, default=None)
+        """The first with the lowest validation loss, or the highest held-out reward."""
+        best = max if self.holdout_rewards else min
+        return best(self.validations, key=self.validations.__getitem__, default=None)
 
-    def holdout_curve(self) -> list[list[float]] | None:
-        points = [[step, float(f"{loss:.4g}")] for step, loss in self.holdout_losses.items()]
-        return points[:: -math.ceil(len(points) / CURVE_POINTS)][::-1] if points else None
+    def progress(self, total_steps: int) -> Progress:
+        progress = Progress(step=len(self.losses), total_steps=total_steps)
+        held_out = _last(list(self.validations.values()))
+        if self.rewards:  # the loss of a policy gradient says nothing
+            rewards = [reward for reward in self.rewards if reward is not None]
+            progress.reward, progress.reward_curve = _last(rewards), _curve(rewards)
+            progress.holdout_reward, progress.holdout_reward_curve = held_out, _points(self.validations)
+        else:
+            progress.loss, progress.curve = _last(self.losses), _curve(self.losses)
+            progress.holdout_loss, progress.holdout_curve = held_out, _points(self.validations)
+        for last in self.rollouts[-1:]:
+            progress.mixed_groups = round(last.mixed_groups / last.groups, 3) if self.rewards else None
+            progress.answer_tokens = round(last.tokens / last.answers, 1)
+            progress.capped_answers = round(last.capped / last.answers, 3)
+        return progress
 
-    def curve(self) -> list[float] | None:
-        points = min(len(self.losses), CURVE_POINTS)
-        ends = [len(self.losses) * point // points for point in range(points + 1)] if points else []
-        return [float(f"{fmean(self.losses[start:end]):.3g}") for start, end in pairwise(ends)] or None
+
+def _last(values: list[float]) -> float | None:
+    return round(values[-1], 4) if values else None
+
+
+def _points(by_step: dict[int, float]) -> list[list[float]] | None:
+    points = [[step, float(f"{value:.4g}")] for step, value in by_step.items()]
+    return points[:: -math.ceil(len(points) / CURVE_POINTS)][::-1] if points else None
+
+
+def _curve(values: list[float]) -> list[float] | None:
+    points = min(len(values), CURVE_POINTS)
+    ends = [len(values) * point // points for point in range(points + 1)] if points else []
+    return [float(f"{fmean(values[start:end]):.3g}") for start, end in pairwise(ends)] or None
 
 
 class LastReport(Model):

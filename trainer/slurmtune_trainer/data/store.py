@@ -40,6 +40,10 @@ class TokenSequence:
     tokens: list[int]
     trained: list[bool]
 
+    @classmethod
+    def answering(cls, prompt: list[int], answer: list[int]) -> "TokenSequence":
+        return cls(prompt + answer, [False] * len(prompt) + [True] * len(answer))
+
 
 @dataclass(frozen=True)
 class EvalPrompt:

@@ -66,6 +66,8 @@ class Engine:
         self.model = model
         self.chunk_tokens = max(LOGITS_AT_ONCE // model.config.get_text_config().vocab_size, 1)
         self.mixers = linear_attention.mixers_of(model)
+        self.temperature = 1.0
+        """`forward` divides the logits by it."""
         self._patches = ExitStack()
         self.configure([])
 
@@ -129,12 +131,15 @@ class Engine:
         answers = [numpy.array(one.tokens[1:])[one.trained[1:]] for one in sequences]
         targets = to_device(numpy.concatenate(answers), self.model.device)
         if "chunkedLoss" not in self.optimizations or len(targets) <= self.chunk_tokens:
-            scores = self._scorer(self.logits(requests, prefix), targets)
+            scores = self._score(self.logits(requests, prefix), targets)
         else:
-            with chunked_loss.chunked_head(self.model, targets, self.chunk_tokens, self._scorer) as outputs:
+            with chunked_loss.chunked_head(self.model, targets, self.chunk_tokens, self._score) as outputs:
                 self.logits(requests, prefix)  # for its effect: the patched LM head puts the scores in `outputs`
             scores = outputs[0]
         return TokenScores(scores[:, 0], scores[:, 1].detach(), list(map(len, answers)))
+
+    def _score(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return self._scorer(logits if self.temperature == 1 else logits.float() / self.temperature, targets)
 
     def logits(
         self,

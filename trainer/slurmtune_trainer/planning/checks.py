@@ -10,6 +10,7 @@ from slurmtune_trainer.core.records import DataSizes, ModelShape, PlanInputs
 from slurmtune_trainer.data.store import DataInfo
 from slurmtune_trainer.planning import memory
 from slurmtune_trainer.planning.plan import Storage, storage_of
+from slurmtune_trainer.tasks.base import task_for
 
 _MAX_GPUS = 1024
 
@@ -101,7 +102,8 @@ def _remedies(inputs: PlanInputs, hardware: Hardware) -> str:
         remedies.append(f"{enough} GPUs would fit, with FSDP{unset}.")
     else:
         cause = f"FSDP cannot shard {inputs.shape.unshardable}" if inputs.shape.unshardable else "one row is too large"
-        remedies.append(f"More GPUs would not help: {cause}. Lower data.maxLength, or use larger GPUs.")
+        limits = "data.maxLength or maxNewTokens" if task_for(inputs.recipe).sampling else "data.maxLength"
+        remedies.append(f"More GPUs would not help: {cause}. Lower {limits}, or use larger GPUs.")
     return " ".join(remedies)
 
 

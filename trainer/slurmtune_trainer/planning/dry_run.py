@@ -220,6 +220,8 @@ def _trained_layer_names(model: LanguageModel, trained: list[str]) -> list[str]:
 def _unshardable(model: LanguageModel, recipe: Recipe, quantization: str | None) -> str | None:
     if not recipe.can_shard:
         return "qlora" if recipe.tuning == "qlora" else "adamw8bit"
+    if task_for(recipe).sampling:  # every layer would be gathered for every token
+        return "a model that samples its own answers"
     if quantization == "fp8":  # Transformers shards a matrix and its scales apart, and the cuts need not agree
         return "an FP8 checkpoint"
     if isinstance(model, PeftModel):

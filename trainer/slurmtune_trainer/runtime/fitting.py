@@ -53,7 +53,7 @@ def _ever_smaller(whole: Message, evaluation: Evaluation) -> Iterator[Message]:
     for table in tables:
         report["table"] = table.wire()
         yield report
-    for curve in ("holdoutCurve", "curve"):
+    for curve in ("holdoutCurve", "holdoutRewardCurve", "curve", "rewardCurve"):
         report["progress"] = {key: value for key, value in report.get("progress", {}).items() if key != curve}
         yield report
     yield from _with_fewer(report, warnings[:2], at_least=0, total=len(warnings))

@@ -232,10 +232,8 @@ class Workspace:
             return report
         progress.step = prepared.last_step
         if trained := load(LossHistory, self.training_file):
-            progress.step = len(trained.losses)
+            report.progress = trained.progress(prepared.total_steps)
             report.selected_step = trained.best_step() if prepared.recipe.training.select == "best" else None
-            progress.loss, progress.holdout_loss = trained.latest()
-            progress.curve, progress.holdout_curve = trained.curve(), trained.holdout_curve()
         if scored := self.scored():
             report.scores, report.warnings = (
                 scored.assessment.scores,

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from slurmtune_api.base import Json
-from slurmtune_api.recipe import Recipe
+from slurmtune_api.recipe import Recipe, Reward
 from slurmtune_trainer.core.records import RowKind
 from slurmtune_trainer.data.store import Rows, TokenSequence
 
@@ -22,12 +23,49 @@ if TYPE_CHECKING:
 
     from slurmtune_trainer.engine.engine import TokenScores
 
+_ROUNDING = 1e-9  # AdamW would scale up an advantage that is only the mean's rounding error
+
 
 @dataclass(frozen=True)
 class Sample:
     """Sequences that give one loss together, and so must share a micro-batch."""
 
     sequences: list[TokenSequence]
+    group: int | None = field(default=None, kw_only=True)
+    """Samples of one group start alike. They go to one rank and, if they fit, into one micro-batch."""
+
+    @property
+    def has_gradient(self) -> bool:
+        """One without is not computed, though it counts in `loss_divisor`."""
+        return True
+
+
+class SamplingSettings(NamedTuple):
+    per_prompt: int
+    temperature: float
+    max_new_tokens: int
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """An answer of the model in training."""
+
+    sequence: TokenSequence
+    """The prompt and the answer, of which the answer is trained."""
+    logprobs: list[float]
+    """The sampler's, for each token of the answer."""
+    capped: bool
+    reward: float | None = None
+    """None where no reward applies to the row, or one failed."""
+    failure: str | None = None
+
+
+def advantages_of(group: list[Rollout]) -> list[float]:
+    """Each reward less the group's mean. An answer with no reward has none, and is left out of that mean."""
+    rewards = [rollout.reward for rollout in group if rollout.reward is not None]
+    mean = fmean(rewards) if rewards else 0
+    centred = (0 if rollout.reward is None else rollout.reward - mean for rollout in group)
+    return [advantage if abs(advantage) > _ROUNDING else 0 for advantage in centred]
 
 
 SampleT = TypeVar("SampleT", bound=Sample)
@@ -50,14 +88,24 @@ class Task(ABC, Generic[SampleT]):
     """For the plan's GPU hours."""
 
     @property
+    def sampling(self) -> SamplingSettings | None:
+        """If set, each step begins by sampling answers to its rows, and trains on `samples_of_rollouts`."""
+        return None
+
+    @property
+    def rewards(self) -> list[Reward]:
+        """They mark each rollout. Validation then measures the reward, in place of the loss."""
+        return []
+
+    @property
     def needs_answers(self) -> bool:
         """False for a task that samples its own. Its rows then have `Row.prompt`, and `Rows.item` works."""
-        return True
+        return not self.sampling
 
     @property
     def max_new_tokens(self) -> int:
         """The longest answer that it samples, and so the room that scoring gives."""
-        return 0
+        return self.sampling.max_new_tokens if self.sampling else 0
 
     def settings(self) -> dict[str, str]:
         """Its own settings, for the report and the model card."""
@@ -71,8 +119,17 @@ class Task(ABC, Generic[SampleT]):
         """Called on every rank before the first step, and before a checkpoint is loaded."""
         self.data = data
 
-    @abstractmethod
-    def samples(self, rows: Iterable[int]) -> list[SampleT]: ...
+    def samples(self, rows: Iterable[int]) -> list[SampleT]:
+        """For a task with no `sampling`."""
+        raise NotImplementedError
+
+    def samples_of_rollouts(self, groups: list[list[Rollout]]) -> list[SampleT]:
+        """For a task with `sampling`. A group has the answers to one prompt."""
+        raise NotImplementedError
+
+    def step_values(self) -> dict[str, float]:
+        """What else trackers get of the step that has just ended."""
+        return {}
 
     @abstractmethod
     def losses(self, scores: TokenScores, samples: list[SampleT]) -> Tensor:

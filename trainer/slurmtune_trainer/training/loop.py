@@ -1,12 +1,14 @@
 """The training loop: take an optimizer step (trainer.py), validate, log, save a checkpoint, and stop when told to.
 
 A checkpoint is saved asynchronously: `_begin_save` copies the state, a thread writes it while training goes on, and
-`_finish_save` commits it at a later step.
+`_finish_save` commits it at a later step. Sampling can outlast the grace period of a stop, so a stop abandons it. The
+next job then samples the very same answers.
 """
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from slurmtune_api.exits import Exit
 from slurmtune_api.report import Report
@@ -17,9 +19,12 @@ from slurmtune_trainer.data.sampler import rows_of_step
 from slurmtune_trainer.planning.memory import state_bytes
 from slurmtune_trainer.runtime.reporter import Reporter, StopSignal
 from slurmtune_trainer.runtime.tracking.trackers import Trackers
+from slurmtune_trainer.tasks.base import Rollout
+from slurmtune_trainer.training import reward_signal
 from slurmtune_trainer.training.checkpoints import Checkpoints
 from slurmtune_trainer.training.distributed import ProcessGroup
 from slurmtune_trainer.training.gpu_monitor import GpuMonitor
+from slurmtune_trainer.training.rollouts import AbandonedError, Rollouts, counts_of, mean_reward
 from slurmtune_trainer.training.step_timer import StepTimer
 from slurmtune_trainer.training.trainer import Trainer
 from slurmtune_trainer.training.validation import TrainingRows, Validation
@@ -41,13 +46,30 @@ class TrainingLoop:
     gpu_monitor: GpuMonitor
     trackers: Trackers
     snapshot_if_due: Callable[[int], None]
+    rollouts: Rollouts | None = None
+    """For a task that samples its own answers."""
+    _saved_step: int = 0
 
     def run(self) -> None:
+        self._saved_step = self.trainer.step
+        self.reporter.report(Report(progress=self._progress(), checkpoint_step=self._saved_step))
+        try:
+            self._train()
+        except AbandonedError as abandoned:
+            if self.checkpoints.has_pending_save:
+                self._finish_save()
+            if self.trainer.step > self._saved_step:
+                self._begin_save()
+                self._finish_save()
+            self.group.barrier()
+            raise abandoned.cause from None
+
+    def _train(self) -> None:
         trainer, group, checkpoints, timer = self.trainer, self.group, self.checkpoints, self.timer
         validation = self.validation
-        self.reporter.report(Report(progress=self._progress(), checkpoint_step=trainer.step))
+        if trainer.step and self._validate_if_due():  # it was abandoned, or is that of an early end
+            timer.lap()
         if validation.ends_training(trainer.history):  # only the result is missing
-            self._validate_if_due()
             return None
         while True:
             self._step_and_log()
@@ -73,41 +95,84 @@ class TrainingLoop:
                 raise StageError(Exit.BUDGET_SPENT if out_of_time else Exit.STOPPED, f"Stopped at step {trainer.step}.")
 
     def _step_and_log(self) -> None:
-        trainer, epoch = self.trainer, self.rows.of_an_epoch
-        positions = rows_of_step(self.prepared.recipe.training, len(epoch), trainer.step)
-        samples = trainer.task.samples(epoch[positions].tolist())
+        trainer, history, epoch = self.trainer, self.trainer.history, self.rows.of_an_epoch
+        rows = epoch[rows_of_step(self.prepared.recipe.training, len(epoch), trainer.step)].tolist()
+        samples, groups = self._samples(rows, held_out=False)
         trainer.train_step(samples)
+        if groups:
+            history.rollouts.append(counts_of(groups))
+            history.rewards += [mean_reward(groups)] if trainer.task.rewards else []
         self.timer.stepped(sum(len(sequence.tokens) for sample in samples for sequence in sample.sequences))
-        progress = self._progress()
-        values = {
-            "train/loss": trainer.history.losses[-1],
-            "train/learning_rate": trainer.learning_rate,
-            "train/gradient_norm": trainer.gradient_norm,
-            "train/tokens_per_second": progress.tokens_per_second or 0,
-        }
-        if self._validate_if_due():
-            values["holdout/loss"] = trainer.history.holdout_losses[trainer.step]
-        elif trainer.step == self.prepared.total_steps:  # nothing else would see that the last update broke the model
-            trainer.checked_loss(samples[:1], "loss")
+        if trainer.task.rewards:
+            reward_signal.check_first_steps(history, self.prepared.total_steps)
         self.snapshot_if_due(trainer.step)  # before this step's checkpoint, so that no resume skips it
-        self.timer.lap()  # neither is part of the next step's time
-        self.trackers.log(trainer.step, values)
-        self.reporter.report(Report(progress=self._progress(), usage=self.gpu_monitor.add_to_usage(self.timer.usage)))
-        log.info("Step %d/%d, loss %.4f", trainer.step, progress.total_steps, trainer.history.losses[-1])
+        try:
+            is_validated = self._validate_if_due()
+        except AbandonedError:
+            self._log()
+            raise
+        if trainer.step == self.prepared.total_steps and not is_validated:
+            trainer.checked_loss(samples[:1], "loss")  # nothing else would see that the last update broke the model
+        self.timer.lap()  # none of that is part of the next step's time
+        self._log()
+
+    def _samples(self, rows: list[int], *, held_out: bool) -> tuple[list[Any], list[list[Rollout]]]:
+        """With the rollouts behind them, if any."""
+        task = self.trainer.task
+        if not self.rollouts:
+            return task.samples(rows), []
+        groups = self._rollouts(rows, held_out=held_out)
+        return task.samples_of_rollouts(groups), groups
+
+    def _rollouts(self, rows: list[int], *, held_out: bool) -> list[list[Rollout]]:
+        assert self.rollouts
+        groups = self.rollouts.sample(rows, self.trainer.step, self._why_to_stop, held_out=held_out)
+        if failure := reward_signal.grading_failure(groups, [] if held_out else self.trainer.history.rollouts):
+            raise AbandonedError(failure)
+        return groups
+
+    def _why_to_stop(self) -> StageError | None:
+        is_late = self.timer.must_save_now(saving=self.checkpoints.is_writing)
+        if not (is_late or self.stop.requested):
+            return None
+        return StageError(Exit.BUDGET_SPENT if is_late else Exit.STOPPED, f"Stopped at step {self.trainer.step}.")
 
     def _validate_if_due(self) -> bool:
         trainer, validation = self.trainer, self.validation
         is_due = validation.is_scheduled(trainer.step) or trainer.step == self.prepared.last_step
-        if not (validation.rows and is_due) or trainer.step in trainer.history.holdout_losses:
+        if not (validation.rows and is_due) or trainer.step in trainer.history.validations:
             return False
-        trainer.validate(trainer.task.samples(validation.rows))
+        if not trainer.task.rewards:
+            trainer.validate(self._samples(validation.rows, held_out=True)[0])
+        elif (reward := mean_reward(self._rollouts(validation.rows, held_out=True))) is not None:
+            trainer.history.holdout_rewards[trainer.step] = reward
         return True
+
+    def _log(self) -> None:
+        trainer, history, progress = self.trainer, self.trainer.history, self._progress()
+        measure = "reward" if history.rewards else "loss"
+        value = history.rewards[-1] if history.rewards else history.losses[-1]
+        values = trainer.task.step_values() | {
+            f"train/{measure}": value,
+            "train/learning_rate": trainer.learning_rate,
+            "train/gradient_norm": trainer.gradient_norm,
+            "train/tokens_per_second": progress.tokens_per_second or 0,
+            "train/mixed_groups": progress.mixed_groups,
+            "train/answer_tokens": progress.answer_tokens,
+            "train/capped_answers": progress.capped_answers,
+            f"holdout/{measure}": history.validations.get(trainer.step),
+        }
+        self.trackers.log(trainer.step, {name: one for name, one in values.items() if one is not None})
+        self.reporter.report(Report(progress=progress, usage=self.gpu_monitor.add_to_usage(self.timer.usage)))
+        shown = "none" if value is None else f"{value:.4f}"
+        log.info("Step %d/%d, %s %s", trainer.step, progress.total_steps, measure, shown)
 
     def _begin_save(self) -> None:
         self.reporter.set_activity("saving a checkpoint", self._progress())
         with self.reporter.slow_io(state_bytes(self.prepared)):
             self.checkpoints.begin(self.trainer.state_dict(), self.validation.as_scheduled(self.trainer.history))
         self.timer.began_saving()
+        self._saved_step = self.trainer.step
         self.reporter.report(Report(progress=self._progress()))
 
     def _finish_save(self) -> None:
@@ -132,4 +197,7 @@ class TrainingLoop:
             log.warning("%s", error)
 
     def _progress(self) -> Progress:
-        return self.gpu_monitor.add_to_progress(self.timer.progress(self.trainer.history, self.prepared.total_steps))
+        history = self.trainer.history
+        progress = self.gpu_monitor.add_to_progress(self.timer.progress(history, self.prepared.total_steps))
+        progress.warning = reward_signal.warning(history) or progress.warning
+        return progress

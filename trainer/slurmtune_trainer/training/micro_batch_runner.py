@@ -12,7 +12,7 @@ from slurmtune_trainer.data.store import TokenSequence
 from slurmtune_trainer.engine.attention import HoistedPrefix
 from slurmtune_trainer.engine.engine import Engine, forward_request
 from slurmtune_trainer.engine.micro_batches import split_over_ranks
-from slurmtune_trainer.engine.packing import IntArray, Schedule
+from slurmtune_trainer.engine.packing import ForwardRequest, IntArray, Schedule
 from slurmtune_trainer.modeling.device import has_bf16
 from slurmtune_trainer.modeling.loading import reshard
 from slurmtune_trainer.planning.memory import CHECKPOINTED_SHARES, Layout
@@ -48,22 +48,36 @@ class MicroBatchRunner:
         """The tokens of the hoisted prefix (see packing.py), and this rank's micro-batches as indexes of `samples`."""
         is_sharded = self.layout.mesh.is_sharded
         requests = [list(map(forward_request, sample.sequences)) for sample in samples]
-        costs = self.engine.token_costs(requests)
+        groups = _groups(samples, requests)
+
+        def requests_of(indexes: list[int]) -> list[ForwardRequest]:
+            return [request for index in indexes for request in requests[index]]
+
+        costs = self.engine.token_costs(list(map(requests_of, groups)))
         by_rank = split_over_ranks(costs, self.group.world_size)
         # No hoisting under FSDP, which gathers a layer for backward only through its output, and the prefix's backward
         # skips that. Nor for full tuning in bf16, as the prefix's graph would keep a second bf16 copy of the model.
         may_hoist = not (is_sharded or (has_bf16(self.model.device) and not isinstance(self.model, PeftModel)))
 
-        def schedule(indexes: list[int]) -> Schedule:
-            sample_requests = [requests[index] for index in indexes]
-            return self.engine.schedule(sample_requests, self.layout.token_budget, may_hoist_prefix=may_hoist)
+        budget, shares_prefixes = self.layout.token_budget, "sharedPrefix" in self.engine.optimizations
+
+        def schedule(own: list[int]) -> Schedule:
+            whole = {index for index in own if len(groups[index]) > 1 and shares_prefixes and costs[index] <= budget}
+            parts = [
+                part for index in own for part in ([groups[index]] if index in whole else [[i] for i in groups[index]])
+            ]
+            prefix, batches, largest = self.engine.schedule(
+                list(map(requests_of, parts)), budget, may_hoist_prefix=may_hoist
+            )
+            indexes = [[index for part in batch for index in parts[part]] for batch in batches]
+            return Schedule(prefix, indexes, max([largest, *(costs[index] for index in whole)]))
 
         mine = by_rank[self.group.rank]
         prefix_tokens, batches, self._largest_splittable_tokens = schedule(mine)
         self.tokens_computed += sum(costs[index] for index in mine)
         # Under FSDP each pass needs every rank's shards, so a rank with fewer micro-batches adds empty ones.
         empty = max(len(schedule(indexes).batches) for indexes in by_rank) - len(batches) if is_sharded else 0
-        return prefix_tokens, [[mine[index] for index in batch] for batch in batches + [[]] * empty]
+        return prefix_tokens, batches + [[]] * empty
 
     def passes(self, samples: list[Sample]) -> int:
         """How many micro-batches this rank makes of them."""
@@ -126,3 +140,11 @@ class MicroBatchRunner:
         if more := [share for share in CHECKPOINTED_SHARES if share > layout.checkpointed_share]:
             return layout._replace(checkpointed_share=more[0])
         return layout._replace(selective=False) if layout.selective else None
+
+
+def _groups(samples: list[Sample], requests: list[list[ForwardRequest]]) -> list[list[int]]:
+    """As indexes of `samples`, sorted by their tokens so that neighbours share the most."""
+    groups: dict[int, list[int]] = {}
+    for index, sample in enumerate(samples):
+        groups.setdefault(~index if sample.group is None else sample.group, []).append(index)
+    return [sorted(group, key=lambda index: requests[index][0].tokens.tobytes()) for group in groups.values()]

@@ -45,13 +45,17 @@ class StepTimer:
     def out_of_time(self, step: int, *, saving: bool) -> bool:
         """Whether one more step and its save might not end before the deadline."""
         saves = 1 + saving + self.save_is_due(step)
-        needed = max(duration for duration, _ in self._recent) + saves * self._save_seconds
-        return time.time() + 1.25 * needed + _MARGIN_SECONDS > self._deadline
+        return self._would_overrun(max(duration for duration, _ in self._recent) + saves * self._save_seconds)
+
+    def must_save_now(self, *, saving: bool) -> bool:
+        """For a step that takes longer than any before it, as sampling can."""
+        return self._would_overrun((1 + saving) * self._save_seconds)
+
+    def _would_overrun(self, seconds: float) -> bool:
+        return time.time() + 1.25 * seconds + _MARGIN_SECONDS > self._deadline
 
     def progress(self, history: LossHistory, total_steps: int) -> Progress:
-        progress = Progress(step=len(history.losses), total_steps=total_steps, curve=history.curve())
-        progress.loss, progress.holdout_loss = history.latest()
-        progress.holdout_curve = history.holdout_curve()
+        progress = history.progress(total_steps)
         if elapsed := sum(duration for duration, _ in self._recent):
             progress.tokens_per_second = round(sum(tokens for _, tokens in self._recent) / elapsed)
             progress.eta = format_duration((total_steps - progress.step) * elapsed / len(self._recent))

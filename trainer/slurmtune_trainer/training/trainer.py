@@ -31,6 +31,7 @@ class Trainer:
         self.learning_rate = self.gradient_norm = 0.0
         self.runner, self.task, self._recipe = runner, task, task.recipe
         model = runner.model.train()
+        runner.engine.temperature = task.sampling.temperature if task.sampling else 1.0
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._fsdp_weights = [weight for weight in self._weights.values() if isinstance(weight, DTensor)]
         self._balancing = BalancingLoss(runner, balancing) if balancing else None
@@ -63,23 +64,23 @@ class Trainer:
 
     def train_step(self, samples: list[Sample]) -> None:
         """`samples` is the global batch. Every rank gets all of it, and computes its own part."""
-        if self._balancing:
-            self._balancing.begin_step(samples)
-        self.runner.retry_on_oom(lambda: self._accumulate_gradients(samples))
+        divisor, computed = self.task.loss_divisor(samples), [sample for sample in samples if sample.has_gradient]
+        if self._balancing and computed:
+            self._balancing.begin_step(computed)
+        self.runner.retry_on_oom(lambda: self._accumulate_gradients(computed, divisor))
         self._fill_missing_gradients()
         self.runner.group.all_reduce(self._bucket)
         loss = self._loss.item()
         self.gradient_norm = _clip_gradients(self._weights.values(), self._recipe.training.max_grad_norm or math.inf)
         if not (math.isfinite(loss) and math.isfinite(self.gradient_norm)):
             what = f"gradient became {self.gradient_norm}" if math.isfinite(loss) else f"loss became {loss}"
-            raise _not_finite(what, self.step + 1)
+            raise not_finite(what, self.step + 1)
         self._optimizer_step(self._recipe.learning_rate * self._lr_factor(self._schedule_offset + self.step))
         self.history.losses.append(loss)
 
-    def _accumulate_gradients(self, samples: list[Sample]) -> None:
+    def _accumulate_gradients(self, samples: list[Sample], divisor: int) -> None:
         """Forward and backward over this rank's micro-batches. It starts from zero, so it can be retried."""
-        runner, divisor = self.runner, self.task.loss_divisor(samples)
-        step_seed = hash((self._recipe.training.seed, self.step))
+        runner, step_seed = self.runner, hash((self._recipe.training.seed, self.step))
         self._bucket.zero_()
         for weight in self._fsdp_weights:
             weight.grad = None
@@ -106,7 +107,7 @@ class Trainer:
         """The mean loss, with no gradients. Raises if it is not finite."""
         loss = self.runner.evaluate(samples, self.task.losses).sum().item() / self.task.loss_divisor(samples)
         if not math.isfinite(loss):
-            raise _not_finite(f"{name} became {loss}", self.step)
+            raise not_finite(f"{name} became {loss}", self.step)
         return loss
 
     def _fill_missing_gradients(self) -> None:
@@ -137,7 +138,7 @@ class Trainer:
         self.history = history
 
 
-def _not_finite(what: str, step: int) -> StageError:
+def not_finite(what: str, step: int) -> StageError:
     return StageError(Exit.LOSS_NOT_FINITE, f"The {what} at step {step}. Lower training.learningRate.")
 
 

@@ -1,4 +1,4 @@
-"""Which rows a run validates on and when, and what it concludes from their losses."""
+"""Which rows a run validates on and when, and what it concludes from their losses or rewards."""
 
 import math
 
@@ -44,12 +44,12 @@ class Validation:
     def as_scheduled(self, history: LossHistory) -> LossHistory:
         """Without a validation that only the end called for, which a longer run would not have had."""
         step = len(history.losses)
-        kept = {at: loss for at, loss in history.holdout_losses.items() if at < step or self.is_scheduled(at)}
-        return history.model_copy(update={"holdout_losses": kept})
+        kept = {at: value for at, value in history.validations.items() if at < step or self.is_scheduled(at)}
+        return history.model_copy(update={"holdout_rewards" if history.holdout_rewards else "holdout_losses": kept})
 
     def ends_training(self, history: LossHistory) -> bool:
         best = history.best_step() or 0
-        since_best = sum(step > best for step in history.holdout_losses)
+        since_best = sum(step > best for step in history.validations)
         return len(history.losses) >= self._prepared.last_step or since_best >= (self._training.patience or math.inf)
 
     def needs_checkpoint(self, history: LossHistory) -> bool:

@@ -29,13 +29,19 @@ def grade(
 ) -> list[Mark]:
     """A mark for each sample. A grader that fails gives errors, and never raises. `cache` is the cache's root."""
     marker = Marker(grader, heartbeat, secret_variables)
-    results: Sequence[Result]
     try:
         marker.load()
     except GraderError as error:
-        results = [error] * len(samples)
-    else:
-        results = _results(grader, marker, samples, cache, heartbeat)
+        return _as_marks(grader, [error] * len(samples))
+    return marks_by(grader, marker, samples, cache, heartbeat)
+
+
+def marks_by(grader: Grader, marker: Marker, samples: Sequence[Sample], cache: Path, heartbeat: Heartbeat) -> list[Mark]:
+    """Like `grade`, with a marker that is loaded."""
+    return _as_marks(grader, _results(grader, marker, samples, cache, heartbeat))
+
+
+def _as_marks(grader: Grader, results: Sequence[Result]) -> list[Mark]:
     errors = {str(result): result for result in reversed(results) if isinstance(result, GraderError)}
     for failure in errors.values():
         failure.log_detail(grader.name)
