@@ -29,9 +29,10 @@ def render(sweep: FineTuneSweep, runs: Sequence[FineTuneRun]) -> str:
     board = leaderboard(trials_on_record(sweep, runs))
     progress = {run.metadata.name: run.status.progress for run in runs}
     trained = {place.name: own for place in board if (own := progress[place.name]) and own.total_steps}
+    measure = "reward" if any(own.has_rewards for own in trained.values()) else "loss"
     curves = [
-        _over_time("Held-out loss", {name: own.holdout_by_share() for name, own in trained.items()}),
-        _over_time("Training loss", {name: _training(own) for name, own in trained.items()}),
+        _over_time(f"Held-out {measure}", {name: own.holdout_by_share() for name, own in trained.items()}),
+        _over_time(f"Training {measure}", {name: _training(own) for name, own in trained.items()}),
     ]
     loader = ChoiceLoader([PackageLoader("slurmtune_cli.cluster", "."), PackageLoader("slurmtune_trainer.reporting")])
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
@@ -48,8 +49,8 @@ def render(sweep: FineTuneSweep, runs: Sequence[FineTuneRun]) -> str:
 
 
 def _training(progress: Progress) -> Curve:
-    losses, done = progress.curve or [], progress.step / progress.total_steps
-    return [(done * (index + 0.5) / len(losses), loss) for index, loss in enumerate(losses)]
+    values, done = progress.curve or progress.reward_curve or [], progress.step / progress.total_steps
+    return [(done * (index + 0.5) / len(values), value) for index, value in enumerate(values)]
 
 
 def _over_time(title: str, curves: dict[str, Curve]) -> Plot | None:

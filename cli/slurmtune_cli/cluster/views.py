@@ -1,6 +1,6 @@
 """A run, a sweep or an endpoint on a terminal. Every value is a Text, so that nothing is taken for markup."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rich.console import Group, RenderableType
 from rich.progress_bar import ProgressBar
@@ -106,10 +106,17 @@ def _add_progress(facts: Table, progress: Progress, unit: str) -> None:
     steps = f"{progress.step}/{progress.total_steps}{f', {progress.eta} left' if progress.eta else ''}"
     bar.add_row(ProgressBar(progress.total_steps, progress.step, width=36), steps)
     facts.add_row(unit, bar)
-    if progress.curve and len(progress.curve) > 1:
-        facts.add_row("Train loss", Text(_curve(progress.curve, progress.step)))
+    for title, curve in (("Train loss", progress.curve), ("Reward", progress.reward_curve)):
+        if curve and len(curve) > 1:
+            facts.add_row(title, Text(_curve(curve, progress.step)))
     if progress.holdout_curve:
-        facts.add_row("Held-out loss", _held_out(progress.holdout_curve))
+        facts.add_row("Held-out loss", _held_out(progress.holdout_curve, min, "up"))
+    if progress.holdout_reward_curve:
+        facts.add_row("Held-out reward", _held_out(progress.holdout_reward_curve, max, "down"))
+    if progress.answer_tokens is not None:
+        mixed = [] if progress.mixed_groups is None else [f"rewards differ for {progress.mixed_groups:.0%} of prompts"]
+        lengths = [f"{progress.answer_tokens:.0f} tokens", f"{progress.capped_answers or 0:.0%} cut off"]
+        facts.add_row("Answers", ", ".join(lengths + mixed))
     speed = [f"{progress.tokens_per_second:,} tokens/s"] if progress.tokens_per_second else []
     speed += [] if progress.gpu_utilization is None else [f"GPUs {progress.gpu_utilization:.0%} busy"]
     speed += [] if progress.power_watts is None else [f"{progress.power_watts:,} W"]
@@ -131,10 +138,10 @@ def _curve(losses: list[float], step: int) -> str:
     return "\n".join(f"{label:{max(map(len, labels))}} {line}" for label, line in zip(labels, lines, strict=True))
 
 
-def _held_out(curve: Sequence[Sequence[float]]) -> str:
-    latest, lowest = curve[-1], min(curve, key=lambda point: point[1])
-    words = [f"{loss:g} at step {step:.0f}" for step, loss in (latest, lowest)]
-    return words[0] if latest[1] == lowest[1] else f"{words[0]}, up from {words[1]}"
+def _held_out(curve: Sequence[Sequence[float]], best_of: Callable[..., Sequence[float]], worse: str) -> str:
+    latest, best = curve[-1], best_of(curve, key=lambda point: point[1])
+    words = [f"{value:g} at step {step:.0f}" for step, value in (latest, best)]
+    return words[0] if latest[1] == best[1] else f"{words[0]}, {worse} from {words[1]}"
 
 
 def _score_tables(scores: Scores, evaluation: Evaluation) -> list[RenderableType]:

@@ -16,7 +16,7 @@ from slurmtune_trainer.metrics.graders.marker import column_text
 from slurmtune_trainer.reporting import report_data
 from slurmtune_trainer.reporting.comparisons import Comparison, ScoreSheet, score_sheets
 from slurmtune_trainer.reporting.confusion import confusion_matrix
-from slurmtune_trainer.reporting.curves import loss_curves
+from slurmtune_trainer.reporting.curves import sampling_curves, training_curves
 from slurmtune_trainer.reporting.report_data import ReportData
 from slurmtune_trainer.reporting.sample_answers import sample_answers
 from slurmtune_trainer.reporting.summary import summarize
@@ -78,7 +78,8 @@ def render_report(run: ReportData) -> str:
         graders={grader.name: grader for grader in run.graders},
         failure_causes=_failure_causes(run),
         matrices={sheet.dataset: confusion_matrix(run, sheet.dataset) for sheet in sheets},
-        curves=loss_curves(run.trained),
+        curves=training_curves(run.trained),
+        sampling_curves=sampling_curves(run.trained),
         charges=charges,
         cost=sum(costs) if costs else None,
         groups=sample_answers(run),

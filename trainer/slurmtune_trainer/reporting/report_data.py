@@ -19,6 +19,7 @@ from slurmtune_trainer.metrics.records import Answer, SourceRow
 from slurmtune_trainer.tasks.base import task_for
 
 METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "all weights"}
+_OF_A_LOSS = "lowest held-out loss", "loss no longer fell"
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,14 @@ class ReportData:
         """What sets the result apart from that of the last planned step, if anything."""
         steps = len(self.trained.losses) if self.trained else self.planned_steps
         where, sentences = f"at step {steps:,} of {self.planned_steps:,}", []
+        has_rewards = self.trained and self.trained.rewards
+        best, better = ("highest held-out reward", "reward no longer rose") if has_rewards else _OF_A_LOSS
         if self.was_finished:
             sentences.append(f"Training was finished on request {where}, so this is not the whole run's result.")
         elif steps < self.planned_steps:
-            sentences.append(f"Training stopped early {where}, as the held-out loss no longer fell.")
+            sentences.append(f"Training stopped early {where}, as the held-out {better}.")
         if self.selected_step:
-            sentences.append(f"The result is from step {self.selected_step:,}, which had the lowest held-out loss.")
+            sentences.append(f"The result is from step {self.selected_step:,}, which had the {best}.")
         return " ".join(sentences)
 
     @property

@@ -139,7 +139,7 @@ def _load_best_step(trainer: Trainer, checkpoints: Checkpoints) -> None:
     if best and best != trainer.step:
         if not checkpoints.is_valid(best):
             raise StageError(Exit.FILES_MISSING, f"The checkpoint of the best step, {best}, is damaged or gone.")
-        log.info("Step %d had the lowest held-out loss, and is the result", best)
+        log.info("Step %d had the best validation, and is the result", best)
         checkpoints.load_into({name: {"weight": of["weight"]} for name, of in trainer.state_dict().items()}, best)
 
 

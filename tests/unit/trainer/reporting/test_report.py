@@ -16,7 +16,7 @@ from slurmtune_api.graders import Grader
 from slurmtune_trainer.core.records import Attempt, LossHistory
 from slurmtune_trainer.metrics.records import SourceRow
 from slurmtune_trainer.reporting.confusion import confusion_matrix
-from slurmtune_trainer.reporting.curves import MAX_POINTS, loss_curves
+from slurmtune_trainer.reporting.curves import MAX_POINTS, training_curves
 from slurmtune_trainer.reporting.report import render_report
 from slurmtune_trainer.reporting.sample_answers import marked_pairs
 from support.browser import in_browser
@@ -309,15 +309,15 @@ def test_a_signed_url_loses_its_secrets_and_broken_unicode_can_be_saved():
 
 @pytest.mark.parametrize("run", [*map(trained, (1, 2, 301, 100_000)), LossHistory(losses=[0, 0])], ids=range(5))
 def test_curves_of_any_length_stay_inside_the_plot(run):
-    curves = loss_curves(run)
+    curves = training_curves(run)
     assert 1 <= len(curves.training) <= MAX_POINTS
     assert all(0 <= place <= 100 for point in curves.training + curves.spread + curves.holdout for place in point)
     assert 2 <= len(curves.step_ticks) <= 7
 
 
 def test_downsampling_keeps_a_spike():
-    curves = loss_curves(LossHistory(losses=[1] * 50_000 + [10] + [1] * 49_999))
-    assert min(y for _, y in curves.spread) == curves.loss_ticks["10"]
+    curves = training_curves(LossHistory(losses=[1] * 50_000 + [10] + [1] * 49_999))
+    assert min(y for _, y in curves.spread) == curves.value_ticks["10"]
 
 
 def test_it_renders_from_a_zip_without_torch(tmp_path):
