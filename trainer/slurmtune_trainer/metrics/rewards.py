@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from slurmtune_api.base import Json, digest
+from slurmtune_api.meta import RERUN_ANNOTATION
 from slurmtune_api.recipe import Reward
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.data.store import EvalPrompt
@@ -18,6 +19,13 @@ ReadAnswer = Callable[[EvalPrompt, Json, list[int]], Sample]
 
 def rewards_digest(rewards: Sequence[Reward]) -> str | None:
     return digest(list(map(grading.identity, rewards))) if rewards else None
+
+
+def check_unchanged(rewards: Sequence[Reward], pinned_digest: str | None) -> None:
+    """The fingerprint stands for the code as prepare read it."""
+    if rewards_digest(rewards) != pinned_digest:
+        advice = f"Put the earlier code back, or train with the new. Either way, then set the annotation {RERUN_ANNOTATION}."
+        raise InputError("InputsChanged", f"A reward's source has changed since this run was prepared. {advice}")
 
 
 class Rewards:

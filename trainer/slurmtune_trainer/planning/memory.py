@@ -12,6 +12,7 @@ from slurmtune_trainer.engine.micro_batches import GPU_TOKEN_BUDGET, LOGITS_AT_O
 from slurmtune_trainer.modeling.mesh import Mesh
 from slurmtune_trainer.planning.activations import estimated_layer_memory, layer_bytes
 from slurmtune_trainer.planning.meshes import meshes
+from slurmtune_trainer.planning.sampling import kv_cache_bytes, trained_sizes
 from slurmtune_trainer.planning.step_time import step_time
 from slurmtune_trainer.tasks.base import task_for
 
@@ -21,6 +22,7 @@ _HEADROOM = 0.1
 _PACKING_OVERHEAD = 1.02  # over the one row that is traced: rows that share a prefix each have a copy of its keys
 _AS_FAST = 1.02  # the time model cannot tell layouts apart that are this close
 _STREAM_BYTES = 12  # for each number of a hidden state: the last norm, and the gradients between layers
+_SAMPLED_LOGIT_BYTES = 16  # in fp32: the logit, its log-probability, the probability, and their running sum
 _NF4_BYTES = 0.516
 _CUDA_BYTES = 1.5 * GIB  # the context, NCCL's buffers and cuBLAS's workspace
 _FRAGMENTATION = 1.05
@@ -40,7 +42,8 @@ class Layout(NamedTuple):
 
 def tensor_bytes(inputs: PlanInputs, layout: Layout, width: int) -> float:
     """The peak of live tensors. `width` is the bytes of a number in the forward pass: 2 for bf16, 4 for fp32."""
-    return _persistent_bytes(inputs, layout, width) + _step_bytes(inputs, layout, width)
+    passing = max(_step_bytes(inputs, layout, width), _sampling_bytes(inputs, layout, width))
+    return _persistent_bytes(inputs, layout, width) + passing
 
 
 def gpu_bytes(inputs: PlanInputs, layout: Layout, hardware: Hardware) -> float:
@@ -137,11 +140,21 @@ def _persistent_bytes(inputs: PlanInputs, layout: Layout, width: int) -> float:
     )
 
 
+def _sampling_bytes(inputs: PlanInputs, layout: Layout, width: int) -> float:
+    """The least that sampling needs: one prompt with its answers. It takes more prompts at once where there is room."""
+    if not (sampling := task_for(inputs.recipe).sampling):
+        return 0
+    longest, each = inputs.sizes.longest_prompt, layer_bytes(inputs, layout.mesh, width)
+    logits = sampling.per_prompt * inputs.shape.vocabulary * _SAMPLED_LOGIT_BYTES
+    return kv_cache_bytes(inputs, sampling, width, prompts=1) + max(longest * each.working, logits)
+
+
 def _step_bytes(inputs: PlanInputs, layout: Layout, width: int) -> float:
     """The most of three moments of the backward pass: at the LM head, at the last layer, and at the embeddings."""
-    shape, sizes, mesh, is_full = inputs.shape, inputs.sizes, layout.mesh, inputs.recipe.tuning == "full"
-    per_sample = task_for(inputs.recipe).sequences_per_sample
-    per_rank = math.ceil(inputs.recipe.training.batch_size / mesh.world_size) * per_sample * sizes.longest
+    shape, sizes, mesh, is_full = inputs.shape, trained_sizes(inputs), layout.mesh, inputs.recipe.tuning == "full"
+    per_sample, sampling = (task := task_for(inputs.recipe)).sequences_per_sample, task.sampling
+    per_row = (sampling.per_prompt if sampling else per_sample) * sizes.longest
+    per_rank = math.ceil(inputs.recipe.training.batch_size / mesh.world_size) * per_row
     tokens = max(per_sample * sizes.longest, min(layout.token_budget, per_rank))
     answers = max(per_sample * sizes.longest_answer, tokens * sizes.summary.supervised_tokens / sizes.summary.tokens)
     logits = min(answers * shape.vocabulary, LOGITS_AT_ONCE) * 12  # the log-probabilities, and two gradients

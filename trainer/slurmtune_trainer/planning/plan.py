@@ -12,7 +12,8 @@ from slurmtune_trainer.engine.optimizations import Device, Optimizations, optimi
 from slurmtune_trainer.planning import memory
 from slurmtune_trainer.planning.advice import explain
 from slurmtune_trainer.planning.memory import Layout
-from slurmtune_trainer.planning.step_time import forward_flops_per_token, gpu_of, passes
+from slurmtune_trainer.planning.sampling import trained_sizes
+from slurmtune_trainer.planning.step_time import forward_flops_per_token, gpu_of, passes, sampling_seconds
 from slurmtune_trainer.tasks.base import task_for
 
 _MFU = 0.3  # model FLOPs utilization
@@ -95,7 +96,7 @@ def _snapshots(inputs: PlanInputs, spec: JobSpec) -> int:
 
 
 def _trained_tokens(inputs: PlanInputs) -> float:
-    summary = inputs.sizes.summary
+    summary = trained_sizes(inputs).summary
     if not summary.train_rows:
         return summary.tokens
     return summary.tokens * rows_to_train(inputs.recipe.training, summary.train_rows) / summary.train_rows
@@ -105,7 +106,8 @@ def _gpu_hours(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> float:
     work = passes(inputs, layout) + task_for(inputs.recipe).extra_forward_passes
     flops = teraflops_of(hardware.type or "") * 1e12 * _MFU
     tokens = _trained_tokens(inputs) * (1 - inputs.first_step / max(inputs.total_steps, 1))
-    return work * forward_flops_per_token(inputs) * tokens / flops / 3600 if hardware.gpus else 0
+    sampling = (inputs.total_steps - inputs.first_step) * hardware.gpus * sampling_seconds(inputs, hardware)
+    return (work * forward_flops_per_token(inputs) * tokens / flops + sampling) / 3600 if hardware.gpus else 0
 
 
 def teraflops_of(name: str) -> int:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from slurmtune_api.job_spec import Hardware
 from slurmtune_trainer.core.records import PlanInputs
 from slurmtune_trainer.planning.meshes import gpus_per_node
+from slurmtune_trainer.planning.sampling import answer_tokens, kv_cache_bytes, trained_sizes
 from slurmtune_trainer.tasks.base import task_for
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ _GPUS = {
 # Shares of the peak, with all that lies between the matrix products. Experts' are small, and their tokens are sorted.
 _DENSE_EFFICIENCY, _EXPERT_EFFICIENCY = 0.55, 0.35
 _HOST_SECONDS_PER_LAYER_PASS = 1.2e-3  # to launch a layer's kernels, forward or backward
+_DECODE_EFFICIENCY, _DECODE_SECONDS_PER_LAYER = 0.6, 3e-4  # of the memory's rate; for some 90 small kernels
 _UNHIDDEN_SHARE = 0.1  # of FSDP's transfers, which run beside the computation and slow it
 _LOCKSTEP_IN_NODE, _LOCKSTEP_ACROSS_NODES = 0.05, 0.12  # under FSDP every layer waits for the slowest rank and link
 BUSIEST_EXPERTS = 1.2  # under expert parallelism, the tokens of the busiest rank over the mean
@@ -68,7 +70,7 @@ def gpu_of(name: str | None) -> Gpu:
 
 
 def tokens_per_row(inputs: PlanInputs) -> float:
-    summary = inputs.sizes.summary
+    summary = trained_sizes(inputs).summary
     return summary.tokens / (summary.train_rows or summary.holdout_rows)
 
 
@@ -114,7 +116,24 @@ def step_time(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> StepTim
         exposed += busy * (_LOCKSTEP_ACROSS_NODES if mesh.shard > gpus_per_node(hardware) else _LOCKSTEP_IN_NODE)
     if not (is_full and mesh.is_sharded):  # the one all-reduce of a step, after the last backward pass
         exposed += 2 * _ring_seconds(4 * shape.trainable, mesh.world_size, 1, hardware)
-    return StepTime(compute, busy - compute, exposed)
+    return StepTime(compute + sampling_seconds(inputs, hardware), busy - compute, exposed)
+
+
+def sampling_seconds(inputs: PlanInputs, hardware: Hardware) -> float:
+    """Of a step on one GPU: a pass over its prompts, then for each new token a read of the weights and the cache."""
+    if not (sampling := task_for(inputs.recipe).sampling):
+        return 0
+    shape, gpu, summary = inputs.shape, gpu_of(hardware.type), inputs.sizes.summary
+    prompts = math.ceil(inputs.recipe.training.batch_size / max(hardware.gpus, 1))
+    token_seconds = forward_flops_per_token(inputs) / _DENSE_EFFICIENCY / (gpu.teraflops * 1e12)
+    weights, cache = 2 * shape.parameters, kv_cache_bytes(inputs, sampling, 2, prompts)
+    room = ((hardware.memory_bytes or math.inf) - weights) / 2
+    rounds = min(math.ceil(cache / room), prompts) if 0 < room < cache else 1
+    reading = (rounds * weights + cache) / (_DECODE_EFFICIENCY * gpu.memory_gb_per_second * 1e9)
+    decoding = max(
+        reading, prompts * sampling.per_prompt * token_seconds, rounds * shape.layers * _DECODE_SECONDS_PER_LAYER
+    )
+    return prompts * summary.tokens / summary.train_rows * token_seconds + answer_tokens(inputs, sampling) * decoding
 
 
 def _fsdp_seconds(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> float:

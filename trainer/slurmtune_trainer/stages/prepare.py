@@ -14,6 +14,7 @@ from slurmtune_trainer.data.store import SKIPPED_FILE, TokenizedData
 from slurmtune_trainer.hub import model_files
 from slurmtune_trainer.hub.fingerprint import fingerprint, inputs_intact
 from slurmtune_trainer.metrics.records import EvalSet
+from slurmtune_trainer.metrics.rewards import check_unchanged, rewards_digest
 from slurmtune_trainer.planning.advice import batch_warnings
 from slurmtune_trainer.planning.checks import check_free_space, check_quota, check_scoring_fits, check_training_fits
 from slurmtune_trainer.planning.plan import storage_of
@@ -49,6 +50,7 @@ def prepare(job: Job) -> None:
     if next_stage != "done":
         _preflight(job, prepared, eval_set, trains=next_stage == "train")
     if next_stage == "train":
+        check_unchanged(task_for(prepared.recipe).rewards, prepared.rewards_digest)
         workspace.scratch.mkdir(parents=True, exist_ok=True)  # fails here, not at the first save
         needed = storage_of(prepared, spec)
         check_free_space(needed._replace(cache=0, scratch=max(needed.scratch - size_of(workspace.scratch), 0)), spec)
@@ -140,6 +142,7 @@ def _resolve(job: Job, pinned: Prepared | None) -> Prepared:
         fingerprint=workspace.fingerprint,
         start=resolve.start_of(recipe, files, weights, cache),
         tokens_path=str(tokens.folder),
+        rewards_digest=rewards_digest(task_for(recipe).rewards),
     )
     prepared = extended(prepared, workspace, fingerprint_of)
     workspace.store(workspace.recipe_file, prepared)

@@ -14,16 +14,18 @@ from slurmtune_trainer.core.files import discard, remove
 from slurmtune_trainer.core.garbage import collecting_as_usual
 from slurmtune_trainer.core.records import Prepared
 from slurmtune_trainer.data.sampler import is_due, rows_in_use
-from slurmtune_trainer.data.store import Row, TokenizedData
+from slurmtune_trainer.data.store import Row, TokenizedData, TokenSequence
 from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.engine.optimizations import Optimizations
 from slurmtune_trainer.engine.parity_check import Workload, check_parity
+from slurmtune_trainer.metrics.rewards import check_unchanged
 from slurmtune_trainer.modeling.device import choose_device
 from slurmtune_trainer.planning.memory import Layout, state_bytes
 from slurmtune_trainer.planning.mixtures import balancing_of
 from slurmtune_trainer.planning.plan import optimizations_of, plan_of
 from slurmtune_trainer.stages.finish import conclude
 from slurmtune_trainer.stages.job import Job
+from slurmtune_trainer.stages.train_rollouts import rollouts_for
 from slurmtune_trainer.tasks.base import task_for
 from slurmtune_trainer.training.checkpoints import Checkpoints
 from slurmtune_trainer.training.distributed import ProcessGroup
@@ -75,6 +77,7 @@ def train_in(
 @collecting_as_usual()
 def _train(job: Job, prepared: Prepared, group: ProcessGroup, layout: Layout, wanted: Optimizations) -> None:
     spec, workspace, reporter, training = job.spec, job.workspace, job.reporter, prepared.recipe.training
+    check_unchanged(task_for(prepared.recipe).rewards, prepared.rewards_digest)
     data, stop = staged_tokens(Path(prepared.tokens_path), spec, group, reporter), job.stop
     log.info("Training with %s", layout)
     reporter.report(Report(plan=plan_of(prepared, spec, layout, wanted)))
@@ -88,6 +91,8 @@ def _train(job: Job, prepared: Prepared, group: ProcessGroup, layout: Layout, wa
     rows = TrainingRows(data, TokenizedData(Path(prepared.validation_path)) if prepared.validation_path else None)
     validation, task = Validation(prepared, rows), task_for(prepared.recipe)
     used = sorted({*data.train_rows[rows_in_use(training, len(data.train_rows))].tolist(), *validation.rows})
+
+    rollouts = rollouts_for(job, prepared, data, rows, runner)
 
     def publish(snapshot: Path | None = None) -> None:
         with reporter.slow_io(prepared.shape.size_bytes):
@@ -106,7 +111,7 @@ def _train(job: Job, prepared: Prepared, group: ProcessGroup, layout: Layout, wa
         with job.trackers(prepared, first_step=step + 1) as trackers, closing(GpuMonitor(group)) as monitor:
             timer = StepTimer(spec.checkpoint.every, job.deadline, state_bytes(prepared) / group.world_size, step)
             parts = (trainer, group, checkpoints, timer, monitor, trackers)
-            TrainingLoop(reporter, stop, prepared, rows, validation, *parts, snapshot_if_due).run()
+            TrainingLoop(reporter, stop, prepared, rows, validation, *parts, snapshot_if_due, rollouts).run()
         if training.select == "best":
             with reporter.slow_io(state_bytes(prepared)):
                 _load_best_step(trainer, checkpoints)
@@ -157,7 +162,7 @@ def _checked(runner: MicroBatchRunner, wanted: Optimizations, rows: list[Row]) -
     engine, group, is_sharded = runner.engine, runner.group, runner.layout.mesh.is_sharded
     # Unsharded ranks check on their own, so that one can retry after running out of memory.
     any_rank = group.any_rank if is_sharded else bool
-    sequences = [sequence for row in rows for sequence in (*row.sequences, *row.rejected)]
+    sequences = [sequence for row in rows for sequence in (*row.sequences, *row.rejected) or [_echoed(row.prompt)]]
 
     def check() -> dict[Optimization, str]:
         layout = runner.layout
@@ -170,3 +175,8 @@ def _checked(runner: MicroBatchRunner, wanted: Optimizations, rows: list[Row]) -
     runner.set_layout(runner.layout)
     log.info("Optimizations: %s", ", ".join(passed.used) or "none")
     return passed
+
+
+def _echoed(prompt: list[int]) -> TokenSequence:
+    """A stand-in for a row with no answer."""
+    return TokenSequence.answering(prompt, prompt[-16:])

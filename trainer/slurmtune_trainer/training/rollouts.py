@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
-from transformers import PreTrainedTokenizerBase
-
 from slurmtune_trainer.core.errors import StageError
 from slurmtune_trainer.core.records import RolloutCounts
 from slurmtune_trainer.data.store import EvalPrompt, TokenSequence
@@ -47,7 +45,6 @@ class Rollouts:
     settings: SamplingSettings
     seed: int
     rows: TrainingRows
-    tokenizer: PreTrainedTokenizerBase
     stops: list[int]
     rewards: Rewards | None
     engine: Engine
@@ -83,9 +80,8 @@ class Rollouts:
         count, is_greedy = settings.per_prompt if step else 1, bool(self.rewards) and not step
         groups, drawn = [], Counter[int]()  # a batch may hold a row twice
         for row in rows:
-            question = self.rows.row(row).question
+            question, prompt = (found := self.rows.row(row)).question, found.prompt
             assert question
-            prompt = self.tokenizer.encode(question.prompt, add_special_tokens=False)
             limit = int(max(1, min(settings.max_new_tokens, positions - len(prompt))))
             keys = [(self.seed, step, row, drawn[row] + sample) for sample in range(count)]
             samplings = [None if is_greedy else Sampling(settings.temperature, key) for key in keys]
@@ -101,7 +97,7 @@ class Rollouts:
             raise not_finite("probabilities of the answers became nan", steps_done)
         marks = [Mark()] * len(asked)
         if self.rewards:
-            items = {group.row: self.rows.item(group.row).row for group in groups}
+            items = {group.row: self.rows.item(group.row) for group in groups}
             answers = [(group.question, items[group.row], request.answer) for group, request in asked]
             marks = self.rewards.marks(answers, heartbeat)
         rollouts = (self._rollout(request, mark) for (_, request), mark in zip(asked, marks, strict=True))
