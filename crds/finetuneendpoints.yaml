@@ -462,8 +462,47 @@ spec:
                       type: array
                     maxItems: 24
                     type: array
+                  reward:
+                    description: "For rft, which has no loss to show: the last step's mean reward."
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                  holdoutReward:
+                    description: The latest mean reward of greedy answers to held-out prompts.
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                  rewardCurve:
+                    description: Like curve, for reward.
+                    items:
+                      type: number
+                    maxItems: 24
+                    type: array
+                  holdoutRewardCurve:
+                    description: Like holdoutCurve, for holdoutReward.
+                    items:
+                      items:
+                        type: number
+                      maxItems: 2
+                      minItems: 2
+                      type: array
+                    maxItems: 24
+                    type: array
+                  mixedGroups:
+                    description: The share of the last step's prompts whose answers got different rewards. Only those teach anything.
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                  answerTokens:
+                    description: The mean length of the answers that the last step sampled.
+                    type: number
+                  cappedAnswers:
+                    description: The share of those that reached maxNewTokens without ending.
+                    maximum: 1
+                    minimum: 0
+                    type: number
                   warning:
-                    description: Set when GPUs sit idle or one rank is a straggler.
+                    description: Set when GPUs sit idle, one rank is a straggler, or rewards give no signal.
                     type: string
               failure:
                 description: Where the last failure began.

@@ -24,7 +24,9 @@ def rewards_digest(rewards: Sequence[Reward]) -> str | None:
 def check_unchanged(rewards: Sequence[Reward], pinned_digest: str | None) -> None:
     """The fingerprint stands for the code as prepare read it."""
     if rewards_digest(rewards) != pinned_digest:
-        advice = f"Put the earlier code back, or train with the new. Either way, then set the annotation {RERUN_ANNOTATION}."
+        advice = (
+            f"Put the earlier code back, or train with the new. Either way, then set the annotation {RERUN_ANNOTATION}."
+        )
         raise InputError("InputsChanged", f"A reward's source has changed since this run was prepared. {advice}")
 
 
@@ -33,7 +35,7 @@ class Rewards:
         """Loads their code once, so that an edit to its file cannot change a run under way."""
         self._rewards, self._read, self._cache = rewards, read, cache
         self._heartbeat: Callable[[], None] = lambda: None
-        self._markers = [Marker(reward, lambda: self._heartbeat(), secrets) for reward in rewards]  # noqa: PLW0108
+        self._markers = [Marker(reward, lambda: self._heartbeat(), secrets) for reward in rewards]
         for reward, marker in zip(rewards, self._markers, strict=True):
             try:
                 marker.load()

@@ -41,10 +41,6 @@ class Rft(Task[RolloutSample]):
     _sampler_gap: Tensor | None = None
 
     @property
-    def needs_answers(self) -> bool:
-        return False
-
-    @property
     def sampling(self) -> SamplingSettings:
         rft = self.recipe.rft
         return SamplingSettings(rft.samples, rft.temperature, rft.max_new_tokens)

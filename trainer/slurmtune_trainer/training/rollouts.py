@@ -51,7 +51,9 @@ class Rollouts:
     group: ProcessGroup
     heartbeat: Callable[[], None]
 
-    def sample(self, rows: list[int], steps_done: int, why_to_stop: WhyToStop, *, held_out: bool) -> list[list[Rollout]]:
+    def sample(
+        self, rows: list[int], steps_done: int, why_to_stop: WhyToStop, *, held_out: bool
+    ) -> list[list[Rollout]]:
         """A group of answers for each row."""
 
         def heartbeat() -> None:

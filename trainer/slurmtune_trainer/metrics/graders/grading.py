@@ -36,7 +36,9 @@ def grade(
     return marks_by(grader, marker, samples, cache, heartbeat)
 
 
-def marks_by(grader: Grader, marker: Marker, samples: Sequence[Sample], cache: Path, heartbeat: Heartbeat) -> list[Mark]:
+def marks_by(
+    grader: Grader, marker: Marker, samples: Sequence[Sample], cache: Path, heartbeat: Heartbeat
+) -> list[Mark]:
     """Like `grade`, with a marker that is loaded."""
     return _as_marks(grader, _results(grader, marker, samples, cache, heartbeat))
 
