@@ -213,7 +213,7 @@ def test_an_answer_that_a_reward_fails_on_is_left_out_and_an_outage_loses_no_pro
     down = tmp_path / "down"
     stages = rft(tmp_path, [python_reward(DIGITS, before=f"assert not os.path.exists({str(down)!r})")])
     stages.run("prepare")
-    with pytest.raises(InputError, match="failed on 32 of the last 32 answers. Most often in digits") as caught:
+    with pytest.raises(InputError, match=r"failed on 32 of the last 32 answers. Most often in digits") as caught:
         stages.run("train", at_step={2: down.touch})
     assert caught.value.reason == "RewardFailed"
     down.unlink()
@@ -258,5 +258,5 @@ def test_the_plan_counts_sampling_and_refuses_what_would_need_sharding(rft, tmp_
     assert short.memory_per_gpu_gib <= long.memory_per_gpu_gib < many.memory_per_gpu_gib
     with pytest.raises(InputError, match="cannot shard a model that samples its own answers"):
         plan({"strategy": "fsdp"})
-    with pytest.raises(InputError, match="More GPUs would not help.*maxNewTokens"):
+    with pytest.raises(InputError, match=r"More GPUs would not help.*maxNewTokens"):
         plan({"memoryBytes": 1.6 * 2**30 // 1}, maxNewTokens=2048, samples=256)
