@@ -1770,7 +1770,7 @@ spec:
                       type: string
                 type: array
               conditions:
-                description: Ready once succeeded, or while serving; Reconciling while work goes on; Stalled when failed or out of budget; Suspended; SlurmReachable, which is False during an outage; Stale once model.fromRun has been retrained.
+                description: Ready once succeeded, or while serving; Reconciling while work goes on; Stalled when failed or out of budget; Suspended; SlurmReachable, which is False during an outage; Stale once a fromRun has been retrained.
                 items:
                   required:
                   - type
@@ -1867,6 +1867,19 @@ spec:
                     type: string
                   parent:
                     description: What model.fromRun stood for when this run began.
+                    required:
+                    - fingerprint
+                    - directory
+                    type: object
+                    properties:
+                      fingerprint:
+                        description: The result of another run.
+                        type: string
+                      directory:
+                        description: The folder of that run.
+                        type: string
+                  teacher:
+                    description: The same for distill.teacher.fromRun.
                     required:
                     - fingerprint
                     - directory

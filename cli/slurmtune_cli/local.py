@@ -288,7 +288,8 @@ class LocalRun:
             tracking=spec.tracking,
             finish=spec.finish,
             fingerprint=self.status.fingerprint,
-            parent=self._parent(),
+            parent=self._result_of(spec.model.from_run),
+            teacher=self._result_of(spec.teacher_run),
             directory=str(self._directory),
             scratch=str(self._directory),
             cache=str(self._root / ".cache"),
@@ -297,8 +298,8 @@ class LocalRun:
             ranks=max(hardware.gpus, 1) if self._stage == "train" else 1,
         )
 
-    def _parent(self) -> str | None:
-        if not (name := self._spec.model.from_run):
+    def _result_of(self, name: str | None) -> str | None:
+        if not name:
             return None
         if not (mark := self._directory.with_name(name) / SUCCEEDED_FILE).exists():
             raise InputError("ParentNotFound", f"No run {name} has succeeded under {self._root}. Run that one first.")

@@ -45,18 +45,18 @@ def read_runs(path: Path) -> list[FineTuneRun]:
 
 
 def runs_among(documents: list[dict[str, Any]], path: Path) -> list[FineTuneRun]:
-    """Each after its parent (model.fromRun)."""
+    """Each after its parent and its teacher (fromRun)."""
     runs = [_run(document, path) for document in documents if document.get("kind") == "FineTuneRun"]
     by_name = {run.metadata.name: run for run in runs}
     if not runs:
         refuse_foreign_settings(documents, path)
     if not runs or len(by_name) < len(runs):
         raise ManifestError(f"{path} must hold a document with `kind: FineTuneRun`, and no two of one name")
-    parents = {name: {run.spec.model.from_run} & by_name.keys() for name, run in by_name.items()}
+    parents = {name: run.spec.earlier_runs & by_name.keys() for name, run in by_name.items()}
     try:
         return [by_name[str(name)] for name in TopologicalSorter(parents).static_order()]
     except CycleError as error:
-        raise ManifestError(f"{path}: model.fromRun leads in a circle through {error.args[1][0]}") from error
+        raise ManifestError(f"{path}: fromRun leads in a circle through {error.args[1][0]}") from error
 
 
 def refuse_foreign_settings(documents: list[dict[str, Any]], path: Path) -> None:
@@ -189,6 +189,8 @@ def anchor_paths(spec: Any, folder: Path) -> None:
     evaluation = spec.get("evaluation")
     places = [(dataset, "source") for part in (spec, evaluation) for dataset in _entries(part, "datasets")]
     places += [(dataset, "source") for dataset in _entries(spec.get("data"), "validation")]
+    if isinstance(distill := spec.get("distill"), dict):
+        places += [(distill.get("teacher"), field) for field in ("source", "adapter")]
     for holder, field in places + [(spec.get("model"), field) for field in _MODEL_PATHS]:
         if isinstance(holder, dict) and isinstance(source := holder.get(field), str) and source:
             holder[field] = resolve_source(source, folder)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from slurmtune_api.job_spec import Hardware, JobSpec
 from slurmtune_api.meta import Metadata
-from slurmtune_api.recipe import Recipe
+from slurmtune_api.recipe import Recipe, Teacher
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_api.units import size_bytes
@@ -72,7 +72,7 @@ def execute(arguments: argparse.Namespace) -> int:
 def plan_run(
     run: FineTuneRun, limits: ProfileLimits | None = None, others: Sequence[FineTuneRun] = (), show: int = 0
 ) -> "Preview":
-    """Raises InputError if the run cannot work. Its parent (model.fromRun) is looked for in `others`."""
+    """Raises InputError if the run cannot work. Its parent and teacher (fromRun) are looked for in `others`."""
     with tempfile.TemporaryDirectory() as folder:
         return _preview(run, limits or ProfileLimits(), others, show, folder)
 
@@ -117,16 +117,16 @@ def _preview(
     with environment_of(run):
         from slurmtune_trainer.stages.preview import preview  # the Hub's client reads env as it is imported
 
-        return preview(_job_spec(run, others, limits, folder), max(show, 0))
+        return preview(_job_spec(run, others, limits, folder), max(show, 0), stand_ins=bool(run.spec.earlier_runs))
 
 
 def _job_spec(run: FineTuneRun, all_runs: Sequence[FineTuneRun], limits: ProfileLimits, folder: str) -> JobSpec:
-    spec = run.spec
+    spec, by_name = run.spec, {other.metadata.name: other for other in all_runs}
     quota = limits.storage and limits.storage.quota
     return JobSpec(
         job="plan",
         stage="prepare",
-        recipe=_without_parent(run, {other.metadata.name: other for other in all_runs}),
+        recipe=_without_teacher_run(_without_parent(run, by_name), by_name),
         evaluation=spec.evaluation,
         output=spec.output,
         checkpoint=spec.checkpoint,
@@ -136,6 +136,16 @@ def _job_spec(run: FineTuneRun, all_runs: Sequence[FineTuneRun], limits: Profile
         quota_bytes=size_bytes(quota) if quota else None,
         hardware=Hardware.of(spec, limits.gpus),
     )
+
+
+def _without_teacher_run(recipe: Recipe, by_name: dict[str, FineTuneRun]) -> Recipe:
+    if not (name := recipe.teacher_run):
+        return recipe
+    if name not in by_name:
+        raise ManifestError(f"to plan with the teacher {name}, put that run in the same file, or name its model")
+    model = _without_parent(by_name[name], by_name).model
+    teacher = Teacher(source=model.source, revision=model.revision, adapter=model.adapter)
+    return recipe.model_copy(update={"distill": recipe.distill.model_copy(update={"teacher": teacher})})
 
 
 def _without_parent(run: FineTuneRun, by_name: dict[str, FineTuneRun]) -> Recipe:

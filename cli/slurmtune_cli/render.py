@@ -41,6 +41,10 @@ def execute(arguments: argparse.Namespace) -> int:
         raise ManifestError(f"{arguments.file} holds several runs. Choose one with --name")
     if run.spec.model.from_run:
         raise ManifestError("model.fromRun needs the operator. Give the parent's result as model.adapter instead")
+    if run.spec.teacher_run:
+        raise ManifestError(
+            "distill.teacher.fromRun needs the operator. Give that result as source and adapter instead"
+        )
     tenant = {"namespace": run.metadata.namespace, "user": arguments.user or getpass.getuser()}
     profile = read_profile(arguments.profile or arguments.file, run.spec.profile, tenant, bool(arguments.user))
     site = Site.of(run, profile)

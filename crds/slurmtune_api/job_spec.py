@@ -76,6 +76,8 @@ class JobSpec(Model):
     """If set, prepare resolves no input again, and only reports what is on disk."""
     parent: str | None = None
     """The folder with the result of model.fromRun."""
+    teacher: str | None = None
+    """The same for distill.teacher.fromRun."""
     recovers: str | None = None
     """The name of a job whose ledger entry is to be reported, in place of running a stage."""
     serving: Serving | None = None

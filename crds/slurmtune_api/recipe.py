@@ -419,6 +419,15 @@ class Recipe(Model):
         return self.training.learning_rate or (3e-4 if self.model.from_scratch else usual)
 
     @property
+    def teacher_run(self) -> str | None:
+        return self.distill.teacher.from_run if self.distill.teacher else None
+
+    @property
+    def earlier_runs(self) -> list[str]:
+        """The runs whose results it needs: its parent and its teacher."""
+        return list(dict.fromkeys(filter(None, [self.model.from_run, self.teacher_run])))
+
+    @property
     def can_shard(self) -> bool:
         """bitsandbytes quantises in blocks that do not survive a change in the number of shards."""
         return self.tuning != "qlora" and self.training.optimizer != "adamw8bit"

@@ -176,6 +176,8 @@ class Work(Model):
     """The copy of the trainer that prepare stored with the run."""
     parent: Parent | None = None
     """What model.fromRun stood for when this run began."""
+    teacher: Parent | None = None
+    """The same for distill.teacher.fromRun."""
     served: dict[str, Parent] = {}
     """The newest result of each run of an endpoint."""
     base: str | None = None
@@ -265,7 +267,7 @@ class WorkloadStatus(Standing):
     """With RESULT in scheduling.mail.events, the newest 5 result mails, oldest first."""
     conditions: list[Condition] = []
     """Ready once succeeded, or while serving; Reconciling while work goes on; Stalled when failed or out of budget;
-    Suspended; SlurmReachable, which is False during an outage; Stale once model.fromRun has been retrained."""
+    Suspended; SlurmReachable, which is False during an outage; Stale once a fromRun has been retrained."""
     observed_generation: int = -1
     """The generation of the spec that this status is about."""
     display: Display = Display()

@@ -61,5 +61,6 @@ def _snapshot(key: Key, found: Json) -> _Snapshot:
     outcome = [status.get(part) for part in ("state", "reason", "fingerprint", "observedGeneration")]
     outcome += [status.get("progress", {}).get("holdoutLoss"), status.get("work", {}).get("inputs")]
     profile, parent = spec.get("profile", "default"), spec.get("model", {}).get("fromRun")
-    runs = [Key(key.namespace, name) for name in {parent, *spec.get("runs", [])} if name]
+    teacher = spec.get("distill", {}).get("teacher", {}).get("fromRun")
+    runs = [Key(key.namespace, name) for name in {parent, teacher, *spec.get("runs", [])} if name]
     return _Snapshot(spec_hash, hash(str(outcome)), profile, (Key("", profile, SlurmProfile.__name__), *runs))

@@ -36,7 +36,7 @@ def needed_runs(subject: Subject) -> list[str]:
     if isinstance(subject, FineTuneEndpoint):
         return subject.spec.runs
     spec = subject.spec.template if isinstance(subject, FineTuneSweep) else subject.spec
-    return [spec.model.from_run] if spec.model.from_run else []
+    return spec.earlier_runs
 
 
 def updates(

@@ -103,6 +103,9 @@ def why_needed(folder: Folder, runs: Sequence[FineTuneRun], *, is_busy: bool) ->
         # A finished adapter still needs the weights that it was trained on.
         began_there = run.status.work.parent and run.status.work.parent.folder == folder.path
         may_begin_there = _may_go_on(run) and run.spec.model.from_run == folder.run
+        taught = run.status.work.teacher and run.status.work.teacher.folder == folder.path
+        if taught or (_may_go_on(run) and run.spec.teacher_run == folder.run):
+            return f"it is the teacher of {run.metadata.name}"
         if began_there or may_begin_there or folder.path in run.spec.model_dump_json():
             return f"{run.metadata.name} starts from it"
     return None
@@ -120,7 +123,7 @@ def _roots(
         paths |= dict.fromkeys(paths_in(subject.spec.wire()), who)
         if not isinstance(subject, FineTuneSweep):
             work = subject.status.work
-            results |= {result.folder: who for result in [work.parent, *work.served.values()] if result}
+            results |= {result.folder: who for result in [work.parent, work.teacher, *work.served.values()] if result}
             if isinstance(subject, FineTuneRun) and work.directory and subject.status.fingerprint:
                 results[f"{work.directory}/{subject.status.fingerprint}"] = who
     return results, paths
@@ -131,7 +134,7 @@ def _undecided(runs: list[FineTuneRun], busy: set[str]) -> dict[str, str]:
     names = {name: f"the job of {name}" for name in busy - {run.metadata.name for run in runs}}
     for run in filter(_may_go_on, runs):
         if not (run.is_seen and run.status.work.pinned):
-            names |= dict.fromkeys([run.metadata.name, run.spec.model.from_run or ""], f"the run {run.metadata.name}")
+            names |= dict.fromkeys([run.metadata.name, *run.spec.earlier_runs], f"the run {run.metadata.name}")
     return names
 
 

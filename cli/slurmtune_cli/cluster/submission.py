@@ -91,7 +91,7 @@ def _in_order(entries: list[Submitted], file: Path) -> list[Submitted]:
         return list(TopologicalSorter({one: list(filter(one.needs, entries)) for one in entries}).static_order())
     except CycleError as error:
         name = error.args[1][0].subject.metadata.name
-        raise ManifestError(f"{file}: model.fromRun leads in a circle through {name}") from error
+        raise ManifestError(f"{file}: fromRun leads in a circle through {name}") from error
 
 
 def _with_files_pushed(entry: Submitted, folder: Path, pushed: dict[tuple[str, str, Upload], str], say: Say) -> Json:

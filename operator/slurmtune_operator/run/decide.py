@@ -17,7 +17,7 @@ from slurmtune_api.status import JobRecord, Note, RetryState, Work, WorkloadStat
 from slurmtune_operator.ports import Address
 from slurmtune_operator.run import budget
 from slurmtune_operator.run.jobs import Submission, gpus_of, record_submission
-from slurmtune_operator.run.lineage import parent_to_pin, staleness, why_no_parent
+from slurmtune_operator.run.lineage import pin_earlier_runs, staleness, why_no_parent
 from slurmtune_operator.run.observe import abandon_recovery, live_job, unexplained_job, update_job
 from slurmtune_operator.run.site import Site, with_capped_budget
 from slurmtune_operator.run.summary import Situation, update_summary
@@ -224,7 +224,7 @@ def _update_between_jobs(
         return None
     situation.obstacle = situation.obstacle or (situation.probe if isinstance(situation.probe, Note) else None)
     if not situation.obstacle:
-        work.parent = parent_to_pin(run, runs, work)
+        pin_earlier_runs(run, runs, work)
         situation.obstacle = why_no_parent(run, runs, work)
     if situation.obstacle:
         return None

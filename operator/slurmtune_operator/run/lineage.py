@@ -1,4 +1,4 @@
-"""Dependencies on other runs: waiting for a parent, pinning its result, and noticing when it has been retrained."""
+"""Dependencies on other runs: waiting for a parent or teacher, pinning its result, and noticing a retraining."""
 
 from collections.abc import Mapping
 
@@ -19,22 +19,33 @@ def result_of(run: FineTuneRun | None) -> Parent | None:
     return Parent(fingerprint=status.fingerprint, directory=status.work.directory)
 
 
-def parent_to_pin(run: Workload, runs: Mapping[str, FineTuneRun], work: Work) -> Parent | None:
-    """Once its parent is deleted, a rerun still has the result that the run began with."""
-    parent = runs.get(_parent_name(run))
-    return result_of(parent) if parent and not (work.parent and work.pinned) else work.parent
+def pin_earlier_runs(run: Workload, runs: Mapping[str, FineTuneRun], work: Work) -> None:
+    """Once its parent or teacher is deleted, a rerun still has the result that the run began with."""
+    work.parent, work.teacher = (
+        result_of(runs[name]) if name in runs and not (pinned and work.pinned) else pinned
+        for name, pinned in _earlier(run, work)
+    )
 
 
 def why_no_parent(run: Workload, runs: Mapping[str, FineTuneRun], work: Work) -> Note | None:
-    if work.parent or not (name := _parent_name(run)):
+    if not (missing := [name for name, pinned in _earlier(run, work) if name and not pinned]):
         return None
-    chain = [run.metadata.name, name]
-    while chain[-1] not in chain[:-1] and chain[-1] in runs and (earlier := runs[chain[-1]].spec.model.from_run):
-        chain.append(earlier)
-    if chain[-1] in chain[:-1]:
-        message = f"model.fromRun leads back to {chain[-1]}: {' -> '.join(chain)}. Name an earlier run in one of them."
+    needs = {name: other.spec.earlier_runs for name, other in runs.items()} | {run.metadata.name: missing}
+    if chain := _cycle(run.metadata.name, needs):
+        message = f"fromRun leads back to {chain[-1]}: {' -> '.join(chain)}. Name an earlier run in one of them."
         return Note(reason="FromRunCycle", message=message)
-    return waiting_for(name, runs.get(name))
+    return waiting_for(missing[0], runs.get(missing[0]))
+
+
+def _cycle(start: str, needs: Mapping[str, list[str]]) -> list[str] | None:
+    paths, seen = [[start]], set[str]()
+    while paths:
+        if (path := paths.pop())[-1] in path[:-1]:
+            return path
+        if path[-1] not in seen:
+            seen.add(path[-1])
+            paths += [[*path, name] for name in needs.get(path[-1], [])]
+    return None
 
 
 def waiting_for(name: str, run: FineTuneRun | None) -> Note:
@@ -43,13 +54,16 @@ def waiting_for(name: str, run: FineTuneRun | None) -> Note:
 
 
 def staleness(run: Workload, runs: Mapping[str, FineTuneRun], status: WorkloadStatus) -> Note | None:
-    name = _parent_name(run)
-    pinned, current = status.work.parent, name in runs and runs[name].status.fingerprint
-    if not (pinned and current) or current == pinned.fingerprint:
-        return None
-    message = f"{name} has changed since this run began from it. To follow, set {RERUN_ANNOTATION}."
-    return Note(reason="ParentChanged", message=message)
+    for name, pinned in _earlier(run, status.work):
+        current = name in runs and runs[name].status.fingerprint
+        if pinned and current and current != pinned.fingerprint:
+            message = f"{name} has changed since this run began from it. To follow, set {RERUN_ANNOTATION}."
+            return Note(reason="ParentChanged", message=message)
+    return None
 
 
-def _parent_name(run: Workload) -> str:
-    return (run.spec.model and run.spec.model.from_run) or ""
+def _earlier(run: Workload, work: Work) -> list[tuple[str, Parent | None]]:
+    """The names of its parent and its teacher, each with the result that is pinned."""
+    parent = run.spec.model and run.spec.model.from_run
+    teacher = run.spec.teacher_run if isinstance(run, FineTuneRun) else None
+    return [(parent or "", work.parent), (teacher or "", work.teacher)]

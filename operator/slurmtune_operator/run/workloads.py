@@ -113,7 +113,7 @@ class Behavior(ABC, Generic[WorkloadT, StatusT]):
 
 class RunBehavior(Behavior[FineTuneRun, RunStatus]):
     def dependencies(self) -> list[str]:
-        return [parent] if (parent := self.workload.spec.model.from_run) else []
+        return self.workload.spec.earlier_runs
 
     def inputs(self, work: Work) -> Inputs:
         spec = self.workload.spec
@@ -145,12 +145,13 @@ class RunBehavior(Behavior[FineTuneRun, RunStatus]):
         return nodes
 
     def job_spec_fields(self, status: RunStatus) -> Json:
-        spec, parent = self.workload.spec, status.work.parent
+        spec, parent, teacher = self.workload.spec, status.work.parent, status.work.teacher
         return {
             "recipe": Recipe.model_validate(spec.choices(Recipe)),
             **{field: getattr(spec, field) for field in ("evaluation", "output", "checkpoint", "tracking", "finish")},
             "fingerprint": status.fingerprint if status.work.pinned else None,
             "parent": parent.folder if parent else None,
+            "teacher": teacher.folder if teacher else None,
             "is_checkup": CHECKUP_ANNOTATION in self.workload.metadata.annotations,
             "selftest_seconds": selftest_seconds(self.workload.metadata.annotations.get(CHECKUP_ANNOTATION, "")),
         }

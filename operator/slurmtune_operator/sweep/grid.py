@@ -80,6 +80,8 @@ def caveats(spec: SweepSpec) -> Iterator[str]:
         yield "The runs are scored on different rows. To compare them, set evaluation.datasets in the template."
     elif template.data.holdout_rows == 0 and not template.evaluation.datasets and template.trains:
         yield "No rows are held out, so no run gets a score."
+    if spec.objective == "teacherKl" and any(overlaps(path, "distill.teacher", "distill.onPolicy") for path in paths):
+        yield "teacherKl compares only runs that have one teacher and one onPolicy. Choose another objective."
     if not spec.objective.endswith("Calls") and any(overlaps(path, *_CHANGE_THE_TOKENS) for path in paths):
         yield f"{spec.objective} is per token, so it compares only models that have one tokenizer and template."
 

@@ -13,7 +13,7 @@ from slurmtune_operator.sweep import budgets
 from slurmtune_operator.sweep.grid import overlaps
 from slurmtune_operator.sweep.trials import Trial
 
-_INPUTS = ("profile", "env", "task", "model", "datasets", "data", "evaluation", "output", "tracking")
+_INPUTS = ("profile", "env", "task", "model", "distill.teacher", "datasets", "data", "evaluation", "output", "tracking")
 _ABOUT_INPUTS = re.compile(
     r"(Dataset|Hub|Tracker|Parent)\w+|Model(NotFound|Gated)|Invalid(Data|Dataset|Model|Gate)|\w+(Tokens|Rows)"
 )

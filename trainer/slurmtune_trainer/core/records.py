@@ -109,6 +109,18 @@ class DataSizes(Model):
     """Short sentences. They name fields and quote no row, since every user of the cluster can read them."""
 
 
+class TeacherInfo(Model):
+    """A task's second model."""
+
+    recipe: Recipe
+    """One that only loads it, with its fromRun resolved."""
+    shape: ModelShape
+    vocabulary: int
+    """How many real tokens both models have. Either LM head may be padded beyond them."""
+    shares_weights: bool
+    """It is the student with its adapter switched off, so no second model is held."""
+
+
 class PlanInputs(Model):
     """Everything that planning knows about a run without loading its weights."""
 
@@ -121,6 +133,12 @@ class PlanInputs(Model):
     """The steps that it took over from a recipe of another length."""
     validation_path: str | None = None
     """The tokens of data.validation."""
+    teacher: TeacherInfo | None = None
+
+    @property
+    def second_model(self) -> ModelShape | None:
+        """A teacher that has weights of its own."""
+        return self.teacher.shape if self.teacher and not self.teacher.shares_weights else None
 
 
 class InitialWeights(Model):
@@ -150,6 +168,7 @@ class Prepared(PlanInputs):
     format: Literal[1] = 1
     fingerprint: str
     start: InitialWeights
+    teacher_weights: InitialWeights | None = None
     tokens_path: str
     rewards_digest: str | None = None
     """Of the rewards' settings and code, which may be in files that can change."""

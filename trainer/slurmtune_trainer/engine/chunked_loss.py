@@ -29,7 +29,7 @@ def chunked_head(model: LanguageModel, targets: Tensor, chunk_tokens: int, score
 
     The model's own output is useless: it takes the scores for logits, and may scale or cap them.
     """
-    head, postprocess = model.get_output_embeddings(), _logit_postprocessing(model)
+    head, postprocess = model.get_output_embeddings(), logit_postprocessing(model)
     project, outputs = head.forward, []
 
     def score_chunk(hidden: Tensor, chunk_targets: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def _with_eager_gradient(score_chunk: Scorer, hidden: Tensor, targets: Tensor) -
     return torch.stack([logprobs + surrogate.to(logprobs.device), is_argmax], dim=1)
 
 
-def _logit_postprocessing(model: LanguageModel) -> Callable[[Tensor], Tensor]:
+def logit_postprocessing(model: LanguageModel) -> Callable[[Tensor], Tensor]:
     """The logit scaling and soft cap of Cohere, Falcon-H1, Granite and Gemma. The parity check catches other kinds."""
     config = model.config.get_text_config()
     scale = math.prod(getattr(config, name, None) or 1 for name in _LOGIT_MULTIPLIERS)

@@ -5,7 +5,7 @@ With no optimizations it is the plain path, a padded batch through the model as 
 
 from collections.abc import Collection
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy
 import torch
@@ -53,6 +53,14 @@ class TokenScores(NamedTuple):
     @property
     def sequence_logprobs(self) -> Tensor:
         return self.sum_by_sequence(self.logprobs)
+
+
+class ForwardPass(Protocol):
+    """What scores a micro-batch: the engine, or a task's own pass through it."""
+
+    def prefill_prefix(self, tokens: IntArray) -> HoistedPrefix: ...
+
+    def forward(self, sequences: list[TokenSequence], prefix: HoistedPrefix | None = None) -> TokenScores: ...
 
 
 def forward_request(sequence: TokenSequence) -> ForwardRequest:

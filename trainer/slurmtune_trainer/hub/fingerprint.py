@@ -27,7 +27,8 @@ def weights_intact(start: InitialWeights) -> bool:
 
 def inputs_intact(prepared: Prepared) -> bool:
     folders = filter(None, [prepared.tokens_path, prepared.validation_path])
-    return all(is_intact(Path(folder), "tokens") for folder in folders) and weights_intact(prepared.start)
+    models = filter(None, [prepared.start, prepared.teacher_weights])
+    return all(is_intact(Path(folder), "tokens") for folder in folders) and all(map(weights_intact, models))
 
 
 def content_digest(files: Iterable[Path], cache: Path) -> str:

@@ -25,9 +25,14 @@ def check_training_fits(inputs: PlanInputs, hardware: Hardware) -> None:
         needed, room = format_size(memory.least_bytes(inputs, hardware)), format_size(hardware.memory_bytes or 0)
         raise InputError(
             "ModelTooLarge",
-            f"{inputs.recipe.model.source} with method {inputs.recipe.tuning} needs {needed} on each GPU, and the run "
-            f"has {hardware.gpus} of {room}. {_remedies(inputs, hardware)}",
+            f"{inputs.recipe.model.source} with method {inputs.recipe.tuning}{_with_teacher(inputs)} needs {needed} on "
+            f"each GPU, and the run has {hardware.gpus} of {room}. {_remedies(inputs, hardware)}",
         )
+
+
+def _with_teacher(inputs: PlanInputs) -> str:
+    teacher = inputs.second_model
+    return f", beside a teacher of {teacher.parameters / 1e9:.3g}B parameters," if teacher else ""
 
 
 def _check_expert_parallel(inputs: PlanInputs, hardware: Hardware) -> None:
@@ -55,7 +60,7 @@ def check_scoring_fits(inputs: PlanInputs, hardware: Hardware) -> None:
         needed = format_size(memory.scoring_bytes(inputs, hardware))
         raise InputError(
             "ModelTooLarge",
-            f"Scoring {inputs.recipe.model.source} needs {needed} in one node, which "
+            f"Scoring {inputs.recipe.model.source}{_with_teacher(inputs)} needs {needed} in one node, which "
             f"has {hardware.per_node} GPUs of {format_size(hardware.memory_bytes or 0)}. Use qlora, or score no rows.",
         )
 
@@ -102,8 +107,15 @@ def _remedies(inputs: PlanInputs, hardware: Hardware) -> str:
         remedies.append(f"{enough} GPUs would fit, with FSDP{unset}.")
     else:
         cause = f"FSDP cannot shard {inputs.shape.unshardable}" if inputs.shape.unshardable else "one row is too large"
+        if (teacher := inputs.second_model) and teacher.unshardable and not inputs.shape.unshardable:
+            cause = f"FSDP cannot shard the teacher, which is {teacher.unshardable}"
         limits = "data.maxLength or maxNewTokens" if task_for(inputs.recipe).sampling else "data.maxLength"
         remedies.append(f"More GPUs would not help: {cause}. Lower {limits}, or use larger GPUs.")
+    if inputs.second_model:
+        sharded = ", or set distill.onPolicy to false, which lets GPUs share it" * bool(
+            task_for(inputs.recipe).sampling
+        )
+        remedies.append(f"Or choose a smaller teacher{sharded}.")
     return " ".join(remedies)
 
 

@@ -43,7 +43,7 @@ class Layout(NamedTuple):
 def tensor_bytes(inputs: PlanInputs, layout: Layout, width: int) -> float:
     """The peak of live tensors. `width` is the bytes of a number in the forward pass: 2 for bf16, 4 for fp32."""
     passing = max(_step_bytes(inputs, layout, width), _sampling_bytes(inputs, layout, width))
-    return _persistent_bytes(inputs, layout, width) + passing
+    return _persistent_bytes(inputs, layout, width) + passing + _teacher_bytes(inputs, layout, width)
 
 
 def gpu_bytes(inputs: PlanInputs, layout: Layout, hardware: Hardware) -> float:
@@ -105,7 +105,8 @@ def scoring_bytes(inputs: PlanInputs, hardware: Hardware) -> float:
     logits = min(sizes.longest_answer * shape.vocabulary, LOGITS_AT_ONCE) * 10
     working = sizes.longest * estimated_layer_memory(inputs, width).kept.in_row_of(sizes.longest) + logits
     adapter = 0 if inputs.recipe.tuning == "full" else 4 * shape.trainable
-    return (weights_bytes(inputs.shape, inputs.recipe, width) + adapter + cache + working) * _FRAGMENTATION
+    own = weights_bytes(inputs.shape, inputs.recipe, width) + adapter + cache + working
+    return (own + _teacher_bytes(inputs, Layout(Mesh(), 0, 0), width)) * _FRAGMENTATION
 
 
 def scoring_gpus(inputs: PlanInputs, hardware: Hardware) -> int:
@@ -174,6 +175,22 @@ def _step_bytes(inputs: PlanInputs, layout: Layout, width: int) -> float:
     casts = 2 * cast if width == 2 and not (is_full and mesh.is_sharded) else 0
     copies = _weight_copies(inputs, mesh, width)
     return max(kept + casts + max(logits + copies.at_head, working + copies.at_layer), copies.at_embeddings)
+
+
+def _teacher_bytes(inputs: PlanInputs, layout: Layout, width: int) -> float:
+    """Its weights, one layer's activations, and the keys of a hoisted prefix or the states that the loss reads."""
+    if not (teacher := inputs.teacher):
+        return 0
+    shape, longest = teacher.shape, max(inputs.sizes.longest, trained_sizes(inputs).longest)
+    tokens = max(longest, min(layout.token_budget, inputs.recipe.training.batch_size * longest))
+    kept = width * (tokens * shape.hidden + 2 * shape.layers * shape.keys * longest)
+    if teacher.shares_weights:
+        return kept
+    working = tokens * (3 * width * shape.feed_forward + 12 * shape.hidden)
+    if shape.unshardable or not layout.mesh.is_sharded:
+        return weights_bytes(shape, teacher.recipe, width) + kept + working
+    gathered = 2 * shape.vocabulary * shape.hidden + 3 * shape.largest_layer
+    return width * (shape.parameters / layout.mesh.shard + gathered) + kept + working
 
 
 class _Copies(NamedTuple):

@@ -86,7 +86,10 @@ def storage_of(inputs: PlanInputs, spec: JobSpec) -> Storage:
     # For new tokens, the files with the embeddings and with the LM head are written again.
     table = shape.vocabulary * shape.hidden * shape.stored_bytes
     extended = min(model, 2 * (_SHARD_BYTES + table)) if shape.new_rows else 0
-    return Storage(model * (downloaded + derived) + extended + tokens * _TOKEN_BYTES, checkpoints, results)
+    cached = model * (downloaded + derived) + extended + tokens * _TOKEN_BYTES
+    if (teacher := inputs.teacher) and is_hub_id(source := teacher.recipe.model.source):
+        cached += 0 if downloaded and source == recipe.model.source else teacher.shape.size_bytes
+    return Storage(cached, checkpoints, results)
 
 
 def _snapshots(inputs: PlanInputs, spec: JobSpec) -> int:

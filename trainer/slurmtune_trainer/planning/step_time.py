@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from slurmtune_api.job_spec import Hardware
-from slurmtune_trainer.core.records import PlanInputs
+from slurmtune_trainer.core.records import ModelShape, PlanInputs
 from slurmtune_trainer.planning.meshes import gpus_per_node
 from slurmtune_trainer.planning.sampling import answer_tokens, kv_cache_bytes, trained_sizes
 from slurmtune_trainer.tasks.base import task_for
@@ -75,14 +75,19 @@ def tokens_per_row(inputs: PlanInputs) -> float:
 
 
 def forward_flops_per_token(inputs: PlanInputs) -> float:
-    shape, length = inputs.shape, tokens_per_row(inputs) / task_for(inputs.recipe).sequences_per_sample
+    return _flops_per_token(inputs.shape, inputs)
+
+
+def _flops_per_token(shape: ModelShape, inputs: PlanInputs) -> float:
+    length = tokens_per_row(inputs) / task_for(inputs.recipe).sequences_per_sample
     return 2 * shape.active + 2 * shape.layers * shape.queries * length
 
 
 def passes(inputs: PlanInputs, layout: Layout) -> float:
     """In forward passes: the backward pass costs one for activations, and one more for trained weights."""
     repeated = _repeated_selectively(inputs) if layout.selective else 1
-    return 2 + (inputs.recipe.tuning == "full") + layout.checkpointed_share * repeated
+    teacher = _flops_per_token(inputs.teacher.shape, inputs) / forward_flops_per_token(inputs) if inputs.teacher else 0
+    return 2 + (inputs.recipe.tuning == "full") + layout.checkpointed_share * repeated + teacher
 
 
 def _repeated_selectively(inputs: PlanInputs) -> float:
@@ -144,6 +149,8 @@ def _fsdp_seconds(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> flo
     each, spread = 8 if is_full else 4, shape.expert_parameters if mesh.experts > 1 else 0
     seconds = _ring_seconds(each * (shape.parameters - spread), mesh.shard, 1, hardware)
     seconds += _ring_seconds(each * spread / mesh.experts, mesh.shard // mesh.experts, mesh.experts, hardware)
+    if (teacher := inputs.second_model) and not teacher.unshardable:  # it is gathered once
+        seconds += _ring_seconds(2 * teacher.parameters, mesh.shard, 1, hardware)
     between_copies = 2 * _ring_seconds(4 * shape.trainable / mesh.shard, mesh.replicate, mesh.shard, hardware)
     if is_full and mesh.shard > gpus_per_node(hardware):
         return seconds + between_copies

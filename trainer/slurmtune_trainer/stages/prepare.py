@@ -27,6 +27,7 @@ from slurmtune_trainer.stages.eval_set import check_gate, check_graders, pin_eva
 from slurmtune_trainer.stages.finish import conclude
 from slurmtune_trainer.stages.job import Job
 from slurmtune_trainer.stages.lineage import continued
+from slurmtune_trainer.stages.teacher import find_teacher, has_weights, pin_teacher, with_teacher
 from slurmtune_trainer.tasks.base import task_for
 
 log = logging.getLogger(__name__)
@@ -114,8 +115,12 @@ def _resolve(job: Job, pinned: Prepared | None) -> Prepared:
     recipe = continued(spec.recipe, spec.parent, cache)
     job.reporter.set_activity("finding the model")
     files = model_files.find(recipe.model, pinned.start.commit if pinned else None)
+    commit = pinned.teacher_weights.commit if pinned and pinned.teacher_weights else None
+    teacher = find_teacher(recipe, files, spec.teacher, commit, cache)
     inputs, tokens = resolve.plan_inputs_of(recipe, files, cache, job.reporter.set_activity)
-    if not resolve.has_weights(recipe, files):  # a download can take an hour, so all that can fail does so first
+    inputs = with_teacher(inputs, files, teacher, cache)
+    # A download can take an hour, so all that can fail does so first.
+    if not (resolve.has_weights(recipe, files) and has_weights(teacher)):
         _preflight(job, inputs, _pin_eval_set(job, inputs, tokens), trains=True)
         check_free_space(storage_of(inputs, spec), spec)
 
@@ -124,6 +129,10 @@ def _resolve(job: Job, pinned: Prepared | None) -> Prepared:
     # An adapter from the Hub has only now brought its weights, whose names are part of the shape.
     inputs = inputs.model_copy(update={"shape": resolve.shape_of(recipe, files, cache)})
     of_task = task_for(recipe).fingerprint_parts() | inputs.shape.fingerprint_parts
+    teacher_weights = None
+    if teacher:
+        teacher_weights, of_task["teacher"] = pin_teacher(teacher, recipe, files, weights, cache)
+        inputs = with_teacher(inputs, files, teacher, cache)
     if inputs.validation_path:
         of_task["validation"] = TokenizedData(Path(inputs.validation_path)).contents.digest
 
@@ -141,6 +150,7 @@ def _resolve(job: Job, pinned: Prepared | None) -> Prepared:
         **dict(inputs),
         fingerprint=workspace.fingerprint,
         start=resolve.start_of(recipe, files, weights, cache),
+        teacher_weights=teacher_weights,
         tokens_path=str(tokens.folder),
         rewards_digest=rewards_digest(task_for(recipe).rewards),
     )

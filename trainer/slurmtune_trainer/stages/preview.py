@@ -22,6 +22,7 @@ from slurmtune_trainer.runtime.workspace import warnings_of
 from slurmtune_trainer.stages import predict_prepare, resolve
 from slurmtune_trainer.stages.eval_set import check_gate, check_graders, pin_eval_set
 from slurmtune_trainer.stages.scored_rows import prompting_of, without_validation
+from slurmtune_trainer.stages.teacher import find_teacher, with_teacher
 from slurmtune_trainer.tasks.base import task_for
 
 log = logging.getLogger(__name__)
@@ -35,11 +36,13 @@ class Preview(NamedTuple):
     warnings: list[str]
 
 
-def preview(spec: JobSpec, show: int) -> Preview:
+def preview(spec: JobSpec, show: int, *, stand_ins: bool = False) -> Preview:
+    """With `stand_ins`, the recipe names the base model of an earlier run in place of its result."""
     if spec.recipe.predicts:
         return Preview(*predict_prepare.preview(spec, show))
     recipe, cache = spec.recipe, Path(spec.cache)
     files = model_files.find(recipe.model)
+    teacher = find_teacher(recipe, files, None, None, cache, stand_ins=stand_ins)
     # Steps that are counted in blocks need no more than a sample to be planned.
     sample = _SAMPLED_BLOCKS if task_for(recipe).row_kind == "blocks" and recipe.training.max_steps else None
     if sample and (blocks_needed(recipe) or 0) > sample:
@@ -47,6 +50,7 @@ def preview(spec: JobSpec, show: int) -> Preview:
     rows, eval_set = [], None
     if model_files.has_tokenizer(files.tokenizer) or show:
         inputs, tokens = resolve.plan_inputs_of(recipe, files, cache, log.info, sample)
+        inputs = with_teacher(inputs, files, teacher, cache)
         eval_set = pin_eval_set(spec.evaluation, inputs, tokens, cache, log.info)
         check_gate(spec.evaluation, eval_set, recipe.model)
         eval_set.sizes.warnings += _try_graders(spec.evaluation, eval_set, cache)
@@ -55,7 +59,8 @@ def preview(spec: JobSpec, show: int) -> Preview:
     else:
         log.warning("%s has no tokenizer, so tokens are guessed from the text. Set model.tokenizer.", files.tokenizer)
         sizes = guessed_sizes(without_validation(recipe), sample or math.inf, prompting_of(recipe))
-        inputs = scored = resolve.plan_inputs_from(recipe, resolve.shape_of(recipe, files, cache), sizes)
+        inputs = resolve.plan_inputs_from(recipe, resolve.shape_of(recipe, files, cache), sizes)
+        inputs = scored = with_teacher(inputs, files, teacher, cache)
     check_training_fits(inputs, spec.hardware)
     check_scoring_fits(scored, spec.hardware)
     check_quota(inputs, spec)

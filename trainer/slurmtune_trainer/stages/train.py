@@ -6,6 +6,8 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from slurmtune_api.exits import Exit
 from slurmtune_api.report import Report
 from slurmtune_api.results import Optimization
@@ -15,6 +17,7 @@ from slurmtune_trainer.core.garbage import collecting_as_usual
 from slurmtune_trainer.core.records import Prepared
 from slurmtune_trainer.data.sampler import is_due, rows_in_use
 from slurmtune_trainer.data.store import Row, TokenizedData, TokenSequence
+from slurmtune_trainer.engine.distillation import Teacher
 from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.engine.optimizations import Optimizations
 from slurmtune_trainer.engine.parity_check import Workload, check_parity
@@ -31,7 +34,7 @@ from slurmtune_trainer.training.checkpoints import Checkpoints
 from slurmtune_trainer.training.distributed import ProcessGroup
 from slurmtune_trainer.training.fallback import leaner_after_oom
 from slurmtune_trainer.training.gpu_monitor import GpuMonitor
-from slurmtune_trainer.training.layout import for_cpus, hardware_of, layout_of, trainable_model
+from slurmtune_trainer.training.layout import for_cpus, frozen_teacher, hardware_of, layout_of, trainable_model
 from slurmtune_trainer.training.loop import TrainingLoop
 from slurmtune_trainer.training.micro_batch_runner import MicroBatchRunner
 from slurmtune_trainer.training.precompute import Precomputer
@@ -90,6 +93,7 @@ def _train(job: Job, prepared: Prepared, group: ProcessGroup, layout: Layout, wa
     checkpoints = Checkpoints(workspace, prepared, group, spec.checkpoint.keep)
     rows = TrainingRows(data, TokenizedData(Path(prepared.validation_path)) if prepared.validation_path else None)
     validation, task = Validation(prepared, rows), task_for(prepared.recipe)
+    runner.forward_pass = task.forward_pass(engine, _teacher(job, prepared, runner))
     used = sorted({*data.train_rows[rows_in_use(training, len(data.train_rows))].tolist(), *validation.rows})
 
     rollouts = rollouts_for(job, prepared, data, rows, runner)
@@ -155,6 +159,23 @@ def _runner(job: Job, prepared: Prepared, data: TokenizedData, layout: Layout, g
     # Under FSDP, a rank that is stuck may only be waiting for another.
     heartbeat = partial(job.reporter.heartbeat, waiting=layout.mesh.is_sharded)
     return MicroBatchRunner(engine, layout if job.spec.cuda else for_cpus(layout, prepared), group, heartbeat)
+
+
+def _teacher(job: Job, prepared: Prepared, runner: MicroBatchRunner) -> Teacher | None:
+    if not (teacher := prepared.teacher):
+        return None
+    if teacher.shares_weights:
+        return Teacher(runner.engine, teacher.vocabulary, shares_weights=True)
+    job.reporter.set_activity("loading the teacher")
+    group, mesh = runner.group, runner.layout.mesh
+    with job.reporter.slow_io(teacher.shape.size_bytes):
+        engine = Engine(frozen_teacher(prepared, mesh, group.device))
+    alone = prepared.model_copy(update={"recipe": teacher.recipe, "shape": teacher.shape, "teacher": None})
+    wanted = optimizations_of(alone, job.spec.hardware, runner.layout).used
+    with torch.no_grad():
+        check_parity(engine, wanted, sharded=mesh.is_sharded, any_rank=group.any_rank)
+    log.info("The teacher's optimizations: %s", ", ".join(engine.optimizations) or "none")
+    return Teacher(engine, teacher.vocabulary)
 
 
 def _checked(runner: MicroBatchRunner, wanted: Optimizations, rows: list[Row]) -> Optimizations:

@@ -14,14 +14,15 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from slurmtune_api.base import Json
-from slurmtune_api.recipe import Recipe, Reward
+from slurmtune_api.recipe import BaseModelSpec, Recipe, Reward
 from slurmtune_trainer.core.records import RowKind
 from slurmtune_trainer.data.store import Rows, TokenSequence
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from slurmtune_trainer.engine.engine import TokenScores
+    from slurmtune_trainer.engine.distillation import Teacher
+    from slurmtune_trainer.engine.engine import Engine, ForwardPass, TokenScores
 
 _ROUNDING = 1e-9  # AdamW would scale up an advantage that is only the mean's rounding error
 
@@ -138,6 +139,14 @@ class Task(ABC, Generic[SampleT]):
     @abstractmethod
     def loss_divisor(self, samples: list[SampleT]) -> int:
         """What the sum of a whole batch's losses is divided by, however the batch is split."""
+
+    def teacher(self) -> BaseModelSpec | None:
+        """A second, frozen model. It is pinned, planned for, loaded and scored with the first."""
+        return None
+
+    def forward_pass(self, engine: Engine, teacher: Teacher | None) -> ForwardPass:
+        """What gives `losses` its scores."""
+        return engine
 
 
 def task_for(recipe: Recipe) -> Task[Any]:

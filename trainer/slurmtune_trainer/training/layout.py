@@ -64,6 +64,18 @@ def trainable_model(prepared: Prepared, layout: Layout, device: torch.device, st
     return model if task_for(recipe).allows_dropout else lora.without_dropout(model)
 
 
+def frozen_teacher(prepared: Prepared, mesh: Mesh, device: torch.device) -> LanguageModel:
+    """It is sharded over the same ranks as the student, or else whole on each."""
+    teacher, weights, options = prepared.teacher, prepared.teacher_weights, dict[str, Any]()
+    assert teacher
+    assert weights
+    if mesh.is_sharded and not teacher.shape.unshardable:
+        config = _distributed_config(mesh._replace(experts=1), mixed_precision=False)
+        options = {"device_map": None, "distributed_config": config}
+    base = load_base(weights.model, teacher.recipe, device, **options).requires_grad_(False)
+    return (lora.load_adapter(base, weights.adapter) if weights.adapter else base).eval()
+
+
 def _distributed_config(mesh: Mesh, *, mixed_precision: bool) -> DistributedConfig:
     sizes = {"fsdp_size": mesh.shard, "dp_replicate_size": mesh.replicate, "ep_size": mesh.experts}
     used: dict[str, Any] = {name: size for name, size in sizes.items() if size > 1}  # older releases lack some

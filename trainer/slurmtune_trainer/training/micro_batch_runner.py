@@ -10,7 +10,7 @@ from peft import PeftModel
 
 from slurmtune_trainer.data.store import TokenSequence
 from slurmtune_trainer.engine.attention import HoistedPrefix
-from slurmtune_trainer.engine.engine import Engine, forward_request
+from slurmtune_trainer.engine.engine import Engine, ForwardPass, forward_request
 from slurmtune_trainer.engine.micro_batches import split_over_ranks
 from slurmtune_trainer.engine.packing import ForwardRequest, IntArray, Schedule
 from slurmtune_trainer.modeling.device import has_bf16
@@ -35,6 +35,7 @@ class PassTooLargeError(Exception):
 class MicroBatchRunner:
     def __init__(self, engine: Engine, layout: Layout, group: ProcessGroup, heartbeat: Callable[[], None]) -> None:
         self.engine, self.model, self.group, self._heartbeat = engine, engine.model, group, heartbeat
+        self.forward_pass: ForwardPass = engine
         self.tokens_computed = 0
         """By this rank, over the whole job."""
         self._largest_splittable_tokens = layout.token_budget  # of the last `split`: see Schedule
@@ -89,9 +90,9 @@ class MicroBatchRunner:
         """One loss for each sample of a micro-batch."""
         self._heartbeat()
         if not samples:  # an empty micro-batch still has to join in FSDP's collectives
-            return self.engine.forward(_DUMMY_BATCH).logprobs[:0]
+            return self.forward_pass.forward(_DUMMY_BATCH).logprobs[:0]
         sequences = [sequence for sample in samples for sequence in sample.sequences]
-        return loss_function(self.engine.forward(sequences, prefix), samples)
+        return loss_function(self.forward_pass.forward(sequences, prefix), samples)
 
     @torch.no_grad()
     def evaluate(self, samples: list[Sample], loss_function: LossFunction) -> torch.Tensor:
@@ -100,7 +101,7 @@ class MicroBatchRunner:
 
         def compute_losses() -> None:
             prefix_tokens, micro_batches = self.split(samples)
-            prefix = self.engine.prefill_prefix(prefix_tokens)
+            prefix = self.forward_pass.prefill_prefix(prefix_tokens)
             for indexes in micro_batches:
                 losses[indexes] = self.forward([samples[index] for index in indexes], prefix, loss_function)
 

@@ -86,7 +86,7 @@ class Trainer:
             weight.grad = None
 
         prefix_tokens, micro_batches = runner.split(samples)
-        prefix = runner.engine.prefill_prefix(prefix_tokens)  # such as a system prompt that all samples share
+        prefix = runner.forward_pass.prefill_prefix(prefix_tokens)  # such as a system prompt that all samples share
         for indexes in micro_batches:
             torch.manual_seed(hash((step_seed, *indexes[:1])))  # so dropout needs no saved random state
             loss = self._micro_batch_loss([samples[index] for index in indexes], prefix, divisor)
