@@ -79,8 +79,8 @@ spec:
               rule: "!has(self.search) || self.search != 'random' || has(self.maxRuns)"
             - message: the shares in qos must add up to 1
               rule: '!has(self.qos) || self.qos.size() == 0 || [self.qos.map(name, double(self.qos[name])).sum()].all(total, total > 0.98 && total < 1.02)'
-            - message: objective must be a grader's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
-              rule: "!has(self.objective) || (has(self.template.evaluation) ? self.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.template.evaluation.graders) && self.template.evaluation.graders.exists(g, g.name == self.objective)) || (has(self.template.evaluation.benchmarks) && self.template.evaluation.benchmarks.exists(b, b.task == self.objective)) : self.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'])"
+            - message: objective must be a grader's or a reward's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
+              rule: "!has(self.objective) || self.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.template.evaluation) && ((has(self.template.evaluation.graders) && self.template.evaluation.graders.exists(g, g.name == self.objective)) || (has(self.template.evaluation.benchmarks) && self.template.evaluation.benchmarks.exists(b, b.task == self.objective)))) || (has(self.template.rft) && has(self.template.rft.rewards) && self.template.rft.rewards.exists(w, w.name == self.objective)) || (self.objective == 'rft.rewards' && has(self.template.task) && self.template.task == 'rft')"
             - message: "finish applies to one run: set it on that run, or set the sweep's suspend"
               rule: '!has(self.template.finish) || !self.template.finish'
             properties:
@@ -103,6 +103,14 @@ spec:
                   rule: (has(self.task) && self.task == 'rft') == (has(self.rft) && has(self.rft.rewards) && self.rft.rewards.size() > 0)
                 - message: distill.teacher is for task distill
                   rule: "!has(self.distill) || !has(self.distill.teacher) || (has(self.task) && self.task == 'distill')"
+                - message: each of rft.rewards needs a name of its own, which no grader, benchmark or built-in metric has
+                  rule: "!(has(self.rft) && has(self.rft.rewards)) || self.rft.rewards.all(a, self.rft.rewards.exists_one(w, w.name == a.name) && !(a.name in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.evaluation) && ((has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == a.name)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == a.name))))))"
+                - message: rft.rewards and evaluation.graders can be at most 8 together
+                  rule: '!(has(self.rft) && has(self.rft.rewards) && has(self.evaluation) && has(self.evaluation.graders)) || self.rft.rewards.size() + self.evaluation.graders.size() <= 8'
+                - message: a gate's metric must be a grader's or a reward's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
+                  rule: "!has(self.evaluation) || !has(self.evaluation.gate) || self.evaluation.gate.all(r, r.metric in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.evaluation) && ((has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == r.metric)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == r.metric)))) || (has(self.rft) && has(self.rft.rewards) && self.rft.rewards.exists(w, w.name == r.metric)))"
+                - message: evaluation.objective must be a grader's or a reward's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
+                  rule: "!has(self.evaluation) || !has(self.evaluation.objective) || self.evaluation.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.evaluation) && ((has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == self.evaluation.objective)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == self.evaluation.objective)))) || (has(self.rft) && has(self.rft.rewards) && self.rft.rewards.exists(w, w.name == self.evaluation.objective))"
                 - message: resources.strategy fsdp works with neither qlora nor adamw8bit
                   rule: "!(has(self.resources) && has(self.resources.strategy) && self.resources.strategy == 'fsdp') || !((has(self.method) && self.method == 'qlora') || (has(self.training) && has(self.training.optimizer) && self.training.optimizer == 'adamw8bit'))"
                 - message: 'task evaluate scores on datasets and pushes nothing: leave out output.hub, and give each of evaluation.datasets a name'
@@ -1016,12 +1024,8 @@ spec:
                       rule: '!has(self.datasets) || (self.datasets.filter(d, has(d.name)).size() <= 4 && self.datasets.all(a, !has(a.name) || self.datasets.exists_one(b, has(b.name) && b.name == a.name)))'
                     - message: each grader and benchmark needs a name of its own, which no built-in metric has
                       rule: (!has(self.graders) || self.graders.all(a, !(a.name in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields']) && self.graders.exists_one(b, b.name == a.name))) && (!has(self.benchmarks) || self.benchmarks.all(a, !(a.task in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields']) && self.benchmarks.exists_one(b, b.task == a.task) && !(has(self.graders) && self.graders.exists(g, g.name == a.task))))
-                    - message: a gate's metric must be a grader's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
-                      rule: "!has(self.gate) || self.gate.all(r, r.metric in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.graders) && self.graders.exists(g, g.name == r.metric)) || (has(self.benchmarks) && self.benchmarks.exists(b, b.task == r.metric)))"
                     - message: a gate's dataset must be the name of one of evaluation.datasets
                       rule: '!has(self.gate) || self.gate.all(r, !has(r.dataset) || (has(self.datasets) && self.datasets.exists(d, has(d.name) && d.name == r.dataset)))'
-                    - message: objective must be a grader's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
-                      rule: "!has(self.objective) || self.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.graders) && self.graders.exists(g, g.name == self.objective)) || (has(self.benchmarks) && self.benchmarks.exists(b, b.task == self.objective))"
                     properties:
                       datasets:
                         description: 'What to score on. Those with a name, up to 4, are also scored apart. Default: the held-out rows.'
@@ -1123,12 +1127,12 @@ spec:
                         minimum: 0
                         type: integer
                       maxNewTokens:
-                        description: 'The longest generated answer. Default: the longest reference, and a quarter more.'
+                        description: 'The longest generated answer. Default: the longest reference, and a quarter more, but no less than the answers that training samples.'
                         maximum: 1048576
                         minimum: 1
                         type: integer
                       graders:
-                        description: Ways to mark the generated answers. The first gives the headline. An edit here needs no GPU.
+                        description: Ways to mark the generated answers. The first gives the headline, unless there are rft.rewards. An edit here needs no GPU.
                         items:
                           required:
                           - name
@@ -1306,7 +1310,7 @@ spec:
                             rule: self.metric in ['loss', 'chatLoss'] || !has(self.min) || double(self.min) <= 1.0
                           properties:
                             metric:
-                              description: "The metric to judge: a field of status.scores.tuned such as exactMatch, a grader's name or a benchmark's task."
+                              description: "The metric to judge: a field of status.scores.tuned such as exactMatch, a grader's or a reward's name, or a benchmark's task."
                               maxLength: 64
                               type: string
                             dataset:
@@ -1422,11 +1426,11 @@ spec:
                 maxProperties: 16
                 type: object
               objective:
-                description: "The tuned model's score that ranks the runs: a metric such as exactMatch, a grader or a benchmark. Default: loss."
+                description: "The tuned model's score that ranks the runs: a metric such as exactMatch, a grader or a benchmark. rft.rewards is the weighted mean of the rewards, which the task rft takes if none is given. Default: loss."
                 maxLength: 64
                 type: string
               earlyStopping:
-                description: "Suspends a run whose held-out loss is clearly behind the others', by the median stopping rule. Default: false."
+                description: "Suspends a run whose held-out loss, or reward, is clearly behind the others', by the median stopping rule. Default: false."
                 type: boolean
               budget:
                 description: A limit on all runs together, over the sweep's life. It holds even while the operator is down.

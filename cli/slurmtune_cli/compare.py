@@ -69,15 +69,18 @@ def _paragraphs(found: Comparison, a: str, b: str, shown: int) -> Iterator[str]:
         rows += [[f"On {dataset}", "", "", "", ""]] if dataset else []
         rows += [["  " * bool(dataset) + name, *_cells(name, one)] for name, one in metrics.items()]
     yield format_table(rows)
-    if found.prompts:
-        only_b = sum(one.is_b_right for one in found.disagreements)
-        only_a = len(found.disagreements) - only_b
+    only_b = sum(one.is_b_right for one in found.disagreements)
+    only_a = len(found.disagreements) - only_b
+    if found.grader:
+        yield f"Of {found.prompts} prompts, {found.grader} marks A higher in {only_a}, and B in {only_b}."
+    elif found.has_references:
         yield f"Of {found.prompts} prompts, only A matches the reference in {only_a}, and only B in {only_b}."
     if found.notes:
         yield "\n".join(found.notes)
     for one in found.disagreements[:shown]:
-        marks = ("wrong", "right") if one.is_b_right else ("right", "wrong")
-        yield f"Asked: {one.asked}\nReference: {one.reference}\nA, {marks[0]}: {one.a}\nB, {marks[1]}: {one.b}"
+        marks = (("lower", "higher") if found.grader else ("wrong", "right"))[:: 1 if one.is_b_right else -1]
+        reference = f"Reference: {one.reference}\n" if one.reference or not found.grader else ""
+        yield f"Asked: {one.asked}\n{reference}A, {marks[0]}: {one.a}\nB, {marks[1]}: {one.b}"
 
 
 def _cells(metric: str, one: Compared) -> list[str]:

@@ -43,6 +43,9 @@ class Comparison:
     prompts: int
     disagreements: list[Disagreement]
     """The prompts that one has right and the other wrong."""
+    grader: str | None
+    """Where rows lack references, the first grader: the answer that it marks higher counts as the right one."""
+    has_references: bool
     settings: dict[str, tuple[Any, Any]]
     """The fields in which the recipes differ."""
     notes: list[str]
@@ -63,15 +66,26 @@ def compare(a: StoredScores, b: StoredScores) -> Comparison:
         name: _metrics(first.of(name), second.of(name)) for name in datasets
     }
     pairs = zip(first.outputs.answers, second.outputs.answers, strict=True)
+    by_marks = not all(answer.has_reference for answer in first.outputs.answers)
+    grader = next((name for name in first.marks if by_marks), None)
+    ranks = zip(_ranks(first, grader), _ranks(second, grader), strict=True)
     return Comparison(
         metrics=metrics,
         prompts=len(shared),
         disagreements=[
-            Disagreement(x.asked, x.reference, x.answer, y.answer, y.right) for x, y in pairs if x.right != y.right
+            Disagreement(x.asked, x.reference, x.answer, y.answer, of_b > of_a)
+            for (x, y), (of_a, of_b) in zip(pairs, ranks, strict=True)
+            if of_a is not None and of_b is not None and of_a != of_b
         ],
+        grader=grader,
+        has_references=any(answer.has_reference for answer in first.outputs.answers),
         settings=_differing_settings(a, b),
         notes=list(_notes(a, b, first, second)),
     )
+
+
+def _ranks(side: Evidence, grader: str | None) -> list[float | None]:
+    return [mark.value for mark in side.marks[grader]] if grader else [one.right for one in side.outputs.answers]
 
 
 def _places_of_prompts(side: StoredScores) -> dict[tuple[str, int], int]:
@@ -94,7 +108,9 @@ def _has_same_tokens(a: StoredScores, b: StoredScores) -> bool:
     asked = [[(answer.prompt, answer.reference) for answer in side.base.answers] for side in (a, b)]
     tolerance = _ROUNDING if asked[0] and asked[0] == asked[1] else 1e-7
     return len(a.base.rows) == len(b.base.rows) and all(
-        (one.dataset, one.answer.tokens) == (other.dataset, other.answer.tokens)
+        one.answer
+        and other.answer
+        and (one.dataset, one.answer.tokens) == (other.dataset, other.answer.tokens)
         and math.isclose(one.answer.loss, other.answer.loss, rel_tol=tolerance)
         and bool(one.rejected) == bool(other.rejected)
         for one, other in zip(a.base.rows, b.base.rows, strict=True)
@@ -132,7 +148,7 @@ def _notes(a: StoredScores, b: StoredScores, first: Evidence, second: Evidence) 
             f"{a.name} answered {counts[0]} prompts and {b.name} {counts[1]}. Only the {shared} that they share are "
             f"compared. {_SAME_ROWS}."
         )
-    if not first.outputs.rows:
+    if not first.outputs.rows and any(row.answer for side in (a, b) for row in side.tuned.rows):
         yield "Loss and token accuracy are left out, since the rows, the tokenizers or the templates differ."
     named = {name for side in (a, b) for name in [*side.assessment.marks, *side.benchmarks]}
     if left_out := sorted(named - {*first.marks, *first.benchmarks}):

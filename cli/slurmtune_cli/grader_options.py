@@ -14,6 +14,7 @@ from ruamel.yaml.error import YAMLError
 from slurmtune_api.base import Json, describe_error
 from slurmtune_api.evaluation import Evaluation
 from slurmtune_api.graders import Grader, GraderType
+from slurmtune_api.recipe import Rft
 from slurmtune_trainer.core.errors import InputError
 
 
@@ -25,14 +26,19 @@ def add_grader_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="GRADER",
         help="a type such as number, a Python file, or YAML such as '{type: regex, pattern: ^A}'; may be repeated",
     )
-    parser.add_argument("--graders", type=Path, metavar="FILE", help="a manifest with graders, or a YAML list of them")
+    parser.add_argument(
+        "--graders", type=Path, metavar="FILE", help="a manifest with rewards or graders, or a YAML list of graders"
+    )
 
 
 def graders_of(arguments: argparse.Namespace) -> list[Grader]:
-    """Those of the file come first."""
-    written = [*(_in_file(arguments.graders) if arguments.graders else []), *map(_in_option, arguments.grader)]
+    """Those of the file come first, and its rewards before its graders."""
+    rewards, graders = _in_file(arguments.graders) if arguments.graders else ([], [])
+    written = [*graders, *map(_in_option, arguments.grader)]
     try:
-        return Evaluation.model_validate({"graders": written}, extra="forbid", by_name=False, by_alias=True).graders
+        first = Rft.model_validate({"rewards": rewards}, extra="forbid", by_name=False, by_alias=True).rewards
+        fields = {"graders": [*first, *written]}
+        return Evaluation.model_validate(fields, extra="forbid", by_name=False, by_alias=True).graders
     except ValidationError as error:
         raise InputError("InvalidGrader", "; ".join(map(describe_error, error.errors()))) from error
 
@@ -48,16 +54,25 @@ def _in_option(text: str) -> Any:
     return _completed(documents[0], Path.cwd())
 
 
-def _in_file(path: Path) -> list[Any]:
+def _in_file(path: Path) -> tuple[list[Any], list[Any]]:
+    """Its rewards, and its graders."""
     try:
         documents = _documents(path.read_bytes(), str(path))
     except OSError as error:
         raise InputError("InvalidGrader", f"cannot read {path}: {error.strerror}") from error
-    lists = [one for document in documents for one in ([document] if isinstance(document, list) else _lists(document))]
-    if not lists or not lists[0]:
+    documents = [{"graders": document} if isinstance(document, list) else document for document in documents]
+    rewards, graders = (_the_list(documents, field, path) for field in ("rewards", "graders"))
+    if not (rewards or graders):
         raise InputError("InvalidGrader", f"{path} has no graders. Write them under evaluation.graders, or as a list.")
+    # The runs of a chain may be scored by the grader that a later one has as its reward.
+    unweighted = [one | {"weight": 1} for one in rewards if isinstance(one, dict)]
+    return rewards, [one for one in graders if not (isinstance(one, dict) and one | {"weight": 1} in unweighted)]
+
+
+def _the_list(documents: list[Any], field: str, path: Path) -> list[Any]:
+    lists = [one for document in documents for one in _lists(document, field)] or [[]]
     if any(other != lists[0] for other in lists):
-        raise InputError("InvalidGrader", f"The runs in {path} have different graders. Give a file with one list.")
+        raise InputError("InvalidGrader", f"The runs in {path} have different {field}. Give a file with one list.")
     return [_completed(fields, path.absolute().parent) if isinstance(fields, dict) else fields for fields in lists[0]]
 
 
@@ -68,10 +83,10 @@ def _documents(text: str | bytes, name: str) -> list[Any]:
         raise InputError("InvalidGrader", f"{name} is not valid YAML: {error}") from error
 
 
-def _lists(node: Any) -> Iterator[list[Any]]:
+def _lists(node: Any, field: str) -> Iterator[list[Any]]:
     """At any depth, so that a run, a sweep and a chart's values all serve."""
     for key, child in node.items() if isinstance(node, dict) else ():
-        yield from [child] if key == "graders" and isinstance(child, list) else _lists(child)
+        yield from [child] if key == field and isinstance(child, list) else _lists(child, field)
 
 
 def _completed(fields: Json, folder: Path) -> Json:

@@ -282,7 +282,7 @@ class LocalRun:
             job=self._name,
             stage=self._stage,
             recipe=spec,
-            evaluation=spec.evaluation,
+            evaluation=spec.scoring,
             output=spec.output,
             checkpoint=spec.checkpoint,
             tracking=spec.tracking,

@@ -195,7 +195,8 @@ def anchor_paths(spec: Any, folder: Path) -> None:
         if isinstance(holder, dict) and isinstance(source := holder.get(field), str) and source:
             holder[field] = resolve_source(source, folder)
     # These are never Hub ids.
-    grader_files = [grader for grader in _entries(evaluation, "graders") if _names_a_file(grader.get("source"), folder)]
+    graders = _entries(spec.get("rft"), "rewards") + _entries(evaluation, "graders")
+    grader_files = [grader for grader in graders if _names_a_file(grader.get("source"), folder)]
     for holder in grader_files + _entries(evaluation, "benchmarks"):
         if isinstance(source := holder.get("source"), str) and source and "://" not in source:
             holder["source"] = resolve_source(source if source.startswith(("/", "~")) else f"./{source}", folder)

@@ -127,7 +127,7 @@ def _job_spec(run: FineTuneRun, all_runs: Sequence[FineTuneRun], limits: Profile
         job="plan",
         stage="prepare",
         recipe=_without_teacher_run(_without_parent(run, by_name), by_name),
-        evaluation=spec.evaluation,
+        evaluation=spec.scoring,
         output=spec.output,
         checkpoint=spec.checkpoint,
         directory=folder,

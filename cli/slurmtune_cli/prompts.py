@@ -6,16 +6,18 @@ from functools import partial
 from pathlib import Path
 
 from slurmtune_api.graders import Grader
-from slurmtune_api.recipe import Dataset
+from slurmtune_api.recipe import Dataset, Reward
 from slurmtune_api.results import Metric
 from slurmtune_cli.output import print_message
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.data.examples import Conversation, Document, Json, Pair, UnusableRowError, calls_of
 from slurmtune_trainer.data.formats.openai_rows import to_openai
+from slurmtune_trainer.data.prompting import Prompting
 from slurmtune_trainer.data.sources.dataset import items_of, rows_of
 from slurmtune_trainer.data.tokenize.thinking import split_answer
 from slurmtune_trainer.metrics import bfcl
 from slurmtune_trainer.metrics.bfcl import is_accepted
+from slurmtune_trainer.metrics.graders.columns_read import prompting_for
 from slurmtune_trainer.metrics.graders.marks import Sample
 from slurmtune_trainer.metrics.tool_calls import ParsedCalls, judge
 
@@ -41,7 +43,8 @@ def prompts_of(dataset: Dataset, answers: Path | None, graders: Sequence[Grader]
         return _from_bfcl(dataset, answers)
     if answers:
         raise InputError("InvalidData", "--answers is for BFCL's questions, and this data holds none.")
-    return _from_examples(dataset, need_answer=not graders)
+    rewards = [grader for grader in graders if isinstance(grader, Reward)]
+    return _from_examples(dataset, prompting_for(rewards) if rewards else None, need_answer=not graders)
 
 
 def _from_bfcl(dataset: Dataset, answers: Path | None) -> Iterator[Prompt]:
@@ -54,13 +57,14 @@ def _from_bfcl(dataset: Dataset, answers: Path | None) -> Iterator[Prompt]:
             )
 
 
-def _from_examples(dataset: Dataset, *, need_answer: bool) -> Iterator[Prompt]:
-    for location, row, example in items_of(dataset, need_answer=need_answer):
+def _from_examples(dataset: Dataset, prompting: Prompting | None, *, need_answer: bool) -> Iterator[Prompt]:
+    """With `prompting`, rows are read as a run with rewards reads them."""
+    for location, row, example in items_of(dataset, need_answer=need_answer, prompting=prompting):
         if isinstance(example, Document):
             continue
         conversation = example.continued(example.chosen) if isinstance(example, Pair) else example
         try:
-            context, answer = _split(conversation, need_answer)
+            context, answer = _split(conversation, need_answer, asks_the_last=bool(prompting))
         except UnusableRowError as error:
             print_message(f"{location}: skipped, because {error}.")
             continue
@@ -73,10 +77,12 @@ def _from_examples(dataset: Dataset, *, need_answer: bool) -> Iterator[Prompt]:
         yield Prompt(location, messages, conversation.tools, verdict, sample)
 
 
-def _split(conversation: Conversation, need_answer: bool) -> tuple[list[Json], Json | None]:
+def _split(conversation: Conversation, need_answer: bool, *, asks_the_last: bool) -> tuple[list[Json], Json | None]:
     """The messages to send, and the row's answer to them. It is the turn that a run would ask for."""
     conversation.check_calls()
     messages = conversation.messages
+    if asks_the_last and not conversation.is_answered and _asked(messages).strip():
+        return messages[:-1] if messages[-1]["role"] == "assistant" else messages, None
     try:
         turn = conversation.eval_turn()
     except UnusableRowError:

@@ -39,7 +39,7 @@ def display(status: WorkloadStatus) -> Display:
     if status.jobs:
         shown.job = str(status.jobs[-1].id)
     if isinstance(status, RunStatus) and (scores := status.scores):
-        shown.accuracy = f"{scores.tuned.accuracy:.1%}"
+        shown.accuracy = None if scores.tuned.accuracy is None else f"{scores.tuned.accuracy:.1%}"
         if scores.base.valid_calls is not None and scores.tuned.valid_calls is not None:
             shown.valid_calls = f"{scores.base.valid_calls:.0%} -> {scores.tuned.valid_calls:.0%}"
     return shown

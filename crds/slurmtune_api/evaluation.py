@@ -12,16 +12,27 @@ from slurmtune_api.results import BUILT_IN_METRICS, LOSSES, LOWER_IS_BETTER, Dat
 from slurmtune_api.units import MetricName
 
 MOST_GRADERS, MOST_BENCHMARKS, MOST_NAMED_DATASETS, MOST_GATE_RULES = 8, 4, 4, 16
-KNOWN_METRIC = f"a grader's name, a benchmark's task, or one of {', '.join(BUILT_IN_METRICS)}"
+KNOWN_METRIC = f"a grader's or a reward's name, a benchmark's task, or one of {', '.join(BUILT_IN_METRICS)}"
 
 
-def cel_knows_metric(evaluation: str, metric: str) -> str:
-    """`Evaluation.knows` in CEL, for the expressions of an evaluation and a metric."""
+def cel_has_rewards(spec: str) -> str:
+    return f"has({spec}.rft) && has({spec}.rft.rewards)"
+
+
+def cel_evaluation_knows(spec: str, metric: str) -> str:
+    """`spec.evaluation.knows(metric)` in CEL, for the expressions of a run's spec and a metric."""
+    evaluation = f"{spec}.evaluation"
     return (
-        f"{metric} in {list(BUILT_IN_METRICS)} || "
+        f"{metric} in {list(BUILT_IN_METRICS)} || (has({evaluation}) && ("
         f"(has({evaluation}.graders) && {evaluation}.graders.exists(g, g.name == {metric})) || "
-        f"(has({evaluation}.benchmarks) && {evaluation}.benchmarks.exists(b, b.task == {metric}))"
+        f"(has({evaluation}.benchmarks) && {evaluation}.benchmarks.exists(b, b.task == {metric}))))"
     )
+
+
+def cel_knows_metric(spec: str, metric: str) -> str:
+    """`spec.scoring.knows(metric)` in CEL."""
+    is_reward = f"{cel_has_rewards(spec)} && {spec}.rft.rewards.exists(w, w.name == {metric})"
+    return f"{cel_evaluation_knows(spec, metric)} || ({is_reward})"
 
 
 def are_too_many_failed(failed_marks: int, answers: int) -> bool:
@@ -49,7 +60,8 @@ class GateRule(Model):
     )
 
     metric: Annotated[str, Field(max_length=64)]
-    """The metric to judge: a field of status.scores.tuned such as exactMatch, a grader's name or a benchmark's task."""
+    """The metric to judge: a field of status.scores.tuned such as exactMatch, a grader's or a reward's name, or a
+    benchmark's task."""
     dataset: MetricName | None = None
     """The named data set to judge it on. Default: all the scored rows."""
     min: float | None = Field(None, ge=0)
@@ -128,20 +140,10 @@ class Evaluation(Model):
             lambda self: _are_distinct(self.metric_names),
         ),
         Rule(
-            f"a gate's metric must be {KNOWN_METRIC}",
-            f"!has(self.gate) || self.gate.all(r, {cel_knows_metric('self', 'r.metric')})",
-            lambda self: all(self.knows(rule.metric) for rule in self.gate),
-        ),
-        Rule(
             "a gate's dataset must be the name of one of evaluation.datasets",
             "!has(self.gate) || self.gate.all(r, !has(r.dataset) || "
             "(has(self.datasets) && self.datasets.exists(d, has(d.name) && d.name == r.dataset)))",
             lambda self: all(rule.dataset in (None, *self.dataset_names) for rule in self.gate),
-        ),
-        Rule(
-            f"objective must be {KNOWN_METRIC}",
-            f"!has(self.objective) || {cel_knows_metric('self', 'self.objective')}",
-            lambda self: self.objective is None or self.knows(self.objective),
         ),
     )
 
@@ -150,9 +152,11 @@ class Evaluation(Model):
     prompts: int = Field(200, ge=0, le=10**6)
     """How many rows get a generated answer from the base and from the tuned model, and as many of each named set."""
     max_new_tokens: int | None = Field(None, ge=1, le=2**20)
-    """The longest generated answer. Default: the longest reference, and a quarter more."""
+    """The longest generated answer. Default: the longest reference, and a quarter more, but no less than the answers
+    that training samples."""
     graders: list[Grader] = Field([], max_length=MOST_GRADERS)
-    """Ways to mark the generated answers. The first gives the headline. An edit here needs no GPU."""
+    """Ways to mark the generated answers. The first gives the headline, unless there are rft.rewards. An edit here
+    needs no GPU."""
     benchmarks: list[Benchmark] = Field([], max_length=MOST_BENCHMARKS)
     """Tasks of lm-evaluation-harness, for the base and the tuned model."""
     gate: list[GateRule] = Field([], max_length=MOST_GATE_RULES)

@@ -10,26 +10,29 @@ _WORDS = {
     "accuracy": ("tokens", "Token accuracy", "rows"),
 }
 _VERDICTS = {"better": "That is better.", "worse": "That is worse.", "unclear": "The difference may be chance."}
+NO_HEADLINE = "The scored rows have no references, and no grader marked the answers."
 
 
-def headline_metric(scores: DatasetScores) -> str:
-    """Scores from 0.1.0 name none."""
+def headline_metric(scores: DatasetScores) -> str | None:
+    """Scores from 0.1.0 name none. None if the rows have only prompts, and no grader has marked the answers."""
     candidates = (scores.headline_metric, "exactCalls", "preferenceAccuracy", "accuracy")
-    return next(metric for metric in candidates if metric and None not in _both(scores, metric))
+    return next((metric for metric in candidates if metric and None not in _both(scores, metric)), None)
 
 
 def headline_word(metric: str) -> str:
     return _WORDS[metric][0] if metric in _WORDS else metric
 
 
-def headline(scores: DatasetScores) -> str:
-    metric = headline_metric(scores)
+def headline(scores: DatasetScores) -> str | None:
+    if not (metric := headline_metric(scores)):
+        return None
     base, tuned = _both(scores, metric)
     return f"{headline_word(metric)} {base:.0%} -> {tuned:.0%}"
 
 
 def headline_sentence(scores: DatasetScores) -> str:
-    metric = headline_metric(scores)
+    if not (metric := headline_metric(scores)):
+        return NO_HEADLINE
     base, tuned = _both(scores, metric)
     _, name, unit = _WORDS.get(metric, ("", f"The grader {metric}", "prompts"))
     sample = f"{scores.samples.get(metric, scores.rows)} {unit}"

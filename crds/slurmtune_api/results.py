@@ -59,7 +59,7 @@ class DataSummary(Model):
     skipped_rows: Count
     """Rows that cannot be used. The log of prepare names them."""
     tokens: Count
-    """Tokens in the training rows."""
+    """Tokens in the training rows. For a task that samples its answers, in their prompts."""
     supervised_tokens: Count
     """How many of those belong to answers, and so are trained."""
     formats: list[str] = []
@@ -172,10 +172,10 @@ class Usage(Model):
 
 
 class Metrics(Model):
-    loss: float
-    """Loss per answer token, with teacher forcing."""
-    accuracy: Share
-    """The share of answer tokens predicted right, with teacher forcing."""
+    loss: float | None = None
+    """Loss per answer token, with teacher forcing. Absent where the rows have only prompts."""
+    accuracy: Share | None = None
+    """The share of answer tokens predicted right, with teacher forcing. Absent where loss is."""
     valid_calls: Share | None = None
     """Of prompts that need a call: the answer parses as it stands, names offered tools and fits their schemas."""
     exact_calls: Share | None = None
@@ -236,7 +236,7 @@ class DatasetScores(Model):
     majority: Share | None = None
     """Where the references are labels: the exactMatch of always giving the commonest."""
     rows: Count
-    """Rows behind loss and accuracy."""
+    """Rows that were scored. Those with an answer are behind loss and accuracy."""
     prompts: Count
     """Rows that got a generated answer."""
     samples: dict[str, Count] = {}

@@ -3,7 +3,16 @@
 from typing import Literal
 
 from slurmtune_api.base import GROUP, Rule
-from slurmtune_api.evaluation import Evaluation, Output
+from slurmtune_api.evaluation import (
+    KNOWN_METRIC,
+    MOST_GRADERS,
+    Evaluation,
+    Output,
+    cel_evaluation_knows,
+    cel_has_rewards,
+    cel_knows_metric,
+)
+from slurmtune_api.graders import Grader
 from slurmtune_api.meta import Resource
 from slurmtune_api.placement import Placement
 from slurmtune_api.recipe import Recipe
@@ -18,6 +27,30 @@ _SCORES = " || ".join(f"(has(self.evaluation.{name}) && self.evaluation.{name}.s
 class RunSpec(Placement, Recipe):
     rules = (
         *Recipe.rules,
+        Rule(
+            "each of rft.rewards needs a name of its own, which no grader, benchmark or built-in metric has",
+            f"!({cel_has_rewards('self')}) || self.rft.rewards.all(a, "
+            f"self.rft.rewards.exists_one(w, w.name == a.name) && !({cel_evaluation_knows('self', 'a.name')}))",
+            lambda self: len(names := self.scoring.metric_names) == len(set(names)),
+        ),
+        Rule(
+            f"rft.rewards and evaluation.graders can be at most {MOST_GRADERS} together",
+            f"!({cel_has_rewards('self')} && has(self.evaluation) && has(self.evaluation.graders)) || "
+            f"self.rft.rewards.size() + self.evaluation.graders.size() <= {MOST_GRADERS}",
+            lambda self: len(self.scoring.graders) <= MOST_GRADERS,
+        ),
+        Rule(
+            f"a gate's metric must be {KNOWN_METRIC}",
+            "!has(self.evaluation) || !has(self.evaluation.gate) || "
+            f"self.evaluation.gate.all(r, {cel_knows_metric('self', 'r.metric')})",
+            lambda self: all(self.scoring.knows(rule.metric) for rule in self.evaluation.gate),
+        ),
+        Rule(
+            f"evaluation.objective must be {KNOWN_METRIC}",
+            "!has(self.evaluation) || !has(self.evaluation.objective) || "
+            + cel_knows_metric("self", "self.evaluation.objective"),
+            lambda self: self.evaluation.objective is None or self.scoring.knows(self.evaluation.objective),
+        ),
         Rule(
             "resources.strategy fsdp works with neither qlora nor adamw8bit",
             "!(has(self.resources) && has(self.resources.strategy) && self.resources.strategy == 'fsdp') || !("
@@ -63,6 +96,14 @@ class RunSpec(Placement, Recipe):
     finish: bool = False
     """Ends training now, even of a suspended run, and scores and publishes what has been learned. Set it back to
     false, and training goes on."""
+
+    @property
+    def scoring(self) -> Evaluation:
+        """The evaluation as jobs get it, with the rewards first among its graders."""
+        if not self.rft.rewards:
+            return self.evaluation
+        rewards = [Grader.model_validate(reward.choices(Grader)) for reward in self.rft.rewards]
+        return self.evaluation.model_copy(update={"graders": [*rewards, *self.evaluation.graders]})
 
 
 class FineTuneRun(Resource):

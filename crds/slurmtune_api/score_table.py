@@ -46,7 +46,7 @@ class ScoreTable(Model):
             if metric in part.base.measured() | part.tuned.measured() | part.tuned.failed_marks
         }
         least = {key: Detail.VALUES if key[1] in ("loss", "accuracy") else Detail.NONE for key in rows}
-        least |= dict.fromkeys([*evaluation.required_scores, (None, headline_metric(scores))], Detail.CHANGE)
+        least |= dict.fromkeys([*evaluation.required_scores, (None, headline_metric(scores) or "")], Detail.CHANGE)
         detail = dict.fromkeys(rows, Detail.INTERVALS)
 
         def kept() -> list[Cells]:

@@ -1,14 +1,13 @@
 """FineTuneSweep: one recipe with several values of some of its fields, and which of them is best."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from slurmtune_api.base import GROUP, Model, Rule, matching
 from slurmtune_api.evaluation import KNOWN_METRIC, cel_knows_metric
 from slurmtune_api.meta import Condition, Resource
 from slurmtune_api.placement import Budget
-from slurmtune_api.results import BUILT_IN_METRICS
 from slurmtune_api.run import RunSpec
 from slurmtune_api.status import RunState
 
@@ -16,6 +15,7 @@ SWEEP_LABEL = f"{GROUP}/sweep"
 VALUES_ANNOTATION = f"{GROUP}/values"
 STOPPED_EARLY_ANNOTATION = f"{GROUP}/stopped-early"
 MOST_RUNS, MOST_LEADERS = 1000, 50
+ALL_REWARDS = "rft.rewards"  # as an objective. No metric can have this name
 SweepState = Literal["Pending", "Running", "Suspended", "Succeeded", "Failed"]
 
 
@@ -45,10 +45,12 @@ class SweepSpec(Model):
         ),
         Rule(
             f"objective must be {KNOWN_METRIC}",
-            f"!has(self.objective) || (has(self.template.evaluation) ? "
-            f"{cel_knows_metric('self.template.evaluation', 'self.objective')} : "
-            f"self.objective in {list(BUILT_IN_METRICS)})",
-            lambda self: self.template.evaluation.knows(self.objective),
+            f"!has(self.objective) || {cel_knows_metric('self.template', 'self.objective')} || "
+            f"(self.objective == '{ALL_REWARDS}' && has(self.template.task) && self.template.task == 'rft')",
+            lambda self: (
+                self.template.scoring.knows(self.objective)
+                or (self.objective == ALL_REWARDS and self.template.task == "rft")
+            ),
         ),
         Rule(
             "finish applies to one run: set it on that run, or set the sweep's suspend",
@@ -72,13 +74,20 @@ class SweepSpec(Model):
     qos: dict[str, Annotated[float, Field(gt=0, le=1)]] = Field({}, max_length=16)
     """For each QoS, its share of all runs and of maxParallel, rounded up. Default: the template's QoS."""
     objective: Annotated[str, Field(max_length=64)] = "loss"
-    """The tuned model's score that ranks the runs: a metric such as exactMatch, a grader or a benchmark."""
+    """The tuned model's score that ranks the runs: a metric such as exactMatch, a grader or a benchmark.
+    rft.rewards is the weighted mean of the rewards, which the task rft takes if none is given."""
     early_stopping: bool = False
-    """Suspends a run whose held-out loss is clearly behind the others', by the median stopping rule."""
+    """Suspends a run whose held-out loss, or reward, is clearly behind the others', by the median stopping rule."""
     budget: Budget = Budget()
     """A limit on all runs together, over the sweep's life. It holds even while the operator is down."""
     suspend: bool = False
     """Stops every run at a checkpoint. Set it back to false to go on."""
+
+    @model_validator(mode="after")
+    def _rank_by_rewards(self) -> Self:
+        if self.template.rft.rewards and "objective" not in self.model_fields_set:
+            self.objective = ALL_REWARDS
+        return self
 
 
 class Counts(Model):

@@ -82,12 +82,18 @@ GRADED = {
     "datasets": [{"name": "low", "source": "/a"}, {"name": "A_B", "source": "/b"}],
     "gate": [{"metric": "low", "dataset": "low", "better": True}],
 }
+REWARDED = {
+    "task": "rft",
+    "rft": {"rewards": [{"name": "low", "type": "exact"}, {"name": "mine", "type": "number"}]},
+    "evaluation": {"graders": GRADED["graders"][1:], "gate": [{"metric": "low", "min": 0}], "objective": "mine"},
+}
 VALID = {
     "run": (run_manifest(), None),
     "sweep": (sweep_manifest(objective="low", template={"evaluation": GRADED}), None),
     "endpoint": (endpoint_manifest(), None),
     "profile": (profile_manifest(), None),
     "graders": (run_manifest(evaluation=GRADED), ["evaluation"]),
+    "rewards": (run_manifest(**REWARDED), ["rft", "evaluation"]),
     "predict": (run_manifest(task="predict"), None),
 }
 

@@ -93,6 +93,14 @@ spec:
               rule: (has(self.task) && self.task == 'rft') == (has(self.rft) && has(self.rft.rewards) && self.rft.rewards.size() > 0)
             - message: distill.teacher is for task distill
               rule: "!has(self.distill) || !has(self.distill.teacher) || (has(self.task) && self.task == 'distill')"
+            - message: each of rft.rewards needs a name of its own, which no grader, benchmark or built-in metric has
+              rule: "!(has(self.rft) && has(self.rft.rewards)) || self.rft.rewards.all(a, self.rft.rewards.exists_one(w, w.name == a.name) && !(a.name in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.evaluation) && ((has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == a.name)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == a.name))))))"
+            - message: rft.rewards and evaluation.graders can be at most 8 together
+              rule: '!(has(self.rft) && has(self.rft.rewards) && has(self.evaluation) && has(self.evaluation.graders)) || self.rft.rewards.size() + self.evaluation.graders.size() <= 8'
+            - message: a gate's metric must be a grader's or a reward's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
+              rule: "!has(self.evaluation) || !has(self.evaluation.gate) || self.evaluation.gate.all(r, r.metric in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.evaluation) && ((has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == r.metric)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == r.metric)))) || (has(self.rft) && has(self.rft.rewards) && self.rft.rewards.exists(w, w.name == r.metric)))"
+            - message: evaluation.objective must be a grader's or a reward's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
+              rule: "!has(self.evaluation) || !has(self.evaluation.objective) || self.evaluation.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.evaluation) && ((has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == self.evaluation.objective)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == self.evaluation.objective)))) || (has(self.rft) && has(self.rft.rewards) && self.rft.rewards.exists(w, w.name == self.evaluation.objective))"
             - message: resources.strategy fsdp works with neither qlora nor adamw8bit
               rule: "!(has(self.resources) && has(self.resources.strategy) && self.resources.strategy == 'fsdp') || !((has(self.method) && self.method == 'qlora') || (has(self.training) && has(self.training.optimizer) && self.training.optimizer == 'adamw8bit'))"
             - message: 'task evaluate scores on datasets and pushes nothing: leave out output.hub, and give each of evaluation.datasets a name'
@@ -1006,12 +1014,8 @@ spec:
                   rule: '!has(self.datasets) || (self.datasets.filter(d, has(d.name)).size() <= 4 && self.datasets.all(a, !has(a.name) || self.datasets.exists_one(b, has(b.name) && b.name == a.name)))'
                 - message: each grader and benchmark needs a name of its own, which no built-in metric has
                   rule: (!has(self.graders) || self.graders.all(a, !(a.name in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields']) && self.graders.exists_one(b, b.name == a.name))) && (!has(self.benchmarks) || self.benchmarks.all(a, !(a.task in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields']) && self.benchmarks.exists_one(b, b.task == a.task) && !(has(self.graders) && self.graders.exists(g, g.name == a.task))))
-                - message: a gate's metric must be a grader's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
-                  rule: "!has(self.gate) || self.gate.all(r, r.metric in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.graders) && self.graders.exists(g, g.name == r.metric)) || (has(self.benchmarks) && self.benchmarks.exists(b, b.task == r.metric)))"
                 - message: a gate's dataset must be the name of one of evaluation.datasets
                   rule: '!has(self.gate) || self.gate.all(r, !has(r.dataset) || (has(self.datasets) && self.datasets.exists(d, has(d.name) && d.name == r.dataset)))'
-                - message: objective must be a grader's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
-                  rule: "!has(self.objective) || self.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.graders) && self.graders.exists(g, g.name == self.objective)) || (has(self.benchmarks) && self.benchmarks.exists(b, b.task == self.objective))"
                 properties:
                   datasets:
                     description: 'What to score on. Those with a name, up to 4, are also scored apart. Default: the held-out rows.'
@@ -1113,12 +1117,12 @@ spec:
                     minimum: 0
                     type: integer
                   maxNewTokens:
-                    description: 'The longest generated answer. Default: the longest reference, and a quarter more.'
+                    description: 'The longest generated answer. Default: the longest reference, and a quarter more, but no less than the answers that training samples.'
                     maximum: 1048576
                     minimum: 1
                     type: integer
                   graders:
-                    description: Ways to mark the generated answers. The first gives the headline. An edit here needs no GPU.
+                    description: Ways to mark the generated answers. The first gives the headline, unless there are rft.rewards. An edit here needs no GPU.
                     items:
                       required:
                       - name
@@ -1296,7 +1300,7 @@ spec:
                         rule: self.metric in ['loss', 'chatLoss'] || !has(self.min) || double(self.min) <= 1.0
                       properties:
                         metric:
-                          description: "The metric to judge: a field of status.scores.tuned such as exactMatch, a grader's name or a benchmark's task."
+                          description: "The metric to judge: a field of status.scores.tuned such as exactMatch, a grader's or a reward's name, or a benchmark's task."
                           maxLength: 64
                           type: string
                         dataset:
@@ -2017,16 +2021,13 @@ spec:
                 properties:
                   base:
                     description: The model before training.
-                    required:
-                    - loss
-                    - accuracy
                     type: object
                     properties:
                       loss:
-                        description: Loss per answer token, with teacher forcing.
+                        description: Loss per answer token, with teacher forcing. Absent where the rows have only prompts.
                         type: number
                       accuracy:
-                        description: The share of answer tokens predicted right, with teacher forcing.
+                        description: The share of answer tokens predicted right, with teacher forcing. Absent where loss is.
                         maximum: 1
                         minimum: 0
                         type: number
@@ -2112,16 +2113,13 @@ spec:
                         type: object
                   tuned:
                     description: The result, loaded from disk.
-                    required:
-                    - loss
-                    - accuracy
                     type: object
                     properties:
                       loss:
-                        description: Loss per answer token, with teacher forcing.
+                        description: Loss per answer token, with teacher forcing. Absent where the rows have only prompts.
                         type: number
                       accuracy:
-                        description: The share of answer tokens predicted right, with teacher forcing.
+                        description: The share of answer tokens predicted right, with teacher forcing. Absent where loss is.
                         maximum: 1
                         minimum: 0
                         type: number
@@ -2237,7 +2235,7 @@ spec:
                     minimum: 0
                     type: number
                   rows:
-                    description: Rows behind loss and accuracy.
+                    description: Rows that were scored. Those with an answer are behind loss and accuracy.
                     exclusiveMaximum: true
                     maximum: 9007199254740992
                     minimum: 0
@@ -2270,16 +2268,13 @@ spec:
                       properties:
                         base:
                           description: The model before training.
-                          required:
-                          - loss
-                          - accuracy
                           type: object
                           properties:
                             loss:
-                              description: Loss per answer token, with teacher forcing.
+                              description: Loss per answer token, with teacher forcing. Absent where the rows have only prompts.
                               type: number
                             accuracy:
-                              description: The share of answer tokens predicted right, with teacher forcing.
+                              description: The share of answer tokens predicted right, with teacher forcing. Absent where loss is.
                               maximum: 1
                               minimum: 0
                               type: number
@@ -2365,16 +2360,13 @@ spec:
                               type: object
                         tuned:
                           description: The result, loaded from disk.
-                          required:
-                          - loss
-                          - accuracy
                           type: object
                           properties:
                             loss:
-                              description: Loss per answer token, with teacher forcing.
+                              description: Loss per answer token, with teacher forcing. Absent where the rows have only prompts.
                               type: number
                             accuracy:
-                              description: The share of answer tokens predicted right, with teacher forcing.
+                              description: The share of answer tokens predicted right, with teacher forcing. Absent where loss is.
                               maximum: 1
                               minimum: 0
                               type: number
@@ -2490,7 +2482,7 @@ spec:
                           minimum: 0
                           type: number
                         rows:
-                          description: Rows behind loss and accuracy.
+                          description: Rows that were scored. Those with an answer are behind loss and accuracy.
                           exclusiveMaximum: true
                           maximum: 9007199254740992
                           minimum: 0
@@ -2550,7 +2542,7 @@ spec:
                     minimum: 0
                     type: integer
                   tokens:
-                    description: Tokens in the training rows.
+                    description: Tokens in the training rows. For a task that samples its answers, in their prompts.
                     exclusiveMaximum: true
                     maximum: 9007199254740992
                     minimum: 0
@@ -2758,16 +2750,13 @@ spec:
                       properties:
                         base:
                           description: The model before training.
-                          required:
-                          - loss
-                          - accuracy
                           type: object
                           properties:
                             loss:
-                              description: Loss per answer token, with teacher forcing.
+                              description: Loss per answer token, with teacher forcing. Absent where the rows have only prompts.
                               type: number
                             accuracy:
-                              description: The share of answer tokens predicted right, with teacher forcing.
+                              description: The share of answer tokens predicted right, with teacher forcing. Absent where loss is.
                               maximum: 1
                               minimum: 0
                               type: number
@@ -2853,16 +2842,13 @@ spec:
                               type: object
                         tuned:
                           description: The result, loaded from disk.
-                          required:
-                          - loss
-                          - accuracy
                           type: object
                           properties:
                             loss:
-                              description: Loss per answer token, with teacher forcing.
+                              description: Loss per answer token, with teacher forcing. Absent where the rows have only prompts.
                               type: number
                             accuracy:
-                              description: The share of answer tokens predicted right, with teacher forcing.
+                              description: The share of answer tokens predicted right, with teacher forcing. Absent where loss is.
                               maximum: 1
                               minimum: 0
                               type: number
@@ -2978,7 +2964,7 @@ spec:
                           minimum: 0
                           type: number
                         rows:
-                          description: Rows behind loss and accuracy.
+                          description: Rows that were scored. Those with an answer are behind loss and accuracy.
                           exclusiveMaximum: true
                           maximum: 9007199254740992
                           minimum: 0
@@ -3011,16 +2997,13 @@ spec:
                             properties:
                               base:
                                 description: The model before training.
-                                required:
-                                - loss
-                                - accuracy
                                 type: object
                                 properties:
                                   loss:
-                                    description: Loss per answer token, with teacher forcing.
+                                    description: Loss per answer token, with teacher forcing. Absent where the rows have only prompts.
                                     type: number
                                   accuracy:
-                                    description: The share of answer tokens predicted right, with teacher forcing.
+                                    description: The share of answer tokens predicted right, with teacher forcing. Absent where loss is.
                                     maximum: 1
                                     minimum: 0
                                     type: number
@@ -3106,16 +3089,13 @@ spec:
                                     type: object
                               tuned:
                                 description: The result, loaded from disk.
-                                required:
-                                - loss
-                                - accuracy
                                 type: object
                                 properties:
                                   loss:
-                                    description: Loss per answer token, with teacher forcing.
+                                    description: Loss per answer token, with teacher forcing. Absent where the rows have only prompts.
                                     type: number
                                   accuracy:
-                                    description: The share of answer tokens predicted right, with teacher forcing.
+                                    description: The share of answer tokens predicted right, with teacher forcing. Absent where loss is.
                                     maximum: 1
                                     minimum: 0
                                     type: number
@@ -3231,7 +3211,7 @@ spec:
                                 minimum: 0
                                 type: number
                               rows:
-                                description: Rows behind loss and accuracy.
+                                description: Rows that were scored. Those with an answer are behind loss and accuracy.
                                 exclusiveMaximum: true
                                 maximum: 9007199254740992
                                 minimum: 0

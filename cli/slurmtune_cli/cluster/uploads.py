@@ -52,7 +52,7 @@ def _upload(path: Path, fields: tuple[str, ...], folder: Path) -> Upload:
         except InputError:
             raise ManifestError(f"{'.'.join(fields)}: {path} matches no file that can be read") from None
         return Upload(base, matches, str(path.relative_to(base)))
-    if "graders" in fields and path.is_file():
+    if ("graders" in fields or "rewards" in fields) and path.is_file():
         modules = local_imports(path.read_text(encoding="utf-8", errors="replace"), path.parent)
         return Upload(path.parent, tuple(sorted({path, *(path.parent / name for name in modules)})), path.name)
     if "benchmarks" in fields and path.is_file():  # a task may name any file in its folder

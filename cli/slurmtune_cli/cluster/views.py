@@ -44,14 +44,14 @@ def view(subject: Subject) -> RenderableType:
     if isinstance(subject, FineTuneRun) and (earlier := _earlier_results(subject)):
         facts.add_row("Earlier", Text(escape_controls("\n".join(earlier))))
     if isinstance(subject, FineTuneRun) and subject.status.scores:
-        parts += _score_tables(subject.status.scores, subject.spec.evaluation)
+        parts += _score_tables(subject.status.scores, subject.spec.scoring)
     return Group(*parts)
 
 
 def _add_run(facts: Table, run: FineTuneRun) -> None:
     status = run.status
     if status.scores:  # a status from 0.1.0 has no headline of its own
-        facts.add_row("Headline", Text(escape_controls(status.headline or headline(status.scores)), "bold"))
+        facts.add_row("Headline", Text(escape_controls(status.headline or headline(status.scores) or "none"), "bold"))
     for warning in status.warnings or []:
         facts.add_row("Warning", Text(escape_controls(warning), "yellow"))
     if status.progress and status.progress.total_steps:
@@ -165,7 +165,7 @@ def _add_scores(table: Table, scores: DatasetScores, indent: str) -> None:
     base, tuned = scores.base, scores.tuned
     before, after = base.measured(), tuned.measured()
     order = [headline_metric(scores), *tuned.graders, *tuned.failed_marks, *after]
-    for metric in dict.fromkeys(order):
+    for metric in dict.fromkeys(filter(None, order)):
         values = [format_score(metric, side[metric]) if metric in side else "none" for side in (before, after)]
         cells = [Text(indent + escape_controls(metric)), *map(Text, values)]
         if change := scores.changes.get(metric):

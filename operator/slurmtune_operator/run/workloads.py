@@ -148,7 +148,8 @@ class RunBehavior(Behavior[FineTuneRun, RunStatus]):
         spec, parent, teacher = self.workload.spec, status.work.parent, status.work.teacher
         return {
             "recipe": Recipe.model_validate(spec.choices(Recipe)),
-            **{field: getattr(spec, field) for field in ("evaluation", "output", "checkpoint", "tracking", "finish")},
+            "evaluation": spec.scoring,
+            **{field: getattr(spec, field) for field in ("output", "checkpoint", "tracking", "finish")},
             "fingerprint": status.fingerprint if status.work.pinned else None,
             "parent": parent.folder if parent else None,
             "teacher": teacher.folder if teacher else None,
@@ -199,7 +200,7 @@ class RunBehavior(Behavior[FineTuneRun, RunStatus]):
                 report = report.model_copy(update={"progress": None})  # prepare knows nothing of checkpoints
         status.work.pinned = True
         table = report.score_table
-        scores = table.unpacked(self.workload.spec.evaluation) if table else report.scores
+        scores = table.unpacked(self.workload.spec.scoring) if table else report.scores
         status.absorb(report.model_copy(update={"fingerprint": None, "scores": scores}), status.work.directory)
         if table and self.workload.unreadable:  # they have to be reported again, to a spec that can name them
             status.work.next = "prepare"

@@ -19,7 +19,7 @@ from slurmtune_api.evaluation import MOST_GATE_RULES, GateRule
 from slurmtune_api.placement import Scheduling
 from slurmtune_api.recipe import TASK_DEFAULTS
 from slurmtune_api.run import RunSpec
-from slurmtune_api.sweep import MOST_RUNS, FineTuneSweep, SweepSpec
+from slurmtune_api.sweep import ALL_REWARDS, MOST_RUNS, FineTuneSweep, SweepSpec
 
 Values = dict[str, Any]
 _LONGEST_NAME = 100
@@ -28,6 +28,7 @@ _TOKEN_FIELDS = ("source", "fromRun", "tokenizer", "chatTemplate", "chatTemplate
 _CHANGE_THE_TOKENS = tuple(f"model.{field}" for field in _TOKEN_FIELDS)
 _CHANGE_THE_LOSS = (*_CHANGE_THE_TOKENS, "task", *TASK_DEFAULTS, "datasets", "data")  # spec.x has task x's settings
 _KEEP_THE_ROWS = re.compile(r"datasets\[\d+\]\.share|data\.maxSkipped")
+_ONLY_FOR_TRAINING = ("rft.samples", "rft.temperature")  # the held-out reward is that of greedy answers
 
 
 class InvalidSweepError(ValueError):
@@ -82,7 +83,11 @@ def caveats(spec: SweepSpec) -> Iterator[str]:
         yield "No rows are held out, so no run gets a score."
     if spec.objective == "teacherKl" and any(overlaps(path, "distill.teacher", "distill.onPolicy") for path in paths):
         yield "teacherKl compares only runs that have one teacher and one onPolicy. Choose another objective."
-    if not spec.objective.endswith("Calls") and any(overlaps(path, *_CHANGE_THE_TOKENS) for path in paths):
+    is_reward = spec.objective in (ALL_REWARDS, *(reward.name for reward in template.rft.rewards))
+    if is_reward and any(overlaps(path, ALL_REWARDS) for path in paths):
+        yield "The runs have different rewards. To compare them, make one of evaluation.graders the objective."
+    is_per_token = not (is_reward or spec.objective.endswith("Calls"))
+    if is_per_token and any(overlaps(path, *_CHANGE_THE_TOKENS) for path in paths):
         yield f"{spec.objective} is per token, so it compares only models that have one tokenizer and template."
 
 
@@ -101,7 +106,8 @@ def _check_parameters(spec: SweepSpec) -> None:
             raise InvalidSweepError(f"The parameter {path} lists a value twice.")
         if path == "suspend" or (spec.qos and path == "scheduling.qos"):
             raise InvalidSweepError(f"The parameter {path} is the sweep's own to set. Take it out.")
-        if spec.early_stopping and overlaps(path, *_CHANGE_THE_LOSS) and not _KEEP_THE_ROWS.fullmatch(path):
+        keeps_it = _KEEP_THE_ROWS.fullmatch(path) or path in _ONLY_FOR_TRAINING
+        if spec.early_stopping and overlaps(path, *_CHANGE_THE_LOSS) and not keeps_it:
             problem = f"The parameter {path} changes what the held-out loss measures."
             raise InvalidSweepError(f"{problem} Turn earlyStopping off.")
 
@@ -141,14 +147,28 @@ def _spec(template: Values, values: Values, sweep: SweepSpec) -> RunSpec:
     gate = spec.evaluation.gate
     if spec.predicts:
         raise _refusal(values, "task: predictions have no score to rank")
-    if not spec.evaluation.knows(sweep.objective):
-        raise _refusal(values, f"objective: the run has no grader or benchmark named {sweep.objective}")
-    if sweep.objective in ("loss", "accuracy", *(rule.metric for rule in gate if not rule.dataset)):
+    if sweep.objective == ALL_REWARDS:
+        return _requiring_rewards(spec, values)
+    if not spec.scoring.knows(sweep.objective):
+        raise _refusal(values, f"objective: the run has no grader, reward or benchmark named {sweep.objective}")
+    of_any_row = () if spec.task in ("rft", "distill") else ("loss", "accuracy")  # theirs may have only prompts
+    if sweep.objective in (*of_any_row, *(rule.metric for rule in gate if not rule.dataset)):
         return spec
     if len(gate) < MOST_GATE_RULES:
         spec.evaluation.gate = [*gate, GateRule(metric=sweep.objective, min=0)]
     else:
         spec.evaluation.objective = sweep.objective
+    return spec
+
+
+def _requiring_rewards(spec: RunSpec, values: Values) -> RunSpec:
+    if not spec.rft.rewards:
+        raise _refusal(values, "objective: the run has no rewards, so name a metric that all runs have")
+    gated = {rule.metric for rule in spec.evaluation.gate if not rule.dataset}
+    added = [GateRule(metric=reward.name, min=0) for reward in spec.rft.rewards if reward.name not in gated]
+    if len(gate := spec.evaluation.gate + added) > MOST_GATE_RULES:
+        raise _refusal(values, f"objective: each reward counts among the gate's {MOST_GATE_RULES} rules, so name one")
+    spec.evaluation.gate = gate
     return spec
 
 

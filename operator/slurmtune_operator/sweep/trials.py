@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 from typing import Literal
 
 from slurmtune_api.base import GROUP, digest
@@ -13,7 +14,14 @@ from slurmtune_api.meta import RERUN_ANNOTATION, Metadata, Owner
 from slurmtune_api.recipe import Recipe
 from slurmtune_api.results import LOWER_IS_BETTER
 from slurmtune_api.run import FineTuneRun, RunSpec
-from slurmtune_api.sweep import STOPPED_EARLY_ANNOTATION, SWEEP_LABEL, VALUES_ANNOTATION, FineTuneSweep, Place
+from slurmtune_api.sweep import (
+    ALL_REWARDS,
+    STOPPED_EARLY_ANNOTATION,
+    SWEEP_LABEL,
+    VALUES_ANNOTATION,
+    FineTuneSweep,
+    Place,
+)
 from slurmtune_operator.run.observe import unexplained_job
 from slurmtune_operator.sweep import budgets
 from slurmtune_operator.sweep.grid import InvalidSweepError, Point, Values, points
@@ -153,13 +161,25 @@ def trials_on_record(sweep: FineTuneSweep, labelled: Sequence[FineTuneRun]) -> l
         return [Trial(sweep, Point(run.metadata.name, values_of(run), run.spec), run) for run in labelled]
 
 
+def _score(run: FineTuneRun, objective: str) -> float | None:
+    if not (scores := run.status.scores):
+        return None
+    if objective != ALL_REWARDS:
+        return scores.tuned.value(objective)
+    # A reward counts for as many answers as it applies to.
+    weights = {reward.name: reward.weight * scores.samples.get(reward.name, 0) for reward in run.spec.rft.rewards}
+    if not all(name in scores.tuned.graders and weight for name, weight in weights.items()):
+        return None
+    return round(fmean([scores.tuned.graders[name] for name in weights], list(weights.values())), 4)
+
+
 def leaderboard(trials: Sequence[Trial]) -> list[Place]:
     """Every run that exists, best first."""
     ranked = []
     for trial in trials:
         if run := trial.run:
             status, metric = run.status, trial.sweep.spec.objective
-            score = status.scores.tuned.value(metric) if status.scores and trial.has_its_recipe else None
+            score = _score(run, metric) if trial.has_its_recipe else None
             reason = "StoppedEarly" if trial.is_stopped_early and status.state == "Suspended" else status.reason
             facts = {"state": status.state, "reason": reason, "objective": score, "gpu_hours": status.gpu_hours}
             rank = (score or 0) * (1 if metric in LOWER_IS_BETTER else -1)

@@ -101,3 +101,13 @@ def test_results_get_the_ids_of_their_calls():
     first, *rest = to_openai(to_example({"messages": [calling, *results]}))["messages"]
     assert first["tool_calls"][0]["function"]["arguments"] == '{"a": 1}'
     assert [result["tool_call_id"] for result in rest] == [call["id"] for call in reversed(first["tool_calls"])]
+
+
+def test_prompts_without_answers_keep_the_columns_that_a_reward_may_read(tmp_path, capsys):
+    (source := tmp_path / "prompts.csv").write_text("question,ground_truth\nWhy?,So.\n")
+    with pytest.raises(InputError, match="fit no format"):
+        run(str(source))
+    assert "--optional-answers" in capsys.readouterr().err
+    assert run(str(source), "--optional-answers") == 0
+    asked = {"role": "user", "content": "Why?"}
+    assert json.loads(capsys.readouterr().out) == {"messages": [asked], "ground_truth": "So."}

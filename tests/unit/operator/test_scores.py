@@ -1,11 +1,14 @@
 """How scores and warnings reach a run's status, and a sweep."""
 
+import pytest
+
 from slurmtune_api.exits import Exit
 from slurmtune_api.results import Scores
 from slurmtune_api.score_table import ScoreTable
 from slurmtune_operator.sweep.grid import points
 from support.objects import a_sweep
 from support.scenario import FINGERPRINT, SCORES, succeeded, training
+from support.sweeps import Sweep
 
 GRADED = {"graders": [{"name": "answer", "type": "number"}], "gate": [{"metric": "answer", "better": True}]}
 
@@ -54,3 +57,46 @@ def test_a_sweeps_objective_is_required_of_its_runs_even_beside_a_full_gate():
         evaluation = GRADED | {"gate": [{"metric": "loss", "max": 9}] * rules}
         (point, *_) = points(a_sweep(objective="answer", template={"evaluation": evaluation}))
         assert (None, "answer") in point.spec.evaluation.required_scores
+
+
+REWARDS = [{"name": "form", "type": "regex", "pattern": "a"}, {"name": "answer", "type": "number", "weight": 3}]
+RFT = {"task": "rft", "rft": {"rewards": REWARDS}}
+
+
+def rewarded(scenario, form, answer):
+    sides = {"base": {"graders": {"form": 0.5, "answer": 0.1}}, "tuned": {"graders": {"form": form, "answer": answer}}}
+    scores = Scores(**sides, rows=20, prompts=20, samples={"form": 20, "answer": 20}, headline_metric="form")
+    *_, smallest = ScoreTable.ever_smaller(scores, scenario.job_spec.evaluation)
+    return scenario.finishes("evaluate", 60).exits(Exit.DONE, next="done", fingerprint=FINGERPRINT, table=smallest)
+
+
+def test_rewards_are_scored_first_and_rows_with_only_prompts_have_no_accuracy():
+    scenario = training(**RFT, evaluation={"graders": [{"name": "own", "type": "exact"}], "gate": GRADED["gate"]})
+    assert [grader.name for grader in scenario.job_spec.evaluation.graders] == ["form", "answer", "own"]
+    status = rewarded(scenario, 0.9, 0.2).status
+    assert (status.reason, status.headline) == ("GateFailed", "form 50% -> 90%")
+    assert "accuracy" not in status.wire() | status.display.wire() | status.scores.tuned.wire()
+
+
+def test_a_sweep_with_no_objective_ranks_by_the_weighted_rewards():
+    sweep = Sweep([1e-4, 1e-3], RFT).prepares()
+    rewarded(sweep[0], 1, 0.2), rewarded(sweep[1], 0.6, 0.6)
+    assert [place.objective for place in sweep.look().status.leaderboard] == [0.6, 0.4]
+    assert sweep.status.message.endswith("with rft.rewards 60.0%.")
+    (by_loss, *_) = points(a_sweep(objective="loss", template=RFT))
+    assert by_loss.spec.evaluation.required_scores == [(None, "loss")]
+
+
+@pytest.mark.parametrize(
+    ("evaluation", "said"),
+    [
+        ({"graders": [{"name": "form", "type": "exact"}]}, "a name of its own"),
+        ({"benchmarks": [{"task": "answer"}]}, "a name of its own"),
+        ({"graders": [{"name": name, "type": "exact"} for name in "abcdefg"]}, "at most 8 together"),
+        ({"gate": [{"metric": "other", "min": 0}]}, "a gate's metric must be"),
+        ({"objective": "other"}, "evaluation.objective must be"),
+    ],
+)
+def test_rewards_and_graders_share_their_names_and_their_number(evaluation, said):
+    with pytest.raises(ValueError, match=said):
+        a_sweep(template=RFT | {"evaluation": evaluation})

@@ -61,6 +61,7 @@ class Evaluator:
         self, eval_set: EvalSet, evaluation: Evaluation, model_spec: BaseModelSpec, heartbeat: Callable[[], None]
     ) -> None:
         self._max_new_tokens, self._heartbeat = evaluation.max_new_tokens, heartbeat
+        self._sampled_tokens = eval_set.sampled_tokens
         self._parts = [Questions(part, evaluation.prompts) for part in eval_set.parts]
         self.tokenizer = self._parts[0].tokens.tokenizer(model_spec.trust_remote_code)
         self._template = ChatTemplate(self.tokenizer, model_spec.chat_template_kwargs)
@@ -84,11 +85,15 @@ class Evaluator:
         )
 
     def _score_rows(self, engine: Engine, part: Questions) -> list[ScoredRow]:
-        totals = self._totals(engine, [row.sequences for row in part.rows])
+        totals = iter(self._totals(engine, [row.sequences for row in part.rows if row.sequences]))
         rejected = iter(self._totals(engine, [row.rejected for row in part.rows if row.rejected]))
         return [
-            ScoredRow(dataset=part.dataset, answer=answer, rejected=next(rejected) if row.rejected else None)
-            for row, answer in zip(part.rows, totals, strict=True)
+            ScoredRow(
+                dataset=part.dataset,
+                answer=next(totals) if row.sequences else None,
+                rejected=next(rejected) if row.rejected else None,
+            )
+            for row in part.rows
         ]
 
     def _totals(self, engine: Engine, rows: list[list[TokenSequence]]) -> list[RowTotals]:
@@ -123,8 +128,8 @@ class Evaluator:
 
     def _answer_prompts(self, engine: Engine, part: Questions) -> list[Answer]:
         prompts = part.prompts
-        longest = max((len(self.tokenizer.encode(prompt.reference)) for prompt in prompts), default=1)
-        limit = self._max_new_tokens or math.ceil(1.25 * longest)
+        longest = max((len(self.tokenizer.encode(reference)) for reference in part.fitting_references), default=1)
+        limit = self._max_new_tokens or max(math.ceil(1.25 * longest), self._sampled_tokens)
         reader = AnswerReader(self.tokenizer, part.tokens.contents, prompts, self._template.variables)
         completions = self._generate(engine, part, [prompt.prompt for prompt in prompts], limit)
         return [

@@ -26,6 +26,11 @@ class Questions:
     def has_conversations(self) -> bool:
         return any(row.question for row in self.rows)
 
+    @property
+    def fitting_references(self) -> list[str]:
+        """Without those that are too long for a row."""
+        return [one.reference for at, one in zip(self._places, self.prompts, strict=True) if self.rows[at].sequences]
+
     @cached_property
     def source_rows(self) -> list[SourceRow]:
         items = self.tokens.holdout_items()

@@ -47,6 +47,8 @@ class EvalSet(Model):
     """The row behind each generated answer."""
     benchmarks: dict[str, str] = {}
     """For each benchmark, a hash of its content and settings."""
+    sampled_tokens: int = 0
+    """The longest answer that training samples. Scoring gives at least that room."""
 
     @property
     def rows(self) -> int:
@@ -75,7 +77,8 @@ class RowTotals(NamedTuple):
 
 class ScoredRow(Model):
     dataset: str | None = None
-    answer: RowTotals
+    answer: RowTotals | None = None
+    """None for a row with only a prompt."""
     rejected: RowTotals | None = None
 
 

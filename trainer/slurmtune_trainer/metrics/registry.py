@@ -26,8 +26,12 @@ class ModelOutputs:
 
     @cached_property
     def texts(self) -> list[Answer]:
-        """The answers whose reference is no call."""
-        return [answer for answer in self.answers if not answer.reference_calls]
+        """The answers whose reference is a text."""
+        return [answer for answer in self.answers if answer.has_reference and not answer.reference_calls]
+
+    @cached_property
+    def totals(self) -> list[RowTotals]:
+        return [row.answer for row in self.rows if row.answer]
 
     @cached_property
     def kind(self) -> str | None:
@@ -42,7 +46,9 @@ class ModelOutputs:
         if (total := len(self.answers)) < _FEWEST_TO_TELL:
             return 0
         given = max(Counter(answer.answer.strip() for answer in self.answers).values())
-        expected = max(Counter(answer.reference.strip() for answer in self.answers).values())
+        expected = max(
+            Counter(one.reference.strip() if one.has_reference else one.prompt for one in self.answers).values()
+        )
         return given if given == total > expected or (given >= 0.9 * total and given - expected >= 0.2 * total) else 0
 
 
@@ -59,7 +65,7 @@ def _loss(rows: list[RowTotals]) -> PerToken:
 
 
 def _token_accuracy(outputs: ModelOutputs) -> PerToken:
-    totals = [row.answer for row in outputs.rows]
+    totals = outputs.totals
     return PerToken([row.correct for row in totals], [row.tokens for row in totals], is_share=True)
 
 
@@ -68,7 +74,7 @@ def _call_verdicts(metric: Metric) -> Callable[[ModelOutputs], Marks]:
 
 
 def _preferences(outputs: ModelOutputs) -> Marks:
-    return Marks([row.answer.mean_loss < row.rejected.mean_loss for row in outputs.rows if row.rejected])
+    return Marks([row.answer.mean_loss < row.rejected.mean_loss for row in outputs.rows if row.answer and row.rejected])
 
 
 def _labels(outputs: ModelOutputs) -> Labels:
@@ -122,10 +128,10 @@ METRICS: dict[Metric, MetricDefinition] = {
         "Preference accuracy", "Pairs whose chosen answer is the likelier", _preferences, "a pair of answers"
     ),
     "loss": MetricDefinition(
-        "Loss", "Per answer token, given the reference", lambda outputs: _loss([row.answer for row in outputs.rows])
+        "Loss", "Per answer token, given the reference", lambda outputs: _loss(outputs.totals), "a reference"
     ),
     "accuracy": MetricDefinition(
-        "Token accuracy", "Answer tokens predicted right, given the reference", _token_accuracy
+        "Token accuracy", "Answer tokens predicted right, given the reference", _token_accuracy, "a reference"
     ),
     "chatLoss": MetricDefinition(
         "Chat loss",

@@ -115,12 +115,13 @@ def score_sheets(run: ReportData) -> list[ScoreSheet]:
     if not run.scores:
         return []
     parts: dict[str | None, DatasetScores] = {None: run.scores}
-    return [_sheet(run, dataset, scores) for dataset, scores in (parts | run.scores.datasets).items()]
+    sheets = [_sheet(run, dataset, scores) for dataset, scores in (parts | run.scores.datasets).items()]
+    return [sheet for sheet in sheets if sheet.rows]  # prompts that no grader marks have no score
 
 
 def _sheet(run: ReportData, dataset: str | None, scores: DatasetScores) -> ScoreSheet:
     definitions, gains, rows = _definitions(run, scores), run.smallest_gains.get(dataset or ALL_ROWS, {}), {}
-    for metric in dict.fromkeys([headline_metric(scores), *definitions]):
+    for metric in dict.fromkeys(filter(None, [headline_metric(scores), *definitions])):
         base, tuned = _score(scores.base, metric), _score(scores.tuned, metric)
         if any(side.value is not None or side.failed_marks for side in (base, tuned)):
             samples, change = scores.samples.get(metric), scores.changes.get(metric)

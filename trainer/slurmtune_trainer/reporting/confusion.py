@@ -66,7 +66,11 @@ def confusion_matrix(run: ReportData, dataset: str | None) -> ConfusionMatrix | 
     own = [(base, tuned) for base, tuned in run.answers if dataset in (None, tuned.dataset)]
     if not (scores and scores.majority is not None) or (dataset and len(own) == len(run.answers)):
         return None
-    texts = [(tuned.reference, base.answer, tuned.answer) for base, tuned in own if not tuned.reference_calls]
+    texts = [
+        (tuned.reference, base.answer, tuned.answer)
+        for base, tuned in own
+        if tuned.has_reference and not tuned.reference_calls
+    ]
     references, base_answers, tuned_answers = zip(*texts, strict=True)
     before, after = confusion(references, base_answers), confusion(references, tuned_answers)
     rows = [

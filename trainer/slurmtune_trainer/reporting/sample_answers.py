@@ -62,7 +62,7 @@ def marked_pairs(run: ReportData) -> list[MarkedPair]:
     if not run.scores:
         return []
     # Answers from 0.1.0 say only whether they are right.
-    metric = headline_metric(run.scores) if run.scores.headline_metric else None
+    metric = (headline_metric(run.scores) or next(iter(run.marks), "")) if run.scores.headline_metric else None
     own = run.marks.get(metric or "") or [(_mark(base, metric), _mark(tuned, metric)) for base, tuned in run.answers]
     return [MarkedPair(index, *both, *marks) for index, (both, marks) in enumerate(zip(run.answers, own, strict=True))]
 
@@ -88,7 +88,7 @@ def _mark(answer: Answer, metric: str | None) -> Mark:
     match metric:
         case None:
             return Mark(value=float(answer.right))
-        case "exactMatch" if not answer.reference_calls:
+        case "exactMatch" if answer.has_reference and not answer.reference_calls:
             return Mark(value=float(exact_match(answer.answer, answer.reference)))
         case "exactCalls" if "exactCalls" in answer.call_verdicts:
             return Mark(value=float(answer.call_verdicts["exactCalls"]))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from slurmtune_api.evaluation import GateRule
+from slurmtune_api.headline import headline_metric
 from slurmtune_trainer.metrics.records import Answer
 from slurmtune_trainer.reporting.comparisons import Comparison, ScoreSheet
 from slurmtune_trainer.reporting.report_data import ReportData
@@ -40,7 +41,7 @@ class Summary:
 
 
 def summarize(run: ReportData, sheets: list[ScoreSheet]) -> Summary | None:
-    if not sheets:
+    if not sheets or not (headline_metric(sheets[0].scores) or sheets[0].headline.definition.kind == "grader"):
         return None
     sheet, pairs = sheets[0], marked_pairs(run)
     headline = sheet.headline

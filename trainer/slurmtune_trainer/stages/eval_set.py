@@ -1,13 +1,14 @@
 """Pins what a run is scored on, and finds before any GPU hour what could not be measured on it."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 from slurmtune_api.base import digest
 from slurmtune_api.evaluation import Evaluation
-from slurmtune_api.recipe import BaseModelSpec
+from slurmtune_api.recipe import BaseModelSpec, Recipe
 from slurmtune_trainer.core.errors import InputError
-from slurmtune_trainer.core.records import DataSizes, PlanInputs
+from slurmtune_trainer.core.records import DataSizes, ModelShape, PlanInputs
 from slurmtune_trainer.data.store import TokenizedData
 from slurmtune_trainer.metrics import benchmarks
 from slurmtune_trainer.metrics.graders import grading
@@ -16,6 +17,7 @@ from slurmtune_trainer.metrics.records import EvalPart, EvalSet, RowTotals, Scor
 from slurmtune_trainer.metrics.registry import METRICS, ModelOutputs, observe_all
 from slurmtune_trainer.runtime.reporter import Reporter
 from slurmtune_trainer.stages.scored_rows import SetActivity, for_scoring, warnings_about
+from slurmtune_trainer.tasks.base import task_for
 
 _SCORING_VERSION = 2  # 0.1.0 measured chatLoss on the task's own rows, and its scores may still be in the cache
 _ANY_TOTALS = RowTotals(1, 1, 1)
@@ -34,22 +36,33 @@ def pin_eval_set(
     parts = [EvalPart(name=name, tokens_path=str(part.folder)) for name, part in by_name.items()]
     asked = [row for part in parts for row in Questions(part, evaluation.prompts).source_rows]
     _check_there_is_something_to_score(
-        evaluation, sum(part.summary.holdout_rows for part in by_name.values()), len(asked)
+        without_rewards(evaluation, inputs.recipe),
+        sum(part.summary.holdout_rows for part in by_name.values()),
+        len(asked),
     )
 
     contents, how = [part.contents.digest for part in by_name.values()], [evaluation.prompts, evaluation.max_new_tokens]
+    if sampled_tokens := task_for(inputs.recipe).max_new_tokens:
+        how.append(sampled_tokens)
     fetched = {one.task: benchmarks.fetch(one, cache, set_activity) for one in evaluation.benchmarks}
     graders = [(grader.name, grading.identity(grader)) for grader in evaluation.graders]
     return EvalSet(
         key=digest([_SCORING_VERSION, list(by_name), contents, how]),
         tokens_path=parts[0].tokens_path,
-        sizes=_sizes(by_name, warnings),
+        sizes=_sizes(by_name, warnings, evaluation.max_new_tokens or sampled_tokens, inputs.shape),
         parts=parts,
         released_key=None if graders or fetched or evaluation.dataset_names else digest([*contents, *how]),
         verdict_key=digest([graders, fetched, [source.row for source in asked] if graders else None]),
         asked=asked,
         benchmarks=fetched,
+        sampled_tokens=sampled_tokens,
     )
+
+
+def without_rewards(evaluation: Evaluation, recipe: Recipe) -> Evaluation:
+    """A reward need not apply to the scored rows, and has checks of its own."""
+    rewards = {reward.name for reward in task_for(recipe).rewards}
+    return evaluation.model_copy(update={"graders": [one for one in evaluation.graders if one.name not in rewards]})
 
 
 def _check_there_is_something_to_score(evaluation: Evaluation, rows: int, prompts: int) -> None:
@@ -63,12 +76,14 @@ def _check_there_is_something_to_score(evaluation: Evaluation, rows: int, prompt
         raise InputError("InvalidBenchmark", f"Benchmarks stand beside the run's own scores, and it has none. {advice}")
 
 
-def _sizes(by_name: dict[str | None, TokenizedData], warnings: list[str]) -> DataSizes:
+def _sizes(by_name: dict[str | None, TokenizedData], warnings: list[str], room: int, shape: ModelShape) -> DataSizes:
     parts = [part.sizes for part in by_name.values()]
     rows = sum(part.summary.holdout_rows for part in parts)
+    limit = shape.positions or shape.context or math.inf
+    answered = [int(min(part.longest_prompt + room, limit)) for part in parts if part.longest_prompt]
     return DataSizes(
         summary=parts[0].summary.model_copy(update={"holdout_rows": rows}),
-        longest=max(part.longest for part in parts),
+        longest=max([*answered, *(part.longest for part in parts)]),
         longest_answer=max(part.longest_answer for part in parts),
         warnings=warnings,
     )
@@ -109,7 +124,10 @@ def check_gate(evaluation: Evaluation, eval_set: EvalSet, model: BaseModelSpec) 
 def _measurable(evaluation: Evaluation, parts: list[Questions], *, is_named: bool) -> set[str]:
     rows = [row for part in parts for row in part.rows]
     answers = [answer for part in parts for answer in part.perfect_answers()]
-    scored = [ScoredRow(answer=_ANY_TOTALS, rejected=_ANY_TOTALS if row.rejected else None) for row in rows]
+    scored = [
+        ScoredRow(answer=_ANY_TOTALS if row.sequences else None, rejected=_ANY_TOTALS if row.rejected else None)
+        for row in rows
+    ]
     chat = [_ANY_TOTALS] if not is_named and any(part.has_conversations for part in parts) else []
     found = {name for name, observed in observe_all(ModelOutputs(scored, answers, chat)).items() if observed.estimate()}
     samples = samples_of(answers, [row for part in parts for row in part.source_rows])

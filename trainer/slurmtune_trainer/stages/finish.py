@@ -53,10 +53,13 @@ def _write_beside_the_report(workspace: Workspace, run: ReportData) -> None:
 def _answer_lines(run: ReportData) -> Iterator[Json]:
     for index, both in enumerate(run.answers):
         line = run.asked[index].wire() if run.asked else {}
-        line |= both[0].model_dump(include={"dataset", "asked", "reference"}, exclude_none=True)
+        unknown = set() if both[0].has_reference else {"reference", "right"}
+        line |= both[0].model_dump(include={"dataset", "asked", "reference"} - unknown, exclude_none=True)
         for side, (name, answer) in enumerate(zip(SIDES, both, strict=True)):
             marks = {grader: marks[index][side] for grader, marks in run.marks.items()}
-            line[name] = answer.model_dump(include={"answer", "right", "capped", "generated"}, exclude_none=True)
+            line[name] = answer.model_dump(
+                include={"answer", "right", "capped", "generated"} - unknown, exclude_none=True
+            )
             line[name] |= {"marks": {grader: mark.value for grader, mark in marks.items()}} if marks else {}
             if errors := {grader: mark.error for grader, mark in marks.items() if mark.error}:
                 line[name]["errors"] = errors

@@ -23,10 +23,11 @@ from slurmtune_trainer.runtime.tracking.trackers import check_trackers
 from slurmtune_trainer.runtime.workspace import Workspace, warnings_of
 from slurmtune_trainer.stages import resolve
 from slurmtune_trainer.stages.continuation import cut_short, extended
-from slurmtune_trainer.stages.eval_set import check_gate, check_graders, pin_eval_set
+from slurmtune_trainer.stages.eval_set import check_gate, check_graders, pin_eval_set, without_rewards
 from slurmtune_trainer.stages.finish import conclude
 from slurmtune_trainer.stages.job import Job
 from slurmtune_trainer.stages.lineage import continued
+from slurmtune_trainer.stages.reward_checks import RewardChecks
 from slurmtune_trainer.stages.teacher import find_teacher, has_weights, pin_teacher, with_teacher
 from slurmtune_trainer.tasks.base import task_for
 
@@ -106,7 +107,9 @@ def _lacks_columns(prepared: Prepared) -> bool:
 def _pin_eval_set(job: Job, inputs: PlanInputs, tokens: TokenizedData) -> EvalSet:
     spec, cache, reporter = job.spec, job.workspace.cache, job.reporter
     eval_set = pin_eval_set(spec.evaluation, inputs, tokens, cache, reporter.set_activity)
-    eval_set.sizes.warnings += check_graders(spec.evaluation, eval_set, cache, reporter, spec.secret_variables)
+    graded, secrets = without_rewards(spec.evaluation, inputs.recipe), spec.secret_variables
+    eval_set.sizes.warnings[:0] = RewardChecks(inputs, cache, reporter, secrets).run(tokens, eval_set)
+    eval_set.sizes.warnings += check_graders(graded, eval_set, cache, reporter, secrets)
     return eval_set
 
 

@@ -20,7 +20,8 @@ from slurmtune_trainer.planning.token_estimate import guessed_sizes
 from slurmtune_trainer.runtime.reporter import Reporter
 from slurmtune_trainer.runtime.workspace import warnings_of
 from slurmtune_trainer.stages import predict_prepare, resolve
-from slurmtune_trainer.stages.eval_set import check_gate, check_graders, pin_eval_set
+from slurmtune_trainer.stages.eval_set import check_gate, check_graders, pin_eval_set, without_rewards
+from slurmtune_trainer.stages.reward_checks import RewardChecks
 from slurmtune_trainer.stages.scored_rows import prompting_of, without_validation
 from slurmtune_trainer.stages.teacher import find_teacher, with_teacher
 from slurmtune_trainer.tasks.base import task_for
@@ -52,8 +53,10 @@ def preview(spec: JobSpec, show: int, *, stand_ins: bool = False) -> Preview:
         inputs, tokens = resolve.plan_inputs_of(recipe, files, cache, log.info, sample)
         inputs = with_teacher(inputs, files, teacher, cache)
         eval_set = pin_eval_set(spec.evaluation, inputs, tokens, cache, log.info)
+        rewards = RewardChecks(inputs, cache, Reporter(lambda _: None), [], asks_judges=False)
+        eval_set.sizes.warnings[:0] = rewards.run(tokens, eval_set)
         check_gate(spec.evaluation, eval_set, recipe.model)
-        eval_set.sizes.warnings += _try_graders(spec.evaluation, eval_set, cache)
+        eval_set.sizes.warnings += _try_graders(without_rewards(spec.evaluation, recipe), eval_set, cache)
         scored = eval_set.plan_inputs(inputs)
         rows = _as_the_model_sees_them(tokens, recipe, show) if show else []
     else:

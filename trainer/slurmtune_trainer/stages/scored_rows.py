@@ -12,7 +12,7 @@ from slurmtune_trainer.data.prompting import Prompting
 from slurmtune_trainer.data.store import TokenizedData
 from slurmtune_trainer.data.tokenize.cache import tokenized
 from slurmtune_trainer.hub.model_files import ModelFiles
-from slurmtune_trainer.metrics.graders.columns_read import columns_read
+from slurmtune_trainer.metrics.graders.columns_read import prompting_for
 from slurmtune_trainer.planning.checks import check_capacity
 from slurmtune_trainer.tasks.base import task_for
 
@@ -30,12 +30,7 @@ def prompting_of(recipe: Recipe, shape: ModelShape | None = None) -> Prompting |
     """None for a task that needs answers."""
     if task_for(recipe).needs_answers:
         return None
-    rewards = recipe.rft.rewards
-    return Prompting(
-        context=shape.positions or shape.context if shape else None,
-        columns=frozenset().union(*map(columns_read, rewards)),
-        reads_any_column=any(reward.source for reward in rewards),
-    )
+    return prompting_for(task_for(recipe).rewards, (shape.positions or shape.context) if shape else None)
 
 
 def for_scoring(

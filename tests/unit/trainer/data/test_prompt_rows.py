@@ -8,7 +8,7 @@ from slurmtune_trainer.data.prompting import Prompting
 from slurmtune_trainer.data.store import TokenizedData, shown_row
 from slurmtune_trainer.data.tokenize.cache import tokenized
 from slurmtune_trainer.hub.model_files import ModelFiles
-from slurmtune_trainer.metrics.graders.columns_read import columns_read
+from slurmtune_trainer.metrics.graders.columns_read import prompting_for
 from slurmtune_trainer.training.validation import TrainingRows
 from support.tiny import write_jsonl
 
@@ -106,7 +106,7 @@ def test_a_column_that_a_reward_reads_is_used(tokens_of):
     ]
     row = {"problem": "Why?", "answer": "1", "solution": "So, 1.", "label": False, "passage": "A long story.", "id": 7}
     row |= {"reward_model": {"ground_truth": "1"}, "rubric": "Short"}
-    tokens = tokens_of([row], Prompting(columns=frozenset().union(*map(columns_read, rewards))))
+    tokens = tokens_of([row], prompting_for(rewards))
     assert (tokens.row(0).question.answer, tokens.sizes.warnings) == ("So, 1.", ["d.jsonl: fields left out: id."])
 
 

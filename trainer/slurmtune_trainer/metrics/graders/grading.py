@@ -89,6 +89,22 @@ def applies(grader: Grader, sample: Sample) -> bool:
         return True  # it gets an error, which is counted
 
 
+def with_references(
+    grader: Grader, samples: Sequence[Sample], heartbeat: Heartbeat, secret_variables: Collection[str]
+) -> dict[int, Sample]:
+    """The rows that it applies to, by their place, each with the reference that it uses. Raises InputError."""
+    marker = Marker(grader.model_copy(update={"source": None}), heartbeat, secret_variables)
+    try:
+        marker.load()
+        return {place: found for place, sample in enumerate(samples) if (found := marker.with_reference(sample))}
+    except GraderError as error:
+        raise _invalid(grader, f"{error}. Correct it") from error
+
+
+def no_row_error(grader: Grader, samples: Sequence[Sample]) -> InputError:
+    return _invalid(grader, _why_no_row(grader, samples))
+
+
 def identity(grader: Grader) -> str:
     """A digest of all that decides a grader's marks, which its name does not."""
     try:
@@ -112,7 +128,7 @@ def check(
         _check_patterns(grader, marker)
         usable = [sample for sample in reference_samples if marker.with_reference(sample)]
         if not usable:
-            raise _invalid(grader, _why_no_row(grader, reference_samples))
+            raise no_row_error(grader, reference_samples)
         references = [_answered_rightly(grader, sample) for sample in _spread(usable, grader)]
         empty = [replace(sample, output_text="", output_tools=[]) for sample in references[:_EMPTY_TRIALS]]
         results = _results(grader, marker, references + empty, cache, heartbeat, is_trial=True)
@@ -157,6 +173,8 @@ def _why_no_row(grader: Grader, samples: Sequence[Sample]) -> str:
         return "no row gets a generated answer. Score on rows with prompts, and set evaluation.prompts above 0"
     if grader.reference and all(column_text(sample.item, grader.reference) is None for sample in samples):
         return f"no row has the column {grader.reference!r}. Correct its reference"
+    if not (grader.reference or any(sample.reference or sample.reference_calls for sample in samples)):
+        return "no row has an answer to compare with. Name a column in reference, or choose a type such as python"
     needed = _NEEDS.get(grader.type, "text")
     if grader.extract:
         return f"its extract finds {needed} in no reference. Correct it, or name a column in reference"
