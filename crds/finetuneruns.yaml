@@ -2652,6 +2652,7 @@ spec:
                       - groupedExperts
                       - linearAttention
                       - latestFlashAttention
+                      - decodeGraph
                       type: string
                     type: array
                   skippedSavings:

@@ -41,6 +41,7 @@ Optimization = Literal[
     "groupedExperts",
     "linearAttention",
     "latestFlashAttention",
+    "decodeGraph",
 ]
 Saving = Optimization  # its released name
 Verdict = Literal["better", "worse", "unclear"]

@@ -38,4 +38,8 @@ def test_case(suite, case):
     # The library refuses its backward pass on Hopper under Triton 3.4 to 3.7.0, and rows then run one by one.
     if result.result == "warning" and all("linearAttention" in warning for warning in result.problems):
         pytest.xfail(result.problems[0])
+    # Where torch has no grouped product for the GPU, it loops over the experts on the host, which no graph can hold.
+    has_experts = GPUS and case.family in ("mixture", "gpt-oss")
+    if has_experts and result.result == "warning" and all("decodeGraph" in warning for warning in result.problems):
+        pytest.xfail(result.problems[0])
     assert result.result == "ok", "\n".join([*result.problems, result.trace or ""])

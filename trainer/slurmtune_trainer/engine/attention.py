@@ -1,7 +1,7 @@
 """Attention over a packed micro-batch, in which each sequence attends only to its own tokens and its shared prefix.
 
 It plugs into Transformers' AttentionInterface. In place of a mask, a call of the model takes attention metadata, whose
-`attend` every layer calls: `PackMetadata` here, or the one for decoding in continuous_batching.py.
+`attend` every layer calls: `PackMetadata` here, or the one for decoding in kv_cache.py.
 """
 
 import inspect
@@ -45,19 +45,23 @@ class LayerAttention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, distances: Tensor | None) -> Tensor:
         """`distances` is each query's position minus each key's, and makes the mask. None means plain causal."""
-        mask = None
-        if distances is not None:
-            masked = (distances < 0) | (distances >= self.window) if self.window else distances < 0
-            mask = torch.zeros_like(masked, dtype=query.dtype).masked_fill_(masked, -torch.inf)
+        mask = None if distances is None else self.mask(distances, query.dtype)
         if query.shape[2] == 1 and mask is not None and not self.is_eager:
-            # Decoding with GQA: a group's query heads go as tokens of one head, or Transformers would repeat the keys.
-            grouped, scale = query.reshape(*key.shape[:2], -1, query.shape[-1]), self.options.get("scaling")
-            attended = torch.nn.functional.scaled_dot_product_attention(grouped, key, value, mask, scale=scale)
-            return attended.reshape(len(query), 1, query.shape[1], -1)
+            return self.by_key_head(query, key, value, mask)
         modeling_file: Any = inspect.getmodule(type(self.module))
         attend = modeling_file.eager_attention_forward if self.is_eager else sdpa_attention_forward
         output: Tensor = attend(self.module, query, key, value, mask, **self.options)[0]
         return output
+
+    def mask(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
+        masked = (distances < 0) | (distances >= self.window) if self.window else distances < 0
+        return torch.zeros_like(masked, dtype=dtype).masked_fill_(masked, -torch.inf)
+
+    def by_key_head(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        """Decoding with GQA: a group's query heads go as tokens of one head, or Transformers would repeat the keys."""
+        grouped, scale = query.reshape(*key.shape[:2], -1, query.shape[-1]), self.options.get("scaling")
+        attended = torch.nn.functional.scaled_dot_product_attention(grouped, key, value, mask, scale=scale)
+        return attended.reshape(*query.shape[:3], -1).transpose(1, 2)
 
 
 @contextmanager

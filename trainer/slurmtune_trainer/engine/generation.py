@@ -1,7 +1,9 @@
-"""Greedy generation: by continuous batching where the model supports packing, and else by `model.generate`."""
+"""The sampler: by continuous batching where the model supports packing, and else by `model.generate`."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
@@ -17,14 +19,16 @@ from transformers import (
 )
 
 from slurmtune_api.units import GIB
-from slurmtune_trainer.engine import micro_batches
-from slurmtune_trainer.engine.continuous_batching import GenerationRequest, Heartbeat, decode_continuously
+from slurmtune_trainer.engine import graphs, micro_batches
+from slurmtune_trainer.engine.cache_size import LOGIT_BYTES, CacheBudget
+from slurmtune_trainer.engine.continuous_batching import Decoder, GenerationRequest, Heartbeat, grouped
 from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.engine.linear_attention import state_bytes
-from slurmtune_trainer.engine.sampling import draws, next_tokens
+from slurmtune_trainer.engine.sampling import draws, next_tokens, strategy_of
 from slurmtune_trainer.modeling.device import autocast, precision, to_device
 from slurmtune_trainer.modeling.loading import positions_of, setting, unwrap
 
+log = logging.getLogger(__name__)
 _CPU_KV_CACHE_BYTES = 2 * GIB
 _PADDED_BATCH_TOKENS = {"cuda": 65536, "cpu": 8192}
 Result = TypeVar("Result")
@@ -38,27 +42,29 @@ class Completion(NamedTuple):
 
 
 class _AnswerCollector(StoppingCriteria):
-    """`model.generate` calls it at each token. It adds that token to each request that has not ended."""
+    """Has `model.generate` write the tokens that our sampling picks, and adds each to its request."""
 
     def __init__(self, requests: list[GenerationRequest], stops: list[int], heartbeat: Heartbeat) -> None:
         self._requests, self._stops, self._heartbeat = requests, stops, heartbeat
         self._ended = [False] * len(requests)
-        for request in requests:
-            request.answer, request.logprobs = [], []
+        _clear(requests)
 
-    def choose(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        drawn = draws([one.sampling for one in self._requests], [len(one.answer) for one in self._requests])
-        tokens, self._logprobs = next_tokens(scores, to_device(drawn, scores.device))
-        return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0)
-
-    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> Any:
+    def choose(self, _: Tensor, logits: Tensor) -> Tensor:
         self._heartbeat()
-        for row, (request, token) in enumerate(zip(self._requests, input_ids[:, -1].tolist(), strict=True)):
-            if not self._ended[row]:
-                request.answer.append(token)
-                request.logprobs.append(float(self._logprobs[row]))
-                self._ended[row] = request.has_ended(self._stops)
+        samplings = [request.sampling for request in self._requests]
+        drawn = draws(samplings, [len(request.answer) for request in self._requests])
+        tokens, logprobs = next_tokens(logits, to_device(drawn, logits.device), strategy_of(samplings))
+        for row, (token, logprob) in enumerate(zip(tokens.tolist(), logprobs.tolist(), strict=True)):
+            self._ended[row] = self._ended[row] or self._requests[row].add(token, logprob, self._stops)
+        return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
+
+    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
         return torch.tensor(self._ended, device=input_ids.device)
+
+
+def _clear(requests: list[GenerationRequest]) -> None:
+    for request in requests:
+        request.answer, request.logprobs = [], []
 
 
 def generate(
@@ -88,12 +94,19 @@ def completions(
 
 def fill_answers(engine: Engine, requests: list[GenerationRequest], stops: list[int], heartbeat: Heartbeat) -> None:
     """Without dropout or gradients. `heartbeat` may raise to abandon the work."""
-    modes = {module: module.training for module in engine.model.modules()}
+    with without_training(engine.model):
+        for _ in _answered(engine, requests, stops, heartbeat):
+            pass
+
+
+@contextmanager
+def without_training(model: torch.nn.Module) -> Iterator[None]:
+    """Not inference mode: training could not use a tensor that a module had kept from there."""
+    modes = {module: module.training for module in model.modules()}
     try:
-        engine.model.eval()
+        model.eval()
         with torch.no_grad():
-            for _ in _answered(engine, requests, stops, heartbeat):
-                pass
+            yield
     finally:
         for module, was_training in modes.items():
             module.training = was_training
@@ -102,6 +115,8 @@ def fill_answers(engine: Engine, requests: list[GenerationRequest], stops: list[
 def _answered(
     engine: Engine, requests: list[GenerationRequest], stops: list[int], heartbeat: Heartbeat
 ) -> Iterator[GenerationRequest]:
+    if any(not request.prompt or request.max_new_tokens < 1 for request in requests):
+        raise ValueError("a request needs a prompt, and room for one new token")
     decode = _generate_continuously if "packing" in engine.optimizations else _generate_padded
     return decode(engine, requests, stops, heartbeat)
 
@@ -116,18 +131,33 @@ def token_budget(engine: Engine) -> int:
 def _generate_continuously(
     engine: Engine, requests: list[GenerationRequest], stops: list[int], heartbeat: Heartbeat
 ) -> Iterator[GenerationRequest]:
-    """Continuous batching. Out of memory, it starts the unfinished requests again with half the KV cache slots."""
+    """Continuous batching. Out of memory, it starts the unfinished requests again with half as many at once."""
     unfinished = {id(request): request for request in requests}
-    longest = max((len(request.prompt) + request.max_new_tokens for request in requests), default=1)
-    slots, budget = max(min(_kv_cache_slots(engine, longest), len(requests)), 1), token_budget(engine)
-    while unfinished:
+    budget, tokens, slots, lanes = cache_budget(engine), token_budget(engine), len(requests), len(requests)
+    while waiting := list(unfinished.values()):
+        _clear(waiting)
+        groups = grouped(waiting, lanes)
+        slots, lanes = min(slots, len(groups)), max(map(len, groups))
+        decoder = Decoder(engine, stops, budget, max_slots=slots, lanes=lanes, record=recorder(engine))
         try:
-            for request in decode_continuously(engine, list(unfinished.values()), stops, slots, budget, heartbeat):
+            for request in decoder.answer(groups, tokens, heartbeat):
                 yield unfinished.pop(id(request))
+        except graphs.CaptureError as error:
+            give_up_graphs(engine, error)
         except torch.OutOfMemoryError:
-            if slots == 1:
+            if decoder.peak_slots <= 1 and lanes == 1:
                 raise
-            slots, budget = slots // 2, budget // 2
+            slots, lanes = (decoder.peak_slots // 2, lanes) if decoder.peak_slots > 1 else (1, lanes // 2)
+            tokens //= 2
+
+
+def recorder(engine: Engine) -> graphs.Recorder | None:
+    return graphs.record if "decodeGraph" in engine.optimizations else None
+
+
+def give_up_graphs(engine: Engine, error: graphs.CaptureError) -> None:
+    log.warning("Going on without decodeGraph, which failed: %s", error)
+    engine.optimizations.remove("decodeGraph")
 
 
 def _generate_padded(
@@ -166,8 +196,8 @@ def _generate_padded(
             yield from (requests[index] for index in batch)
 
 
-def _kv_cache_slots(engine: Engine, tokens: int) -> int:
-    """How many sequences of this length the KV cache may hold: on a GPU, as many as fit in half of the free memory."""
+def cache_budget(engine: Engine) -> CacheBudget:
+    """On a GPU, half of the free memory."""
     model, cache_bytes = engine.model, _CPU_KV_CACHE_BYTES
     if model.device.type == "cuda":
         cache_bytes = (torch.cuda.get_device_properties(model.device).total_memory - torch.cuda.memory_allocated()) // 2
@@ -175,7 +205,8 @@ def _kv_cache_slots(engine: Engine, tokens: int) -> int:
     heads = size("num_attention_heads") or 1
     width = (size("num_key_value_heads") or heads) * (size("head_dim") or size("hidden_size") // heads)
     token_bytes = 2 * (size("num_hidden_layers") - len(engine.mixers)) * width * precision(model.device).itemsize
-    return int(cache_bytes // (tokens * token_bytes + sum(map(state_bytes, engine.mixers))))
+    sample_bytes = sum(map(state_bytes, engine.mixers)) + size("vocab_size") * LOGIT_BYTES
+    return CacheBudget(cache_bytes, token_bytes, sample_bytes)
 
 
 def stop_ids(tokenizer: PreTrainedTokenizerBase, stop_token: str, eos_ids: int | list[int] | None) -> list[int]:

@@ -2,7 +2,7 @@
 
 A mixer has a short causal convolution, and in Qwen3.5 and Qwen3-Next then the gated delta rule. Transformers has no
 interface for those two, so their functions in the model's file are replaced by ones that pass the call to the
-`Recurrence` that the model was given: `PackRecurrence` in recurrence.py, or the one in continuous_batching.py.
+`Recurrence` that the model was given: `PackRecurrence` in recurrence.py, or the one in kv_cache.py.
 """
 
 import inspect

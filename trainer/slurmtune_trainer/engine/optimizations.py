@@ -15,6 +15,7 @@ NEEDS: dict[Optimization, Optimization] = {  # each comes after the one that it 
     "flashAttention": "packing",
     "linearAttention": "packing",
     "latestFlashAttention": "flashAttention",
+    "decodeGraph": "packing",
 }
 
 
@@ -30,7 +31,9 @@ class Optimizations(NamedTuple):
         return Optimizations([optimization for optimization in self.used if optimization not in skipped], skipped)
 
 
-def optimizations_for(unsupported: Mapping[Optimization, str], device: Device, *, adapter: bool) -> Optimizations:
+def optimizations_for(
+    unsupported: Mapping[Optimization, str], device: Device, *, adapter: bool, generates: bool = False
+) -> Optimizations:
     """The optimizations that apply to this device and method, less those that the model does not support."""
     applies: dict[Optimization, bool] = {
         "packing": True,
@@ -44,6 +47,7 @@ def optimizations_for(unsupported: Mapping[Optimization, str], device: Device, *
         "linearAttention": device == "bf16 gpu" and "linearAttention" not in unsupported,
         # Not by the kind of GPU, since all ranks must try the same optimizations.
         "latestFlashAttention": device == "bf16 gpu" and bool(installed_flash_versions()),
+        "decodeGraph": generates and device != "cpu",
     }
     return Optimizations([optimization for optimization, does in applies.items() if does], {}).without(unsupported)
 

@@ -6,6 +6,7 @@ The plain path is the engine with no optimizations. Both get a tiny batch, on th
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy
@@ -16,8 +17,12 @@ from torch.distributed.tensor import DTensor
 from slurmtune_api.results import Optimization
 from slurmtune_trainer.core.errors import first_line
 from slurmtune_trainer.data.store import TokenSequence
+from slurmtune_trainer.engine import graphs
+from slurmtune_trainer.engine.continuous_batching import Decoder, GenerationRequest, grouped
 from slurmtune_trainer.engine.engine import Engine, forward_request
+from slurmtune_trainer.engine.generation import cache_budget, token_budget, without_training
 from slurmtune_trainer.engine.optimizations import NEEDS
+from slurmtune_trainer.engine.sampling import Sampling
 from slurmtune_trainer.modeling.device import precision
 from slurmtune_trainer.modeling.loading import reshard, unwrap
 
@@ -33,6 +38,7 @@ _OUT_OF_MEMORY_SIGNS = (
 )
 _SAMPLES_PER_GRADIENT, _LORA_B_STD = 512, 0.005
 _PREFIX, _BRANCH, _SUFFIXES, _CHUNK_TOKENS = 8, 8, (5, 9, 7), 6  # in tokens, for the test batch
+_NEW_TOKENS = 12  # so that a graph is also replayed on new inputs from the host
 
 
 class _Result(NamedTuple):
@@ -67,6 +73,8 @@ def check_parity(
     compiling = [optimization for optimization in wanted if optimization in _NEED_A_COMPILER]
     if sharded and compiling and any_rank(not _can_compile(engine.model.device)):
         failures |= dict.fromkeys(compiling, "a node cannot compile")
+    if "decodeGraph" in wanted and (sharded or len({weight.device for weight in engine.model.parameters()}) > 1):
+        failures["decodeGraph"] = "the model is spread over several GPUs"
     wanted = [optimization for optimization in wanted if optimization not in failures]
     with _test_setup(engine, workload, has_dropout="sharedPrefix" not in wanted):
         expected = _forward_backward(engine, sharded)
@@ -128,7 +136,12 @@ def _failure(engine: Engine, workload: Workload, expected: _Result, sharded: boo
     try:
         if "compiledLayers" in engine.optimizations and workload.sequences:
             _compile_on_full_pack(engine, workload)
-        return _difference(_forward_backward(engine, sharded), expected, _TOLERANCE[precision(engine.model.device)])
+        tolerance = _TOLERANCE[precision(engine.model.device)]
+        if "decodeGraph" in engine.optimizations:
+            prompts = [row.tokens for row in _test_sequences(engine.model.config.get_text_config().vocab_size)]
+            if not decoding_error(engine, prompts, _NEW_TOKENS) <= tolerance:
+                return "gave other log-probabilities than a forward pass at start-up"
+        return _difference(_forward_backward(engine, sharded), expected, tolerance)
     except Exception as error:
         reason = _reason(error, engine.optimizations)
         if sharded:  # FSDP was left in mid-pass. Before torch 2.13, only a whole pass puts that right
@@ -136,6 +149,23 @@ def _failure(engine: Engine, workload: Workload, expected: _Result, sharded: boo
             getattr(unwrap(engine.model), "reset_iter_state", lambda: _forward_backward(engine, sharded))()
             reshard(engine.model)
         return reason
+
+
+def decoding_error(engine: Engine, prompts: list[list[int]], new_tokens: int) -> float:
+    """How far the log-probabilities of replayed decode steps are from a forward pass's, as a share of their spread."""
+    requests = [
+        GenerationRequest(prompt, new_tokens - sample, sampling=Sampling(1, (row, sample)))
+        for row, prompt in enumerate(prompts)
+        for sample in range(2)
+    ]
+    groups, record = grouped(requests, 2), partial(graphs.record, strict=True)
+    with without_training(engine.model):
+        decoder = Decoder(engine, [], cache_budget(engine), max_slots=len(groups), lanes=2, record=record)
+        list(decoder.answer(groups, token_budget(engine), lambda: None))
+        rows = [(one.prompt + one.answer, [False] * len(one.prompt) + [True] * len(one.answer)) for one in requests]
+        expected = engine.forward([TokenSequence(*row) for row in rows]).logprobs.cpu()
+    found = torch.tensor([logprob for request in requests for logprob in request.logprobs])
+    return float((found - expected).norm() / (expected - expected.mean()).norm().clamp(min=1e-3))
 
 
 def _reason(error: Exception, optimizations: list[Optimization]) -> str:

@@ -51,7 +51,7 @@ CHAT_ANSWER_TOKENS = 64
 def evaluation_engine(model: LanguageModel) -> Engine:
     device: Device = "cpu" if model.device.type == "cpu" else "bf16 gpu" if has_bf16(model.device) else "fp32 gpu"
     unsupported = find_unsupported(model, trains=False)
-    optimizations = optimizations_for(unsupported, device, adapter=isinstance(model, PeftModel))
+    optimizations = optimizations_for(unsupported, device, adapter=isinstance(model, PeftModel), generates=True)
     check_parity(engine := Engine(model.eval()), optimizations.used)
     return engine
 

@@ -5,8 +5,9 @@ from contextlib import closing
 import pytest
 import torch
 
-from slurmtune_trainer.engine import continuous_batching, generation
-from slurmtune_trainer.engine.continuous_batching import GenerationRequest, decode_continuously
+from slurmtune_trainer.engine import generation
+from slurmtune_trainer.engine.cache_size import CacheBudget
+from slurmtune_trainer.engine.continuous_batching import Decoder, GenerationRequest, grouped
 from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.metrics.evaluator import evaluation_engine
 from support.engines import FAMILIES, HYBRID_CASES, rows, tiny_model
@@ -32,20 +33,21 @@ def test_answers_are_those_of_generate_however_many_slots_there_are(family):
         assert ("lastLayer" in engine.optimizations) == (family != "lfm2")
         for slots, budget in [(1, 0), (4, 48), (50, 10**6)]:
             requests = [GenerationRequest(prompt, LIMIT) for prompt in PROMPTS]
-            assert len(list(decode_continuously(engine, requests, STOPS, slots, budget, lambda: None))) == len(PROMPTS)
+            decoder = Decoder(engine, STOPS, CacheBudget(10**9, 1, 0), max_slots=slots)
+            assert len(list(decoder.answer(grouped(requests, 1), budget, lambda: None))) == len(PROMPTS)
             assert [request.answer for request in requests] == expected
 
 
 def test_a_gpu_that_runs_out_of_memory_goes_on_with_fewer_slots(monkeypatch):
-    model, real, steps = tiny_model("llama").eval(), continuous_batching._decode_step, []
+    model, real, steps = tiny_model("llama").eval(), Decoder.decode, []
 
-    def step(engine, cache, live):
-        steps.append(len(live))
-        if len(steps) > 2 and len(live) > 2:
+    def decode(decoder):
+        steps.append(decoder.peak_slots)
+        if len(steps) > 2 and decoder.peak_slots > 2:
             raise torch.OutOfMemoryError
-        real(engine, cache, live)
+        return real(decoder)
 
-    monkeypatch.setattr(continuous_batching, "_decode_step", step)
+    monkeypatch.setattr(Decoder, "decode", decode)
     expected, requests = one_by_one(model), [GenerationRequest(prompt, LIMIT) for prompt in PROMPTS]
     with closing(evaluation_engine(model)) as engine, torch.inference_mode():
         generation.fill_answers(engine, requests, STOPS, lambda: None)

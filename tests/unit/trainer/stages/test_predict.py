@@ -18,6 +18,7 @@ from slurmtune_api.exits import Exit
 from slurmtune_trainer.core.errors import InputError, StageError
 from slurmtune_trainer.data import prompt_store
 from slurmtune_trainer.engine import generation
+from slurmtune_trainer.engine.cache_size import CacheBudget
 from slurmtune_trainer.engine.generation import Completion
 from slurmtune_trainer.runtime import predictions
 from slurmtune_trainer.stages import predict_model
@@ -192,9 +193,8 @@ def test_a_pinned_run_follows_a_new_limit_and_refuses_new_rows(tmp_path, model):
 def test_stops_kills_and_lost_files_change_nothing_and_repeat_only_what_was_lost(
     tmp_path, model, unbroken, monkeypatch
 ):
-    monkeypatch.setattr(
-        generation, "_kv_cache_slots", lambda _, tokens: 1000 // tokens
-    )  # so that answers end at different times
+    # So that answers end at different times.
+    monkeypatch.setattr(generation, "cache_budget", lambda _: CacheBudget(1000, token_bytes=1, sample_bytes=0))
     stages = prediction(tmp_path, model, ROWS)
     stages.run("prepare")
 

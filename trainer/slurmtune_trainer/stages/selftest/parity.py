@@ -13,14 +13,15 @@ from slurmtune_api.results import Optimization
 from slurmtune_trainer.core.errors import first_line
 from slurmtune_trainer.data.store import TokenizedData, TokenSequence
 from slurmtune_trainer.engine.engine import Engine, forward_request
-from slurmtune_trainer.engine.optimizations import NEEDS
+from slurmtune_trainer.engine.optimizations import NEEDS, Device, optimizations_for
+from slurmtune_trainer.engine.parity_check import decoding_error
 from slurmtune_trainer.planning.plan import optimizations_of
 from slurmtune_trainer.runtime.workspace import Workspace
 from slurmtune_trainer.stages.selftest.messages import Comparison, Reply, Request
 from slurmtune_trainer.training.layout import trainable_model
 
 log = logging.getLogger(__name__)
-_ROWS, _LORA_B_STD = 8, 0.005
+_ROWS, _LORA_B_STD, _NEW_TOKENS = 8, 0.005, 20
 _HOPELESS = 1e9  # in place of NaN, which JSON cannot hold
 
 
@@ -38,6 +39,12 @@ def compare_with_plain_path(request: Request, device: torch.device, heartbeat: C
     usual: list[Optimization] = [name for name in planned.used if name != "compiledLayers"]
     passed: list[Optimization] = usual if request.kernels == "compiled" else []
     candidates: list[Optimization] = ["compiledLayers"] if request.kernels == "compiled" else usual
+    kind: Device = "cpu" if device.type == "cpu" else "bf16 gpu"
+    if (
+        request.kernels != "compiled"
+        and "decodeGraph" in optimizations_for({}, kind, adapter=True, generates=True).used
+    ):
+        candidates = [*candidates, "decodeGraph"]  # these runs train without it, but their scoring has it
     reply = Reply(unused={str(name): why for name, why in planned.skipped.items() if name != "compiledLayers"})
 
     model = trainable_model(prepared, layout, device, data.contents.stop_token_id).train()
@@ -54,7 +61,11 @@ def compare_with_plain_path(request: Request, device: torch.device, heartbeat: C
                 continue
             try:
                 engine.configure([*passed, name])
-                found = reply.comparisons[name] = _compare(_forward_backward(engine, rows), plain)
+                if name == "decodeGraph":
+                    found = _compare_decoding(engine, rows)
+                else:
+                    found = _compare(_forward_backward(engine, rows), plain)
+                reply.comparisons[name] = found
                 if max(found.losses, found.gradients) <= request.tolerance:  # or the later ones would get the blame
                     passed.append(name)
             except Exception as error:
@@ -77,6 +88,11 @@ def _forward_backward(engine: Engine, rows: list[TokenSequence]) -> _Pass:
     weights = [weight for weight in engine.model.parameters() if weight.requires_grad]
     gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
     return _Pass(torch.cat([losses[index] for index in sorted(losses)]), gradients)
+
+
+def _compare_decoding(engine: Engine, rows: list[TokenSequence]) -> Comparison:
+    error = decoding_error(engine, [[int(token) for token in row.tokens] for row in rows], _NEW_TOKENS)
+    return Comparison(losses=error if error < _HOPELESS else _HOPELESS)
 
 
 def _compare(found: _Pass, plain: _Pass) -> Comparison:
