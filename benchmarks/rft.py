@@ -134,9 +134,8 @@ def main():
     own = turns.pop("slurmtune")
     best = {part: min(turn[part] for turn in turns.values()) for part in ("sampling", "training", "peak")}
     speed = (best["sampling"] + best["training"]) / (own["sampling"] + own["training"])
-    print(
-        f"Against TRL's best in each column: {speed:.2f} times the steps an hour, in {own['peak'] / best['peak']:.0%} of the memory."
-    )
+    memory = own["peak"] / best["peak"]
+    print(f"Against TRL's best in each column: {speed:.2f} times the steps an hour, in {memory:.0%} of the memory.")
 
 
 if __name__ == "__main__":
