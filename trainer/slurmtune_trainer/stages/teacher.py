@@ -104,11 +104,12 @@ def _compare_tokenizers(recipe: Recipe, student: ModelFiles, teacher: FoundTeach
     own, other = ours.get_vocab(), theirs.get_vocab()
     if differing := [token for token in own | other if own.get(token) != other.get(token)]:
         token = min(differing, key=lambda token: own.get(token, other.get(token)))
-        ids = f"{token[:40]!r} is {own.get(token, 'unknown')} to the student and {other.get(token, 'unknown')} to it"
+        ids = f"{own.get(token, 'unknown')} to the student and {other.get(token, 'unknown')} to the teacher"
         raise InputError(
             "InvalidTeacher",
-            f"The teacher has another vocabulary, in {len(differing)} tokens: {ids}. Choose a teacher of the student's "
-            "own family, with the same added tokens, or write its answers with task predict and learn those with sft.",
+            f"The teacher has another vocabulary, in {len(differing)} of its tokens: {token[:40]!r} is {ids}. Choose "
+            "one of the student's own family, with the same added tokens. Or write its answers with task predict, and "
+            "learn those with sft.",
         )
     # The student's own base may have had no template, or one that had to be repaired.
     is_foreign = teacher.files.model.resolve() != student.model.resolve() and not recipe.model.chat_template
