@@ -1,6 +1,6 @@
 """The one score that a run is known by: the share of right answers wherever there is one, with its metric named."""
 
-from slurmtune_api.results import DatasetScores
+from slurmtune_api.results import LOSSES, DatasetScores
 
 # For each metric that can lead: its word in a column, its name in a sentence, and what its samples are.
 _WORDS = {
@@ -8,6 +8,7 @@ _WORDS = {
     "exactMatch": ("exact", "Exact match", "prompts"),
     "preferenceAccuracy": ("preferred", "Preference accuracy", "pairs"),
     "accuracy": ("tokens", "Token accuracy", "rows"),
+    "teacherKl": ("KL", "The distance to the teacher", "answers"),
 }
 _VERDICTS = {"better": "That is better.", "worse": "That is worse.", "unclear": "The difference may be chance."}
 NO_HEADLINE = "The scored rows have no references, and no grader marked the answers."
@@ -27,7 +28,8 @@ def headline(scores: DatasetScores) -> str | None:
     if not (metric := headline_metric(scores)):
         return None
     base, tuned = _both(scores, metric)
-    return f"{headline_word(metric)} {base:.0%} -> {tuned:.0%}"
+    style = ".3f" if metric in LOSSES else ".0%"
+    return f"{headline_word(metric)} {base:{style}} -> {tuned:{style}}"
 
 
 def headline_sentence(scores: DatasetScores) -> str:
@@ -36,10 +38,11 @@ def headline_sentence(scores: DatasetScores) -> str:
     base, tuned = _both(scores, metric)
     _, name, unit = _WORDS.get(metric, ("", f"The grader {metric}", "prompts"))
     sample = f"{scores.samples.get(metric, scores.rows)} {unit}"
+    style = ".3f" if metric in LOSSES else ".1%"
     if scores.base.measured() == scores.tuned.measured():
-        sentences = [f"{name}: {tuned:.1%} on {sample}."]
+        sentences = [f"{name}: {tuned:{style}} on {sample}."]
     else:
-        sentences = [f"{name} went from {base:.1%} to {tuned:.1%} on {sample}."]
+        sentences = [f"{name} went from {base:{style}} to {tuned:{style}} on {sample}."]
         sentences += [_VERDICTS[scores.changes[metric].verdict]] if metric in scores.changes and base != tuned else []
     if scores.majority is not None:
         sentences.append(f"Always giving the commonest label scores {scores.majority:.1%}.")

@@ -24,10 +24,11 @@ Metric = Literal[
     "macroF1",
     "validJson",
     "jsonFields",
+    "teacherKl",
 ]
 BUILT_IN_METRICS: tuple[Metric, ...] = get_args(Metric)
-LOSSES: tuple[Metric, ...] = ("loss", "chatLoss")  # plain numbers. Every other metric is a share, from 0 to 1
-LOWER_IS_BETTER: tuple[Metric, ...] = ("loss", "chatLoss", "falseCalls")
+LOSSES: tuple[Metric, ...] = ("loss", "chatLoss", "teacherKl")  # plain numbers. Every other metric is a share
+LOWER_IS_BETTER: tuple[Metric, ...] = ("loss", "chatLoss", "falseCalls", "teacherKl")
 Optimization = Literal[
     "packing",
     "sharedPrefix",
@@ -195,6 +196,8 @@ class Metrics(Model):
     """Where the references are JSON: the answer parses as it stands."""
     json_fields: Share | None = None
     """Where the references are JSON: the share of their fields that the answer has right."""
+    teacher_kl: float | None = None
+    """For distill: the KL divergence from the teacher, per answer token, in the direction of the loss."""
     graders: dict[str, Share] = Field({}, exclude_if=not_)
     """Each grader's mean mark."""
     failed_marks: dict[str, Count] = Field({}, exclude_if=not_)

@@ -75,7 +75,8 @@ class SweepSpec(Model):
     """For each QoS, its share of all runs and of maxParallel, rounded up. Default: the template's QoS."""
     objective: Annotated[str, Field(max_length=64)] = "loss"
     """The tuned model's score that ranks the runs: a metric such as exactMatch, a grader or a benchmark.
-    rft.rewards is the weighted mean of the rewards, which the task rft takes if none is given."""
+    rft.rewards is the weighted mean of the rewards, which the task rft takes if none is given. distill takes
+    teacherKl."""
     early_stopping: bool = False
     """Suspends a run whose held-out loss, or reward, is clearly behind the others', by the median stopping rule."""
     budget: Budget = Budget()
@@ -84,9 +85,9 @@ class SweepSpec(Model):
     """Stops every run at a checkpoint. Set it back to false to go on."""
 
     @model_validator(mode="after")
-    def _rank_by_rewards(self) -> Self:
-        if self.template.rft.rewards and "objective" not in self.model_fields_set:
-            self.objective = ALL_REWARDS
+    def _rank_by_what_is_learned(self) -> Self:
+        if "objective" not in self.model_fields_set and self.template.task in ("rft", "distill"):
+            self.objective = ALL_REWARDS if self.template.task == "rft" else "teacherKl"
         return self
 
 

@@ -94,13 +94,13 @@ spec:
             - message: distill.teacher is for task distill
               rule: "!has(self.distill) || !has(self.distill.teacher) || (has(self.task) && self.task == 'distill')"
             - message: each of rft.rewards needs a name of its own, which no grader, benchmark or built-in metric has
-              rule: "!(has(self.rft) && has(self.rft.rewards)) || self.rft.rewards.all(a, self.rft.rewards.exists_one(w, w.name == a.name) && !(a.name in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.evaluation) && ((has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == a.name)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == a.name))))))"
+              rule: "!(has(self.rft) && has(self.rft.rewards)) || self.rft.rewards.all(a, self.rft.rewards.exists_one(w, w.name == a.name) && !(a.name in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacherKl'] || (has(self.evaluation) && ((has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == a.name)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == a.name))))))"
             - message: rft.rewards and evaluation.graders can be at most 8 together
               rule: '!(has(self.rft) && has(self.rft.rewards) && has(self.evaluation) && has(self.evaluation.graders)) || self.rft.rewards.size() + self.evaluation.graders.size() <= 8'
-            - message: a gate's metric must be a grader's or a reward's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
-              rule: "!has(self.evaluation) || !has(self.evaluation.gate) || self.evaluation.gate.all(r, r.metric in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.evaluation) && ((has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == r.metric)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == r.metric)))) || (has(self.rft) && has(self.rft.rewards) && self.rft.rewards.exists(w, w.name == r.metric)))"
-            - message: evaluation.objective must be a grader's or a reward's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields
-              rule: "!has(self.evaluation) || !has(self.evaluation.objective) || self.evaluation.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields'] || (has(self.evaluation) && ((has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == self.evaluation.objective)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == self.evaluation.objective)))) || (has(self.rft) && has(self.rft.rewards) && self.rft.rewards.exists(w, w.name == self.evaluation.objective))"
+            - message: a gate's metric must be a grader's or a reward's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields, teacherKl
+              rule: "!has(self.evaluation) || !has(self.evaluation.gate) || self.evaluation.gate.all(r, r.metric in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacherKl'] || (has(self.evaluation) && ((has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == r.metric)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == r.metric)))) || (has(self.rft) && has(self.rft.rewards) && self.rft.rewards.exists(w, w.name == r.metric)))"
+            - message: evaluation.objective must be a grader's or a reward's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields, teacherKl
+              rule: "!has(self.evaluation) || !has(self.evaluation.objective) || self.evaluation.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacherKl'] || (has(self.evaluation) && ((has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == self.evaluation.objective)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == self.evaluation.objective)))) || (has(self.rft) && has(self.rft.rewards) && self.rft.rewards.exists(w, w.name == self.evaluation.objective))"
             - message: resources.strategy fsdp works with neither qlora nor adamw8bit
               rule: "!(has(self.resources) && has(self.resources.strategy) && self.resources.strategy == 'fsdp') || !((has(self.method) && self.method == 'qlora') || (has(self.training) && has(self.training.optimizer) && self.training.optimizer == 'adamw8bit'))"
             - message: 'task evaluate scores on datasets and pushes nothing: leave out output.hub, and give each of evaluation.datasets a name'
@@ -1013,7 +1013,7 @@ spec:
                 - message: at most 4 datasets can have a name, and no two the same
                   rule: '!has(self.datasets) || (self.datasets.filter(d, has(d.name)).size() <= 4 && self.datasets.all(a, !has(a.name) || self.datasets.exists_one(b, has(b.name) && b.name == a.name)))'
                 - message: each grader and benchmark needs a name of its own, which no built-in metric has
-                  rule: (!has(self.graders) || self.graders.all(a, !(a.name in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields']) && self.graders.exists_one(b, b.name == a.name))) && (!has(self.benchmarks) || self.benchmarks.all(a, !(a.task in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields']) && self.benchmarks.exists_one(b, b.task == a.task) && !(has(self.graders) && self.graders.exists(g, g.name == a.task))))
+                  rule: (!has(self.graders) || self.graders.all(a, !(a.name in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacherKl']) && self.graders.exists_one(b, b.name == a.name))) && (!has(self.benchmarks) || self.benchmarks.all(a, !(a.task in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacherKl']) && self.benchmarks.exists_one(b, b.task == a.task) && !(has(self.graders) && self.graders.exists(g, g.name == a.task))))
                 - message: a gate's dataset must be the name of one of evaluation.datasets
                   rule: '!has(self.gate) || self.gate.all(r, !has(r.dataset) || (has(self.datasets) && self.datasets.exists(d, has(d.name) && d.name == r.dataset)))'
                 properties:
@@ -1297,7 +1297,7 @@ spec:
                       - message: min cannot exceed max
                         rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
                       - message: 'min of a share must be from 0 to 1: write 0.8 for 80%'
-                        rule: self.metric in ['loss', 'chatLoss'] || !has(self.min) || double(self.min) <= 1.0
+                        rule: self.metric in ['loss', 'chatLoss', 'teacherKl'] || !has(self.min) || double(self.min) <= 1.0
                       properties:
                         metric:
                           description: "The metric to judge: a field of status.scores.tuned such as exactMatch, a grader's or a reward's name, or a benchmark's task."
@@ -2074,6 +2074,9 @@ spec:
                         maximum: 1
                         minimum: 0
                         type: number
+                      teacherKl:
+                        description: 'For distill: the KL divergence from the teacher, per answer token, in the direction of the loss.'
+                        type: number
                       graders:
                         additionalProperties:
                           maximum: 1
@@ -2165,6 +2168,9 @@ spec:
                         description: 'Where the references are JSON: the share of their fields that the answer has right.'
                         maximum: 1
                         minimum: 0
+                        type: number
+                      teacherKl:
+                        description: 'For distill: the KL divergence from the teacher, per answer token, in the direction of the loss.'
                         type: number
                       graders:
                         additionalProperties:
@@ -2321,6 +2327,9 @@ spec:
                               maximum: 1
                               minimum: 0
                               type: number
+                            teacherKl:
+                              description: 'For distill: the KL divergence from the teacher, per answer token, in the direction of the loss.'
+                              type: number
                             graders:
                               additionalProperties:
                                 maximum: 1
@@ -2412,6 +2421,9 @@ spec:
                               description: 'Where the references are JSON: the share of their fields that the answer has right.'
                               maximum: 1
                               minimum: 0
+                              type: number
+                            teacherKl:
+                              description: 'For distill: the KL divergence from the teacher, per answer token, in the direction of the loss.'
                               type: number
                             graders:
                               additionalProperties:
@@ -2804,6 +2816,9 @@ spec:
                               maximum: 1
                               minimum: 0
                               type: number
+                            teacherKl:
+                              description: 'For distill: the KL divergence from the teacher, per answer token, in the direction of the loss.'
+                              type: number
                             graders:
                               additionalProperties:
                                 maximum: 1
@@ -2895,6 +2910,9 @@ spec:
                               description: 'Where the references are JSON: the share of their fields that the answer has right.'
                               maximum: 1
                               minimum: 0
+                              type: number
+                            teacherKl:
+                              description: 'For distill: the KL divergence from the teacher, per answer token, in the direction of the loss.'
                               type: number
                             graders:
                               additionalProperties:
@@ -3051,6 +3069,9 @@ spec:
                                     maximum: 1
                                     minimum: 0
                                     type: number
+                                  teacherKl:
+                                    description: 'For distill: the KL divergence from the teacher, per answer token, in the direction of the loss.'
+                                    type: number
                                   graders:
                                     additionalProperties:
                                       maximum: 1
@@ -3142,6 +3163,9 @@ spec:
                                     description: 'Where the references are JSON: the share of their fields that the answer has right.'
                                     maximum: 1
                                     minimum: 0
+                                    type: number
+                                  teacherKl:
+                                    description: 'For distill: the KL divergence from the teacher, per answer token, in the direction of the loss.'
                                     type: number
                                   graders:
                                     additionalProperties:

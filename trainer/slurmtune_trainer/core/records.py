@@ -117,6 +117,8 @@ class TeacherInfo(Model):
     shape: ModelShape
     vocabulary: int
     """How many real tokens both models have. Either LM head may be padded beyond them."""
+    is_base: bool
+    """It is the student's own base model, with no adapter."""
     shares_weights: bool
     """It is the student with its adapter switched off, so no second model is held."""
 

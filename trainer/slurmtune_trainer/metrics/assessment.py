@@ -58,20 +58,25 @@ class Evidence:
 
 
 def outputs_of(scored: ModelScores) -> ModelOutputs:
-    return ModelOutputs(scored.rows, scored.answers, scored.chat)
+    return ModelOutputs(scored.rows, scored.answers, scored.chat, scored.distances)
 
 
-def assess(base: Evidence, tuned: Evidence, datasets: Collection[str]) -> Assessment:
+def assess(base: Evidence, tuned: Evidence, datasets: Collection[str], teacher: Evidence | None = None) -> Assessment:
     sides = {ALL_ROWS: (base, tuned)} | {name: (base.of(name), tuned.of(name)) for name in datasets}
     compared = {name: _compare(*both) for name, both in sides.items()}
     named = {name: compared[name][0] for name in datasets}
     scores = Scores(**dict(compared[ALL_ROWS][0]), datasets=named)
     collapsed = (_one_answer_warning(name, evidence.outputs) for name, (_, evidence) in sides.items())
+    teachers = {ALL_ROWS: teacher} | {name: teacher.of(name) for name in datasets} if teacher else {}
+    of_teacher = {name: own.metrics(own.estimates(own.observations())) for name, own in teachers.items()}
+    failed = of_teacher[ALL_ROWS].failed_marks if teacher else {}
+    left_out = [f"The grader {name} failed on {count} of the teacher's answers." for name, count in failed.items()]
     return Assessment(
         scores=scores,
         marks={name: list(zip(marks, tuned.marks[name], strict=True)) for name, marks in base.marks.items()},
         smallest_gains={name: gains for name, (_, gains) in compared.items()},
-        warnings=[*list(filter(None, collapsed))[:1], *_failure_warnings(scores)],
+        warnings=[*list(filter(None, collapsed))[:1], *_failure_warnings(scores), *left_out],
+        teacher=of_teacher,
     )
 
 
@@ -111,7 +116,7 @@ def _headline_metric(tuned: Evidence, samples: Mapping[str, int]) -> str:
         for name in candidates
         if name in samples
     }
-    return max(shares, key=shares.__getitem__, default="accuracy")
+    return max(shares, key=shares.__getitem__, default="teacherKl" if "teacherKl" in samples else "accuracy")
 
 
 def _one_answer_warning(dataset: str, outputs: ModelOutputs) -> str | None:

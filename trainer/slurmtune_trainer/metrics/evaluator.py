@@ -13,7 +13,7 @@ from slurmtune_trainer.core.errors import StageError
 from slurmtune_trainer.data.store import TokenSequence
 from slurmtune_trainer.data.tokenize.chat_template import ChatTemplate
 from slurmtune_trainer.engine.compatibility import find_unsupported
-from slurmtune_trainer.engine.engine import Engine, forward_request
+from slurmtune_trainer.engine.engine import Engine, ForwardPass, forward_request
 from slurmtune_trainer.engine.generation import Completion, generate, halving_on_oom, token_budget
 from slurmtune_trainer.engine.optimizations import Device, optimizations_for
 from slurmtune_trainer.engine.parity_check import check_parity
@@ -84,6 +84,23 @@ class Evaluator:
             chat=chat,
         )
 
+    @torch.inference_mode()
+    def distances(self, engine: Engine, forward_pass: ForwardPass, answers: list[Answer]) -> list[ScoredRow]:
+        """A task's own loss on these answers, or with none on the rows'. So every model gets the same text."""
+        found, positions = [], positions_of(engine.model.config)
+        for part in self._parts:
+            own = [answer for answer in answers if answer.dataset == part.dataset]
+            rows = [[self._as_tokens(answer, part, positions)] for answer in own]
+            rows = rows or [row.sequences for row in part.rows if row.sequences]
+            found += [ScoredRow(dataset=part.dataset, answer=one) for one in self._totals(engine, rows, forward_pass)]
+        return found
+
+    def _as_tokens(self, answer: Answer, part: Questions, positions: int | None) -> TokenSequence:
+        texts = answer.prompt, answer.answer if answer.generated is None else answer.generated
+        prompt, tokens = (self.tokenizer.encode(text, add_special_tokens=False) for text in texts)
+        tokens += [] if answer.capped and tokens else [part.tokens.contents.stop_token_id]
+        return _with_answer(prompt, tokens[: positions and max(positions - len(prompt), 1)])
+
     def _score_rows(self, engine: Engine, part: Questions) -> list[ScoredRow]:
         totals = iter(self._totals(engine, [row.sequences for row in part.rows if row.sequences]))
         rejected = iter(self._totals(engine, [row.rejected for row in part.rows if row.rejected]))
@@ -96,15 +113,15 @@ class Evaluator:
             for row in part.rows
         ]
 
-    def _totals(self, engine: Engine, rows: list[list[TokenSequence]]) -> list[RowTotals]:
+    def _totals(
+        self, engine: Engine, rows: list[list[TokenSequence]], own: ForwardPass | None = None
+    ) -> list[RowTotals]:
         if not (sequences := [sequence for row in rows for sequence in row]):
             return []
         schedule = engine.schedule([[forward_request(sequence)] for sequence in sequences], token_budget(engine))
-        prefix, sums = (
-            engine.prefill_prefix(schedule.prefix_tokens),
-            torch.zeros(len(sequences), 3, dtype=torch.float64),
-        )
-        scored = halving_on_oom(schedule.batches, lambda batch: engine.forward([sequences[i] for i in batch], prefix))
+        scorer, sums = own or engine, torch.zeros(len(sequences), 3, dtype=torch.float64)
+        prefix = scorer.prefill_prefix(schedule.prefix_tokens)
+        scored = halving_on_oom(schedule.batches, lambda batch: scorer.forward([sequences[i] for i in batch], prefix))
         for batch, scores in scored:
             self._heartbeat()
             correct_tokens = scores.sum_by_sequence(scores.is_argmax)

@@ -49,6 +49,8 @@ class EvalSet(Model):
     """For each benchmark, a hash of its content and settings."""
     sampled_tokens: int = 0
     """The longest answer that training samples. Scoring gives at least that room."""
+    has_teacher: bool = False
+    """Whether a third model is scored."""
 
     @property
     def rows(self) -> int:
@@ -106,7 +108,7 @@ class Answer(Model):
 
 
 class ModelScores(Model):
-    """scores/<key>/base.json and tuned.json: all that needs the model. Every score can be worked out again from it."""
+    """scores/<key>/SIDE.json: all that needs the model. Every score can be worked out again from it."""
 
     format: Literal[1] = 1
     metrics: Metrics
@@ -118,6 +120,8 @@ class ModelScores(Model):
     rows: list[ScoredRow] = []
     chat: list[RowTotals] = []
     """The totals on `own_chat`."""
+    distances: list[ScoredRow] = []
+    """Where there is a teacher: for each answer, the totals of the divergence from it."""
 
 
 class Assessment(Model):
@@ -130,7 +134,9 @@ class Assessment(Model):
     smallest_gains: dict[str, dict[str, float]] = {}
     """For each data set and metric, the smallest difference that would have had a clear verdict."""
     warnings: list[str] = []
+    teacher: dict[str, Metrics] = {}
+    """A teacher's own scores, for each data set."""
 
     @property
     def has_failed_marks(self) -> bool:
-        return bool(self.scores.base.failed_marks or self.scores.tuned.failed_marks)
+        return any(side.failed_marks for side in (self.scores.base, self.scores.tuned, *self.teacher.values()))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -19,10 +19,11 @@ class ModelOutputs:
     rows: list[ScoredRow]
     answers: list[Answer]
     chat: list[RowTotals]
+    distances: list[ScoredRow] = field(default_factory=list)
 
     def of(self, dataset: str) -> Self:
-        rows = [row for row in self.rows if row.dataset == dataset]
-        return type(self)(rows, [answer for answer in self.answers if answer.dataset == dataset], [])
+        rows, distances = ([row for row in kind if row.dataset == dataset] for kind in (self.rows, self.distances))
+        return type(self)(rows, [answer for answer in self.answers if answer.dataset == dataset], [], distances)
 
     @cached_property
     def texts(self) -> list[Answer]:
@@ -138,6 +139,12 @@ METRICS: dict[Metric, MetricDefinition] = {
         "Loss on the base model's answers to everyday prompts, which shows forgetting",
         lambda outputs: _loss(outputs.chat),
         "a conversation, and is no data set's own",
+    ),
+    "teacherKl": MetricDefinition(
+        "Distance to the teacher",
+        "The KL divergence from the teacher's distribution, per answer token",
+        lambda outputs: _loss([row.answer for row in outputs.distances if row.answer]),
+        "the task distill, with an answer or a prompt",
     ),
 }
 

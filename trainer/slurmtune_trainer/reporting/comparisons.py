@@ -57,6 +57,7 @@ class Comparison:
     change: Change | None
     """None in scores from 0.1.0, and where no prompt has a mark for both models."""
     smallest_gain: float | None
+    teacher: Score | None = None
 
     @property
     def label(self) -> str:
@@ -92,7 +93,9 @@ class Comparison:
 
     def percent_of_bar(self, value: float) -> float:
         """A share's bar ends at 100%, and a loss's at the largest value that is drawn."""
-        drawn = [end for side in (self.base, self.tuned) for end in (side.value or 0, *side.interval)]
+        drawn = [
+            end for side in (self.base, self.tuned, self.teacher) if side for end in (side.value or 0, *side.interval)
+        ]
         full = (max(drawn) or 1) if self.metric in LOSSES else 1
         return round(100 * min(max(value / full, 0), 1), 2)
 
@@ -121,11 +124,13 @@ def score_sheets(run: ReportData) -> list[ScoreSheet]:
 
 def _sheet(run: ReportData, dataset: str | None, scores: DatasetScores) -> ScoreSheet:
     definitions, gains, rows = _definitions(run, scores), run.smallest_gains.get(dataset or ALL_ROWS, {}), {}
+    teacher = run.teacher.get(dataset or ALL_ROWS)
     for metric in dict.fromkeys(filter(None, [headline_metric(scores), *definitions])):
         base, tuned = _score(scores.base, metric), _score(scores.tuned, metric)
         if any(side.value is not None or side.failed_marks for side in (base, tuned)):
             samples, change = scores.samples.get(metric), scores.changes.get(metric)
-            rows[metric] = Comparison(metric, definitions[metric], samples, base, tuned, change, gains.get(metric))
+            own = _score(teacher, metric) if teacher and teacher.value(metric) is not None else None
+            rows[metric] = Comparison(metric, definitions[metric], samples, base, tuned, change, gains.get(metric), own)
     return ScoreSheet(dataset, scores, rows)
 
 

@@ -9,7 +9,7 @@ from jinja2 import Environment, FunctionLoader, StrictUndefined
 from slurmtune_api.evaluation import GateRule
 from slurmtune_api.graders import Grader
 from slurmtune_api.recipe import Dataset, Recipe
-from slurmtune_api.results import DataSummary, Scores
+from slurmtune_api.results import DataSummary, Metrics, Scores
 from slurmtune_trainer.core.records import Attempt, LossHistory
 from slurmtune_trainer.core.redact import public_name
 from slurmtune_trainer.data.store import DataInfo
@@ -57,6 +57,9 @@ class ReportData:
     planned_steps: int = 0
     was_finished: bool = False
     """Whether spec.finish cut it short."""
+    teacher: dict[str, Metrics] = field(default_factory=dict)
+    """As in `Assessment`."""
+    teachers_answers: list[Answer] = field(default_factory=list)
 
     @property
     def selected_step(self) -> int | None:

@@ -20,7 +20,11 @@ _TITLES_FOR_TOKENS = _TITLES | {
     "better": "The tuned model predicts the scored text better",
     "worse": "The tuned model predicts the scored text worse",
 }
-_UNITS = {"accuracy": "row", "preferenceAccuracy": "pair"}
+_TITLES_FOR_DISTANCE = _TITLES | {
+    "better": "The student is nearer to its teacher",
+    "worse": "The student is further from its teacher",
+}
+_UNITS = {"accuracy": "row", "teacherKl": "answer", "preferenceAccuracy": "pair"}
 _MOST_SETBACKS = 5
 
 
@@ -48,6 +52,7 @@ def summarize(run: ReportData, sheets: list[ScoreSheet]) -> Summary | None:
     findings = list(_what_it_is_not(sheet))
     if run.has_two_models and headline.change:
         findings += [*_changed_answers(pairs), *_verdict(headline)]
+    findings += _teacher(sheet)
     findings += [*_majority(sheet), *_json_fields(sheet), *_failed_marks(run, headline), *_capped(run, sheet, pairs)]
     if run.has_two_models and not sheet.scores.headline_metric:
         findings.append("An earlier release stored these scores, and did not test whether a change may be chance.")
@@ -66,7 +71,8 @@ def _title(run: ReportData, sheet: ScoreSheet) -> tuple[str, str]:
         return "The scores" if run.has_two_models else "The model's score", "unclear"
     if verdict == "better" and _loses_to_the_majority(sheet):
         return "Better than the base model, but no better than always giving one label", "caution"
-    title = (_TITLES_FOR_TOKENS if sheet.headline.metric == "accuracy" else _TITLES)[verdict]
+    titles = {"accuracy": _TITLES_FOR_TOKENS, "teacherKl": _TITLES_FOR_DISTANCE}
+    title = titles.get(sheet.headline.metric, _TITLES)[verdict]
     if verdict == "better" and any(rule.breach(run.scores) for rule in run.gate):
         return f"{title}, but fails the gate", "caution"
     return title, verdict
@@ -102,6 +108,13 @@ def _what_it_is_not(sheet: ScoreSheet) -> Iterator[str]:
         )
     elif sheet.headline.metric == "preferenceAccuracy":
         yield "This counts the pairs whose chosen answer the model finds the likelier. It marks no generated answer."
+
+
+def _teacher(sheet: ScoreSheet) -> Iterator[str]:
+    if sheet.headline.teacher:
+        yield f"The teacher scores {sheet.headline.teacher.text}."
+    if (distance := sheet.rows.get("teacherKl")) and distance is not sheet.headline:
+        yield f"The distance to the teacher went from {distance.base.text} to {distance.tuned.text}."
 
 
 def _loses_to_the_majority(sheet: ScoreSheet) -> bool:

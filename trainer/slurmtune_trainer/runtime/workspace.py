@@ -22,7 +22,7 @@ from slurmtune_trainer.planning.memory import scoring_gpus
 from slurmtune_trainer.planning.plan import plan_of
 from slurmtune_trainer.runtime.checkpoint_folder import CheckpointFolder
 
-Side = Literal["base", "tuned"]
+Side = Literal["base", "tuned", "teacher"]
 SIDES: tuple[Side, Side] = ("base", "tuned")
 
 
@@ -176,8 +176,13 @@ class Workspace:
 
     def needs_the_models(self, eval_set: EvalSet) -> bool:
         """Whether answers are missing. Grading the stored ones needs no GPU."""
-        has_benchmarks = all(len(self.benchmark_results(eval_set, side)) == len(eval_set.benchmarks) for side in SIDES)
-        return not (eval_set.parts and has_benchmarks and self.model_scores(eval_set.key))
+        sides: list[Side] = [*SIDES, "teacher"] if eval_set.has_teacher else [*SIDES]
+        has_benchmarks = all(len(self.benchmark_results(eval_set, side)) == len(eval_set.benchmarks) for side in sides)
+        has_answers = all(load(ModelScores, self.scores_file(eval_set.key, side)) for side in sides)
+        return not (eval_set.parts and has_benchmarks and has_answers)
+
+    def teachers_scores(self, eval_set: EvalSet) -> ModelScores | None:
+        return load(ModelScores, self.scores_file(eval_set.key, "teacher")) if eval_set.has_teacher else None
 
     def scored(self) -> Scored | None:
         if not (eval_set := self.eval_set()):

@@ -56,6 +56,7 @@ def pin_eval_set(
         asked=asked,
         benchmarks=fetched,
         sampled_tokens=sampled_tokens,
+        has_teacher=bool(inputs.teacher),
     )
 
 
@@ -115,6 +116,10 @@ def check_gate(evaluation: Evaluation, eval_set: EvalSet, model: BaseModelSpec) 
     for dataset in dict.fromkeys(dataset for dataset, _ in required):
         own = [part for part in parts if dataset in (None, part.dataset)]
         measurable = _measurable(evaluation, own, is_named=dataset is not None)
+        if eval_set.has_teacher and (
+            "loss" in measurable or (eval_set.sampled_tokens and any(one.prompts for one in own))
+        ):
+            measurable.add("teacherKl")
         if metric := next((name for where, name in required if where == dataset and name not in measurable), None):
             raise _unmeasurable(evaluation, metric, dataset, own)
     if needs_calls or any(metric in METRICS and metric.endswith("Calls") for _, metric in required):

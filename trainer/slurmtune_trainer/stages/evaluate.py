@@ -63,7 +63,12 @@ def _assess(job: Job, prepared: Prepared, eval_set: EvalSet) -> None:
     both = job.workspace.model_scores(eval_set.key)
     assert both
     base, tuned = (_evidence(job, eval_set, side, scored) for side, scored in zip(SIDES, both, strict=True))
-    assessment = assess(base, tuned, job.spec.evaluation.dataset_names)
+    teacher = None
+    if prepared.teacher and (scored := job.workspace.teachers_scores(eval_set)):
+        # Only the student's own base has answered the same everyday prompts.
+        comparable = scored if prepared.teacher.is_base else scored.model_copy(update={"chat": []})
+        teacher = _evidence(job, eval_set, "teacher", comparable)
+    assessment = assess(base, tuned, job.spec.evaluation.dataset_names, teacher)
     job.workspace.store(job.workspace.assessment_file(eval_set), assessment)
     scores = assessment.scores
     log.info("Base: %s\nTuned: %s", scores.base.wire(), scores.tuned.wire())

@@ -63,6 +63,8 @@ def _answer_lines(run: ReportData) -> Iterator[Json]:
             line[name] |= {"marks": {grader: mark.value for grader, mark in marks.items()}} if marks else {}
             if errors := {grader: mark.error for grader, mark in marks.items() if mark.error}:
                 line[name]["errors"] = errors
+        if run.teachers_answers:
+            line["teacher"] = run.teachers_answers[index].model_dump(include={"answer", "capped"})
         yield line
 
 
@@ -70,6 +72,7 @@ def _report_data(job: Job, prepared: Prepared) -> ReportData:
     workspace = job.workspace
     eval_set, scored = workspace.eval_set(), workspace.scored()
     assessment, tokens = scored.assessment if scored else None, Path(prepared.tokens_path)
+    teachers = workspace.teachers_scores(eval_set) if eval_set else None
     ledger = (load(Attempt, path) for path in Path(job.spec.directory, "jobs").glob("[!.]*.json"))
     own = [prepared.fingerprint, *([prepared.finished.whole] if prepared.finished else [])]
     attempts = [attempt for attempt in ledger if attempt and attempt.fingerprint in own]
@@ -82,6 +85,8 @@ def _report_data(job: Job, prepared: Prepared) -> ReportData:
         trained=load(LossHistory, workspace.training_file),
         scores=assessment.scores if assessment else None,
         answers=list(zip(scored.base.answers, scored.tuned.answers, strict=True)) if scored else [],
+        teacher=assessment.teacher if assessment else {},
+        teachers_answers=teachers.answers if teachers and scored else [],
         gate=job.spec.evaluation.gate,
         attempts=sorted(attempts, key=lambda attempt: attempt.started),
         asked=eval_set.asked if eval_set else [],

@@ -26,6 +26,7 @@ class FoundTeacher(NamedTuple):
     recipe: Recipe
     """One that only loads the teacher."""
     files: ModelFiles
+    is_base: bool
     shares_weights: bool
 
 
@@ -52,7 +53,8 @@ def find_teacher(
             f"{_FIELD} is not set, and the model has no adapter to switch off" if is_default else "it is the student"
         )
         raise InputError("InvalidTeacher", f"The teacher would have nothing to teach: {cause}. {_ANOTHER}")
-    return FoundTeacher(own, files, is_base and recipe.tuning != "full" and not _changes_its_base(student.adapter))
+    shares_weights = is_base and recipe.tuning != "full" and not _changes_its_base(student.adapter)
+    return FoundTeacher(own, files, is_base, shares_weights)
 
 
 def _changes_its_base(adapter: Path | None) -> bool:
@@ -82,7 +84,13 @@ def with_teacher(inputs: PlanInputs, student: ModelFiles, teacher: FoundTeacher 
         warnings.append(f"The longest row has {longest} tokens, and the teacher's context is {shape.context}.")
     ruled_out = {name: f"the teacher: {why}" for name, why in shape.unsupported.items() if name in _SHAPE_A_MICRO_BATCH}
     changes = {"unsupported": ruled_out | inputs.shape.unsupported, "warnings": warnings + inputs.shape.warnings}
-    info = TeacherInfo(recipe=teacher.recipe, shape=shape, vocabulary=vocabulary, shares_weights=teacher.shares_weights)
+    info = TeacherInfo(
+        recipe=teacher.recipe,
+        shape=shape,
+        vocabulary=vocabulary,
+        is_base=teacher.is_base,
+        shares_weights=teacher.shares_weights,
+    )
     return inputs.model_copy(update={"teacher": info, "shape": inputs.shape.model_copy(update=changes)})
 
 

@@ -67,8 +67,7 @@ def trainable_model(prepared: Prepared, layout: Layout, device: torch.device, st
 def frozen_teacher(prepared: Prepared, mesh: Mesh, device: torch.device) -> LanguageModel:
     """It is sharded over the same ranks as the student, or else whole on each."""
     teacher, weights, options = prepared.teacher, prepared.teacher_weights, dict[str, Any]()
-    assert teacher
-    assert weights
+    assert teacher and weights
     if mesh.is_sharded and not teacher.shape.unshardable:
         config = _distributed_config(mesh._replace(experts=1), mixed_precision=False)
         options = {"device_map": None, "distributed_config": config}

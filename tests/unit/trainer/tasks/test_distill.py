@@ -7,19 +7,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, TrainerCallback
 
+from slurmtune_api.headline import headline
 from slurmtune_api.job_spec import Hardware
 from slurmtune_trainer.core.errors import InputError, StageError
 from slurmtune_trainer.core.records import LossHistory, load
 from slurmtune_trainer.data.store import TokenizedData
 from slurmtune_trainer.engine.distillation import Teacher
 from slurmtune_trainer.engine.engine import Engine
+from slurmtune_trainer.metrics.evaluator import CHAT_PROMPTS
 from slurmtune_trainer.modeling.mesh import Mesh
 from slurmtune_trainer.planning.memory import Layout
 from slurmtune_trainer.planning.plan import optimizations_of
 from slurmtune_trainer.stages import train
 from slurmtune_trainer.stages.job import Job
+from slurmtune_trainer.stages.preview import preview
 from slurmtune_trainer.stages.train_rollouts import rollouts_for
 from slurmtune_trainer.tasks.base import task_for
 from slurmtune_trainer.training.layout import frozen_teacher, trainable_model
@@ -53,6 +56,87 @@ def distill(tmp_path_factory, model, teacher, alpaca):
         return Stages(root, student, rows, job, task="distill", **recipe)
 
     return make
+
+
+@pytest.fixture(scope="module")
+def taught(tmp_path_factory, distill, alpaca):
+    named = {"datasets": [{"name": "trips", "source": str(alpaca), "split": "train[:20]"}]}
+    evaluation = named | {"prompts": 4, "gate": [{"metric": "teacherKl", "better": True, "dataset": "trips"}]}
+    evaluation["graders"] = [{"name": "spaces", "type": "regex", "pattern": " "}]
+    stages = distill(tmp_path_factory.mktemp("taught"), job={"evaluation": evaluation})
+    stages.report = stages.finish(gpus=0)
+    return stages
+
+
+def test_the_report_shows_base_student_and_teacher_with_the_dense_distance(taught, tmp_path, model, teacher, alpaca):
+    scores, workspace = taught.report.scores, taught.workspace
+    assert (taught.report.reason, scores.changes["teacherKl"].verdict) == (None, "better")
+    scored = TokenizedData(Path(workspace.eval_set().tokens_path))
+    rows = [scored.row(index).sequences[0] for index in scored.contents.holdout]
+
+    @torch.no_grad()
+    def logprobs(model):
+        parts = [model(torch.tensor([row.tokens])).logits[0, :-1][row.trained[1:]] for row in rows]
+        return torch.cat(parts).double().log_softmax(-1)
+
+    wanted = logprobs(AutoModelForCausalLM.from_pretrained(teacher))
+    for folder, found in ((model, scores.base), (taught.result, scores.datasets["trips"].tuned)):
+        gaps = wanted - logprobs(AutoModelForCausalLM.from_pretrained(folder))
+        assert found.teacher_kl == pytest.approx((wanted.exp() * gaps).sum(-1).mean().item(), abs=1e-3)
+
+    same_rows = write_jsonl(tmp_path / "rows.jsonl", alpaca_rows()[:20])
+    alone = Stages(tmp_path, teacher, same_rows, {"evaluation": {"prompts": 0}}, task="evaluate").finish().scores
+    own = workspace.scored().assessment.teacher["trips"]
+    assert (own.loss, own.chat_loss, "spaces" in own.graders) == (pytest.approx(alone.base.loss, abs=1e-3), None, True)
+    page = workspace.report_file.read_text()
+    assert all(words in page for words in (">student<", ">teacher<", "<h4>Teacher", f"{own.loss:.3f}"))
+    assert (
+        f"The distance to the teacher went from {scores.base.teacher_kl:.3f} to {scores.tuned.teacher_kl:.3f}" in page
+    )
+    assert "teacher" in json.loads(workspace.answers_file.read_text().splitlines()[0])
+
+    workspace.scores_file(workspace.eval_set().key, "teacher").unlink()
+    workspace.assessment_file(workspace.eval_set()).unlink()
+    assert taught.finish(gpus=0).scores == scores and workspace.report_file.read_text().count(">teacher<") > 3
+
+
+def test_a_run_is_the_teacher_of_another_which_learns_from_prompts_and_resumes_exactly(distill, taught, tmp_path):
+    prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": row["input"]} for row in alpaca_rows()])
+    job = {"teacher": str(taught.workspace.results)}
+    unbroken, broken = (distill(tmp_path / name, {"fromRun": "taught"}, True, rows=prompts, job=job) for name in "ab")
+    scores = unbroken.finish().scores
+    assert (scores.headline_metric, scores.tuned.loss) == ("teacherKl", None)
+    assert scores.tuned.teacher_kl < 0.8 * scores.base.teacher_kl
+    assert headline(scores) == f"KL {scores.base.teacher_kl:.3f} -> {scores.tuned.teacher_kl:.3f}"
+    assert "the run taught" in (unbroken.result / "README.md").read_text()
+    with pytest.raises(StageError, match="Stopped at step 3"):
+        broken.train(at_step={3: terminate})
+    assert_same_weights(broken.train(), unbroken.result, exactly=True)
+
+
+@pytest.mark.parametrize("method", ["lora", extended("full"), extended("qlora")])
+def test_the_base_as_teacher_repairs_a_run_that_failed_its_gate_for_forgetting(
+    distill, tmp_path, model, alpaca, method, monkeypatch
+):
+    gated = {"evaluation": {"prompts": 0, "gate": [{"metric": "chatLoss", "worseByAtMost": 0.3}]}}
+    failed = Stages(tmp_path / "failed", model, alpaca, gated, method="qlora" if method == "qlora" else "lora")
+    first = failed.finish()
+    assert first.reason == "GateFailed"
+
+    if method != "full":
+        monkeypatch.delattr(train, "frozen_teacher")
+    prompts = write_jsonl(tmp_path / "everyday.jsonl", [{"prompt": prompt} for prompt in CHAT_PROMPTS * 2])
+    student, training = {"source": str(model), "adapter": str(failed.result)}, {"maxSteps": 20, "batchSize": 8}
+    options = {"method": method, "training": training, "data": {"holdoutRows": 2}}
+    repair = distill(tmp_path / "repair", None, True, student, prompts, **options)
+    scores = repair.finish().scores
+    original = repair.workspace.scored().assessment.teacher[""].chat_loss
+    expected = first.scores.base.chat_loss, first.scores.tuned.chat_loss
+    assert (original, scores.base.chat_loss) == pytest.approx(expected, abs=2e-3)
+    assert scores.tuned.chat_loss < original + 0.3
+    if method == "lora":
+        repaired = student | {"adapter": str(repair.result)}
+        assert Stages(tmp_path / "again", repaired, alpaca, gated, task="evaluate").finish().reason is None
 
 
 def gradients_of(model):
@@ -189,8 +273,6 @@ def test_a_teacher_that_cannot_teach_is_refused_with_advice(distill, tmp_path, m
 
 
 def test_the_plan_counts_the_teacher_and_refuses_one_that_does_not_fit(distill, tmp_path, teacher):
-    from slurmtune_trainer.stages.preview import preview
-
     large = shutil.copytree(teacher, tmp_path / "large", ignore=shutil.ignore_patterns("*.safetensors"))
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}  # 56B parameters
     (large / "config.json").write_text(json.dumps(json.loads((large / "config.json").read_text()) | sizes))
