@@ -21,10 +21,12 @@ from slurmtune_cli.manifest import ManifestError, read_runs
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.data.sources.dataset import examples_of
 from slurmtune_trainer.hub.client import download_model
+from slurmtune_trainer.planning.plan import storage_of
 from support.commands import slurmtune
 from support.hub import COMMIT, hub_handler, pointing_at, rate_limited, serving
-from support.objects import run_manifest
-from support.tiny import write_jsonl
+from support.objects import run_manifest, sweep_manifest
+from support.stages import Stages
+from support.tiny import make_model, write_jsonl
 
 pytestmark = pytest.mark.slow
 SLURMTUNE = Path(sys.executable).with_name("slurmtune")
@@ -180,6 +182,34 @@ def test_a_file_of_two_runs_trains_the_parent_first_and_a_failed_gate_exits_1(tm
     outcomes = {name: (status["state"], status.get("reason")) for name, status in done.json.items()}
     assert (done.code, outcomes) == (1, {"first": ("Succeeded", None), "second": ("Failed", "GateFailed")})
     assert "Failed the gate" in Path(done.json["second"]["reportPath"]).read_text()
+
+
+@pytest.mark.extended
+def test_a_teacher_is_planned_and_trained_before_its_student_and_a_sweep_ranks_by_distance(tmp_path, model, alpaca):
+    same = {"model": {"source": str(model)}, "datasets": [{"source": str(alpaca)}], "evaluation": {"prompts": 0}}
+    same["training"] = {"maxSteps": 3, "batchSize": 4, "learningRate": 3e-3}
+    student = same | {"task": "distill", "distill": {"teacher": {"fromRun": "teacher"}, "onPolicy": False}}
+    parameters = [{"path": "training.learningRate", "values": [1e-6, 1e-3]}]
+    documents = run_manifest("student", **student), run_manifest("teacher", **same)
+    documents += (sweep_manifest(name="rates", template=student, parameters=parameters),)
+    (file := tmp_path / "runs.yaml").write_text("\n---\n".join(map(json.dumps, documents)))
+    assert list(slurmtune("plan", file, "-o", "json").json) == ["teacher", "student"]
+    options = ["--root", tmp_path / "root", "-o", "json"]
+    scores = slurmtune("run", file, *options).json["student"]["scores"]
+    assert scores["tuned"]["teacherKl"] < scores["base"]["teacherKl"]
+    sweep = slurmtune("run", file, "--name", "rates", *options).json
+    assert sweep["best"] == "rates-lr-0.001" and sweep["leaderboard"][0]["objective"] < scores["base"]["teacherKl"]
+
+
+def test_a_teacher_from_the_hub_is_pinned_and_its_download_is_planned(tmp_path, hub, alpaca):
+    student = make_model(tmp_path / "student", seed=1)
+    stages = Stages(tmp_path, student, alpaca, task="distill", distill={"teacher": {"source": "org/model"}})
+    with pointing_at(hub):
+        stages.run("prepare")
+        prepared, spec = stages.workspace.load_prepared(), stages.job_spec("prepare")
+    assert prepared.teacher_weights.commit == COMMIT
+    alone = storage_of(prepared.model_copy(update={"teacher": None}), spec)
+    assert storage_of(prepared, spec).cache - alone.cache == prepared.teacher.shape.size_bytes
 
 
 @pytest.fixture

@@ -96,6 +96,7 @@ USERS = {
     "an endpoint": served,
     "a child that is not yet prepared": waiting_child,
     "a child that waits for its parent to come back": lambda _: [a_run(model={"fromRun": "c"}).wire()],
+    "a student": lambda _: [a_run(task="distill", distill={"teacher": {"fromRun": "c"}}).wire()],
     "a run, by path": lambda namespace: [a_run(**naming(namespace)).wire()],
     "a run, through a link": through_a_link,
     "an endpoint, by path": lambda namespace: [an_endpoint(**naming(namespace)).wire()],

@@ -87,3 +87,14 @@ def test_so_are_those_of_a_sweep_and_an_endpoint(here):
 def test_a_path_that_cannot_be_pushed_is_named(here, spec, words):
     with pytest.raises(ManifestError, match=words):
         pushed(run_manifest(**spec), here)
+
+
+def test_a_teachers_folders_are_pushed_also_as_a_sweeps_values(here):
+    template = {"task": "distill", "distill": {"teacher": {"source": "org/model", "adapter": "./model"}}}
+    parameters = [{"path": "distill.teacher.source", "values": ["./model", "org/large"]}]
+    spec = pushed(sweep_manifest(template=template, parameters=parameters), here)
+    assert spec["parameters"][0]["values"] == [
+        adapter := spec["template"]["distill"]["teacher"]["adapter"],
+        "org/large",
+    ]
+    assert "/cluster/.data/" in adapter

@@ -5,9 +5,11 @@ import pytest
 from slurmtune_api.exits import Exit
 from slurmtune_operator.ports import Event
 from slurmtune_operator.run.decide import AskToStop, Cancel, Release, Shorten, needs_finalizer
+from slurmtune_operator.run.lineage import why_no_parent
 from slurmtune_operator.run.observe import is_ours
 from slurmtune_operator.run.summary import events
 from slurmtune_operator.slurm.protocol import AWAITING_RELEASE, NotYetError, OutageError, RejectedError, SlurmJob
+from support.objects import a_run
 from support.scenario import FINGERPRINT, Scenario, succeeded, training
 
 OUTAGE = OutageError("SlurmUnreachable", "Slurm does not answer.")
@@ -270,3 +272,25 @@ def test_a_report_cannot_choose_a_path():
     forged = '{"final": true, "next": "done", "fingerprint": "../../../etc"}'
     assert Scenario().sees("COMPLETED", exit_code=0, comment=forged).status.fingerprint is None
     assert FINGERPRINT in training().finishes("evaluate", fingerprint="b" * 16).status.adapter_path
+
+
+def test_a_student_waits_for_its_teacher_pins_it_and_notices_its_retraining():
+    teacher = training()
+    student = Scenario(parent=teacher, name="student", task="distill", distill={"teacher": {"fromRun": "run"}})
+    assert (student.headline, student.status.jobs) == (("Pending", "WaitingForRun"), [])
+    teacher.finishes("evaluate").finishes("done")
+    teacher.status.observed_generation = teacher.run.metadata.generation
+    job_spec = student.look().job_spec
+    assert (job_spec.parent, job_spec.teacher) == (None, f"/home/tuner/runs/default/run/{FINGERPRINT}")
+    student.finishes("train").finishes("evaluate").finishes("done")
+    teacher.status.fingerprint = "b" * 16
+    assert "Stale" in true_conditions(student.look())
+
+
+def test_a_cycle_through_a_teacher_is_named_though_the_parent_is_only_late():
+    student = a_run(name="a", task="distill", model={"fromRun": "late"}, distill={"teacher": {"fromRun": "b"}})
+    runs = {"a": student, "b": a_run(name="b", model={"fromRun": "a"}), "late": a_run(name="late")}
+    note = why_no_parent(student, runs, student.status.work)
+    assert (note.reason, "a -> b -> a" in note.message) == ("FromRunCycle", True)
+    runs["b"] = a_run(name="b", model={"fromRun": "late"})  # two ways to one run are no cycle
+    assert why_no_parent(student, runs, student.status.work).reason == "WaitingForRun"

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from slurmtune_api.base import Json
-from slurmtune_api.recipe import BaseModelSpec
+from slurmtune_api.recipe import BaseModelSpec, is_hub_id
 from slurmtune_trainer.tasks.base import Rollout, Sample, SamplingSettings
 from slurmtune_trainer.tasks.sft import Sft
 
@@ -36,11 +36,9 @@ class Distill(Sft):
 
     def settings(self) -> dict[str, str]:
         teacher, distill = self.teacher(), self.recipe.distill
-        name = (
-            f"the run {teacher.from_run}"
-            if teacher.from_run
-            else f"{teacher.source} with {teacher.adapter or 'no adapter'}"
-        )
+        # A model card is public, so it names no path.
+        name = str(teacher.source) if is_hub_id(teacher.source) else "a model that is not on the Hub"
+        name += ", with an adapter" * bool(teacher.adapter)
         own = f"reverse KL on the student's answers of up to {distill.max_new_tokens:,} tokens"
         return {"Teacher": name, "Loss": own if distill.on_policy else "forward KL on the rows' answers"}
 

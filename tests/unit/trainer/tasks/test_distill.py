@@ -93,6 +93,7 @@ def test_the_report_shows_base_student_and_teacher_with_the_dense_distance(taugh
     assert (
         f"The distance to the teacher went from {scores.base.teacher_kl:.3f} to {scores.tuned.teacher_kl:.3f}" in page
     )
+    assert str(teacher) in page and str(teacher) not in (taught.result / "README.md").read_text()
     assert "teacher" in json.loads(workspace.answers_file.read_text().splitlines()[0])
 
     workspace.scores_file(workspace.eval_set().key, "teacher").unlink()
@@ -108,7 +109,7 @@ def test_a_run_is_the_teacher_of_another_which_learns_from_prompts_and_resumes_e
     assert (scores.headline_metric, scores.tuned.loss) == ("teacherKl", None)
     assert scores.tuned.teacher_kl < 0.8 * scores.base.teacher_kl
     assert headline(scores) == f"KL {scores.base.teacher_kl:.3f} -> {scores.tuned.teacher_kl:.3f}"
-    assert "the run taught" in (unbroken.result / "README.md").read_text()
+    assert "**Distance to the teacher: " in (unbroken.result / "README.md").read_text()
     with pytest.raises(StageError, match="Stopped at step 3"):
         broken.train(at_step={3: terminate})
     assert_same_weights(broken.train(), unbroken.result, exactly=True)
