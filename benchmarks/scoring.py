@@ -27,7 +27,7 @@ from support.stages import Stages
 
 CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if CUDA else "cpu")
-PEERS = ["generate:200", "generate_batch:200:8192"] if CUDA else ["generate:16", "generate_batch:8:256"]
+PEERS = ["generate_static:200", "generate_batch:200:8192"] if CUDA else ["generate_static:32", "generate_batch:4:256"]
 
 
 def generate(model, prompts, samples, settings, batch, **options):
@@ -52,7 +52,7 @@ def generate_static(*arguments):
 def generate_batch(model, prompts, samples, settings, requests, tokens):
     settings = copy.deepcopy(settings)
     settings.num_return_sequences = samples
-    cache = {} if CUDA else {"page_size": 32, "num_blocks": 1536}
+    cache = {} if CUDA else {"page_size": 32, "num_blocks": 256}
     batching = ContinuousBatchingConfig(max_requests_per_batch=requests, max_batch_tokens=tokens, **cache)
     return [output.generated_tokens for output in model.generate_batch(prompts, settings, batching).values()]
 

@@ -299,7 +299,7 @@ spec:
                     description: 'Run the Python code that comes with the model. Default: false.'
                     type: boolean
               engine:
-                description: 'vllm is fast, and needs GPUs. transformers answers one request at a time, and also runs on CPUs. Default: vllm.'
+                description: 'vllm is fast, and needs GPUs. transformers is slower, serves every adapter, and also runs on CPUs. Default: vllm.'
                 enum:
                 - vllm
                 - transformers

@@ -58,7 +58,7 @@ class EndpointSpec(JobPlacement):
     model: BaseModelSpec | None = None
     """In place of runs: a model to serve by the name of its source. Its adapter is served by the endpoint's name."""
     engine: Engine = "vllm"
-    """vllm is fast, and needs GPUs. transformers answers one request at a time, and also runs on CPUs."""
+    """vllm is fast, and needs GPUs. transformers is slower, serves every adapter, and also runs on CPUs."""
     engine_args: list[Annotated[str, Field(max_length=2048)]] = Field([], max_length=64)
     """More options for vllm serve, such as --max-model-len=8192. They override slurmtune's own."""
     api_key_secret_ref: SecretKeySelector

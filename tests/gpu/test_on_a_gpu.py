@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from slurmtune_trainer.engine.engine import Engine
-from slurmtune_trainer.engine.parity_check import check_parity
+from slurmtune_trainer.engine.parity_check import check_parity, decoding_error
 from slurmtune_trainer.modeling import driver
 from slurmtune_trainer.modeling.mesh import Mesh
 from slurmtune_trainer.planning.memory import Layout
 from slurmtune_trainer.training import gpu_monitor
 from support import bf16_worker
-from support.engines import assert_same_step, one_step, tiny_model
+from support.engines import assert_same_step, one_step, rows, tiny_model
 from support.memory import DEVICE, planned_and_measured, qwen3_shaped
 from support.ranks import joins_a_group_even_alone
 from support.stages import Stages
@@ -46,6 +46,14 @@ def test_the_kernels_follow_the_plain_path_in_bf16(as_on_a_gpu, family, adapter)
         assert_same_step(one_step(model, KERNELS, budget, checkpointed_share), plain, tolerance=0.06)
     with closing(Engine(model)) as engine:
         assert check_parity(engine, KERNELS) == {}
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3", "qwen3_5_text", "lfm2"] if CUDA else ["llama"])
+def test_replayed_decode_steps_follow_a_forward_pass_in_bf16(as_on_a_gpu, family):
+    with closing(Engine(bf16_model(family))) as engine:
+        assert check_parity(engine, ["packing", "sharedPrefix", "fusedLora", "decodeGraph"]) == {}
+        # On a GPU, long enough that the cache grows and a second graph is captured.
+        assert decoding_error(engine, [row.tokens for row in rows()], 150 if CUDA else 20) < 0.1
 
 
 @pytest.mark.parametrize("adapter", [True, False] if CUDA else [True])

@@ -22,7 +22,8 @@ from slurmtune_trainer.planning.memory import weights_bytes
 from slurmtune_trainer.serving.catalog import Catalog, ServedModel
 from slurmtune_trainer.serving.chat_codec import ChatCodec, read_request
 from slurmtune_trainer.serving.gateway import RequestError
-from slurmtune_trainer.serving.transformers_engine import Completion, TokenStreamer
+from slurmtune_trainer.serving.token_streamer import TokenStreamer
+from slurmtune_trainer.serving.transformers_engine import Completion
 
 _SHARE_FOR_WEIGHTS = 0.85
 

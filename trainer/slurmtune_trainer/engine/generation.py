@@ -128,12 +128,17 @@ def token_budget(engine: Engine) -> int:
     return micro_batches.CPU_TOKEN_BUDGET if "packing" in engine.optimizations else 0
 
 
+def prefill_budget(engine: Engine) -> int:
+    """A CPU's micro-batch would often hold a single prompt, which then shares nothing."""
+    return token_budget(engine) * (2 if engine.model.device.type == "cpu" else 1)
+
+
 def _generate_continuously(
     engine: Engine, requests: list[GenerationRequest], stops: list[int], heartbeat: Heartbeat
 ) -> Iterator[GenerationRequest]:
     """Continuous batching. Out of memory, it starts the unfinished requests again with half as many at once."""
     unfinished = {id(request): request for request in requests}
-    budget, tokens, slots, lanes = cache_budget(engine), token_budget(engine), len(requests), len(requests)
+    budget, tokens, slots, lanes = cache_budget(engine), prefill_budget(engine), len(requests), len(requests)
     while waiting := list(unfinished.values()):
         _clear(waiting)
         groups = grouped(waiting, lanes)
@@ -157,7 +162,7 @@ def recorder(engine: Engine) -> graphs.Recorder | None:
 
 def give_up_graphs(engine: Engine, error: graphs.CaptureError) -> None:
     log.warning("Going on without decodeGraph, which failed: %s", error)
-    engine.optimizations.remove("decodeGraph")
+    engine.optimizations = [name for name in engine.optimizations if name != "decodeGraph"]
 
 
 def _generate_padded(

@@ -2,118 +2,24 @@
 
 import asyncio
 import json
-import threading
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, aclosing, asynccontextmanager, nullcontext
-from pathlib import Path
-from typing import Any
+from contextlib import aclosing, asynccontextmanager
 
-import torch
 from aiohttp import web
-from peft import PeftModel
-from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
 from slurmtune_api.job_spec import JobSpec
 from slurmtune_trainer.data.examples import Json, TooLongError
-from slurmtune_trainer.engine.generation import stop_ids
 from slurmtune_trainer.metrics.tool_calls import parse_json
-from slurmtune_trainer.modeling.device import autocast, choose_device
-from slurmtune_trainer.modeling.experts import grouped
-from slurmtune_trainer.modeling.loading import load_base, setting
-from slurmtune_trainer.modeling.lora import load_adapter
-from slurmtune_trainer.modeling.mesh import RankInfo
-from slurmtune_trainer.modeling.vocabulary import grow, rows_for_adapter, vocabulary_of
 from slurmtune_trainer.runtime.reporter import Reporter
 from slurmtune_trainer.serving.catalog import Catalog
 from slurmtune_trainer.serving.chat_codec import ApiRequest, ChatCodec, before_any_call, read_request, tools_of
 from slurmtune_trainer.serving.gateway import Handler, RequestError, read_body
+from slurmtune_trainer.serving.token_streamer import TokenStreamer
 
-_GREEDY_BELOW = 1e-3  # below this, sampling overflows, and would equal greedy decoding anyway
 _DEFAULT_MAX_TOKENS = 4096
-
-
-class _TokenCallback(StoppingCriteria):
-    def __init__(self, on_token: Callable[[int], bool]) -> None:
-        self._on_token = on_token
-
-    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> Any:
-        return torch.tensor([self._on_token(int(input_ids[0, -1]))], device=input_ids.device)
-
-
-class TokenStreamer:
-    """The base model with all its adapters. It generates for one request at a time, in its own thread."""
-
-    def __init__(self, catalog: Catalog, spec: JobSpec) -> None:
-        options = {"device_map": "auto"} if spec.cuda and spec.gpus > 1 else {}
-        self._base: Any = load_base(catalog.model, catalog.recipe, choose_device(spec, RankInfo()), **options)
-        self.max_length: int | None = setting(self._base.config, "max_position_embeddings")
-        self._eos_token_ids = self._base.generation_config.eos_token_id
-        self._base.generation_config = GenerationConfig()  # the request alone says how to sample
-        self._tuned: PeftModel | None = None
-        # PEFT takes no dot in an adapter's name.
-        self._names = {one.adapter: f"adapter{index}" for index, one in enumerate(catalog.served) if one.adapter}
-        # The tables grow for the adapter with the most new tokens. No other model may write those.
-        size = vocabulary_of(self._base)
-        rows = {folder: rows_for_adapter(self._base, Path(folder)) for folder in self._names}
-        grow(self._base, longest := max(rows.values(), key=len, default=[]))
-        self._foreign_tokens = {
-            one.name: list(range(size + len(rows.get(one.adapter or "", [])), size + len(longest)))
-            for one in catalog.served
-        }
-        for folder, name in self._names.items():
-            self._tuned = load_adapter(self._tuned or self._base, folder, name=name)
-        self._base.eval()
-        self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),))
-
-    def stops(self, codec: ChatCodec) -> list[int]:
-        return stop_ids(codec.tokenizer, codec.served.stop_token, self._eos_token_ids)
-
-    async def tokens(self, codec: ChatCodec, prompt: list[int], limit: int, request: ApiRequest) -> AsyncGenerator[int]:
-        """Closing this generator stops generation, and frees the model for the next request."""
-        loop, queue, is_closed = asyncio.get_running_loop(), asyncio.Queue[int | None](), threading.Event()
-
-        def on_token(token: int) -> bool:
-            loop.call_soon_threadsafe(queue.put_nowait, token)
-            return is_closed.is_set()
-
-        work = loop.run_in_executor(self._thread, self._generate, codec, prompt, limit, request, on_token)
-        work.add_done_callback(lambda _: queue.put_nowait(None))
-        try:
-            while (token := await queue.get()) is not None:
-                yield token
-            await work
-        finally:
-            is_closed.set()
-            work.cancel()
-
-    def _generate(
-        self, codec: ChatCodec, prompt: list[int], limit: int, request: ApiRequest, on_token: Callable[[int], bool]
-    ) -> None:
-        stops, tokens = self.stops(codec), torch.tensor([prompt], device=self._base.device)
-        sampling = {"do_sample": True, "temperature": request.temperature, "top_p": request.top_p, "top_k": 0}
-        torch.manual_seed(torch.seed() if request.seed is None else request.seed)
-        with self._select_adapter(codec), autocast(self._base.device), grouped(self._base):
-            self._base.generate(
-                input_ids=tokens,
-                attention_mask=torch.ones_like(tokens),
-                max_new_tokens=limit,
-                eos_token_id=stops,
-                pad_token_id=stops[0],
-                suppress_tokens=self._foreign_tokens[codec.served.name] or None,
-                stopping_criteria=StoppingCriteriaList([_TokenCallback(on_token)]),
-                **sampling if min(request.temperature, request.top_p) > _GREEDY_BELOW else {"do_sample": False},
-            )
-
-    def _select_adapter(self, codec: ChatCodec) -> AbstractContextManager[Any]:
-        if self._tuned and not codec.served.adapter:
-            disabled: AbstractContextManager[Any] = self._tuned.disable_adapter()
-            return disabled
-        if self._tuned and codec.served.adapter:
-            self._tuned.set_adapter(self._names[codec.served.adapter], inference_mode=True)
-        return nullcontext()
 
 
 class Completion:
