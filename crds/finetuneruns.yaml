@@ -614,10 +614,12 @@ spec:
                     minimum: 2
                     type: integer
                   temperature:
-                    description: 'The sampling temperature. Higher gives answers that differ more. Default: 1.0.'
+                    description: 'The sampling temperature, from 0.1. Higher gives answers that differ more. Default: 1.0.'
                     maximum: 4
-                    minimum: 0.1
                     type: number
+                    x-kubernetes-validations:
+                    - message: must be at least 0.1, since answers that are all the same teach nothing
+                      rule: double(self) >= 0.1
                   maxNewTokens:
                     description: 'The longest sampled answer. Default: 256.'
                     maximum: 65536

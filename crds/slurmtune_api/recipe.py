@@ -32,6 +32,12 @@ _SHARE_OF_STEPS = Rule(
     "double(self) < 1.0",
     lambda share: share < 1,
 )
+# As a minimum, the API server would round it down for a whole number, and take 0.
+_NOT_GREEDY = Rule(
+    "must be at least 0.1, since answers that are all the same teach nothing",
+    "double(self) >= 0.1",
+    lambda temperature: temperature >= 0.1,
+)
 _SUM_OF_SHARES = "self.map(d, has(d.share) ? double(d.share) : 0.0).sum()"
 
 
@@ -219,8 +225,8 @@ class Rft(Model):
     """Graders that mark each sampled answer. They are scored too, like evaluation.graders, and come before those."""
     samples: int = Field(8, ge=2, le=256)
     """Answers sampled for each prompt. The model learns from how their rewards differ."""
-    temperature: float = Field(1.0, ge=0.1, le=4)
-    """The sampling temperature. Higher gives answers that differ more."""
+    temperature: Annotated[float, _NOT_GREEDY] = Field(1.0, le=4)
+    """The sampling temperature, from 0.1. Higher gives answers that differ more."""
     max_new_tokens: int = Field(256, ge=1, le=2**16)
     """The longest sampled answer."""
 

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Sequence
 from contextlib import suppress
 
+from slurmtune_api.base import Json
 from slurmtune_api.graders import Grader
 from slurmtune_trainer.data.prompting import Prompting
 from slurmtune_trainer.metrics.graders.judge_prompt import columns_named
@@ -21,7 +22,7 @@ def _columns_read(grader: Grader) -> set[str]:
     paths = {*filter(None, [grader.reference]), *columns_named(grader.prompt or "")}
     names = paths | {path.partition(".")[0] for path in paths}
     with suppress(GraderError, SyntaxError, ValueError, RecursionError):
-        program = program_of(grader.source) if grader.source else {"code": "", "imports": {}}
+        program: Json = program_of(grader.source) if grader.source else {"code": "", "imports": {}}
         for code in (program["code"], *program["imports"].values()):
             constants = (node.value for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant))
             names.update(value for value in constants if isinstance(value, str))

@@ -187,6 +187,7 @@ class Suite:
         )
         assert scores and in_training
         base, tuned = scores.base.loss, scores.tuned.loss
+        assert base is not None and tuned is not None
         if not tuned < base:
             result.note("failed", f"learned nothing: the held-out loss went from {base:.3f} to {tuned:.3f}")
         elif not abs(tuned - in_training) <= self.tolerances.loss * base:
