@@ -327,3 +327,17 @@ def test_bfcls_irrelevance_measures_false_calls(score, public_data):
     result, _ = score(questions, says(content='[{"area": 25}]'))
     assert (result["falseCalls"], result["samples"]) == (0, {"falseCalls": 240})
     assert score(questions, says(wire(OSLO)), "--prompts", 10)[0]["falseCalls"] == 1
+
+
+def test_a_manifests_rewards_come_first_and_rows_are_read_as_its_run_reads_them(score, server, tmp_path):
+    (tmp_path / "brief.py").write_text(
+        "def grade(sample, item):\n    return len(sample['output_text']) <= item['most']"
+    )
+    rewards = [{"name": "brief", "type": "python", "source": "brief.py", "weight": 2}]
+    spec = {"evaluation": {"graders": [{"name": "polite", "type": "regex", "pattern": "please"}]}}
+    (tmp_path / "run.yaml").write_text(json.dumps({"spec": spec | {"rft": {"rewards": rewards}}}))
+    turns = [{"role": role, "content": "Hi."} for role in ("user", "assistant", "user")]
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"messages": turns, "most": most} for most in (1, 9)])
+    result, _ = score(rows, says(content="Yes."), "--graders", "run.yaml")
+    assert (result["headline"], result["graders"]) == ("brief 50%", {"brief": 0.5, "polite": 0})
+    assert [request["messages"] for request in server.requests] == [turns, turns]

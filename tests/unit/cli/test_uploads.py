@@ -66,6 +66,11 @@ def test_every_relative_path_is_pushed_with_what_it_needs_and_no_other_source_ch
     assert beside(spec["model"]["source"]) == beside(spec["model"]["adapter"]) == ["model"]
 
 
+def test_a_reward_is_pushed_as_a_grader_is(here):
+    spec = pushed(run_manifest(rft={"rewards": [{"source": "grade.py"}]}), here)
+    assert beside(spec["rft"]["rewards"][0]["source"]) == ["grade.py", "helper.py"]
+
+
 def test_so_are_those_of_a_sweep_and_an_endpoint(here):
     values = {"datasets[0].source": ["rows.jsonl", "org/rows"], "data": [{"validation": [{"source": "data/a.jsonl"}]}]}
     parameters = [{"path": path, "values": own} for path, own in values.items()]

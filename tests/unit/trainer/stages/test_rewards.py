@@ -6,8 +6,9 @@ import pytest
 
 from slurmtune_api.run import RunSpec
 from slurmtune_trainer.core.errors import InputError
+from support.chat_server import chat_server, says
 from support.stages import Stages
-from support.tiny import write_jsonl
+from support.tiny import write_jsonl, xlam_rows
 
 pytestmark = pytest.mark.slow
 SUMS = [{"prompt": f"What is {number} and 1?", "answer": str(number + 1)} for number in range(10)]
@@ -61,6 +62,7 @@ def test_rewards_that_could_teach_nothing_are_refused_with_no_row_held_out(run_o
         ([NUMBER | {"extract": "<b>(.*)</b>"}], SUMS, None),
         ([NUMBER | {"reference": "sum"}], [{"prompt": row["prompt"], "sum": row["answer"]} for row in SUMS], None),
         ([code("text == '<answer>' + item['answer'] + '</answer>'")], SUMS, None),
+        ([{"name": "calls", "type": "calls"}], xlam_rows(8), None),
         ([FORM], SUMS, "so only the form is learned"),
         ([NUMBER], [*SUMS, {"prompt": "Why?"}], "No reward applies to 1 of the 11 training rows"),
     ],
@@ -68,6 +70,13 @@ def test_rewards_that_could_teach_nothing_are_refused_with_no_row_held_out(run_o
 def test_one_reward_that_tells_is_enough(run_of, rewards, rows, warned):
     warnings = run_of(rewards, rows, holdoutRows=0).run("prepare").warnings
     assert [warned in warning for warning in warnings] == [True] if warned else warnings == []
+
+
+def test_a_judge_that_likes_everything_is_refused(run_of):
+    with chat_server() as server, pytest.raises(InputError, match="judge gives a row's own answer 100%"):
+        server.answer = lambda _: says(content="Score: 1")
+        run_of([{"name": "judge", "type": "judge", "url": server.url, "model": "kind"}]).run("prepare")
+    assert len(server.requests) < 30
 
 
 def test_rewards_are_tried_on_the_rows_to_validate_and_to_gate_on(run_of):
