@@ -13,6 +13,8 @@ from slurmtune_trainer.core.errors import StageError
 from slurmtune_trainer.core.records import Prepared
 from slurmtune_trainer.data.examples import Conversation, MalformedRowError, Pair, UnusableRowError
 from slurmtune_trainer.data.formats.row_reader import RowReader
+from slurmtune_trainer.data.prompting import Prompting
+from slurmtune_trainer.tasks.base import task_for
 
 _MOST_TOOLS = 16
 _COLUMN = re.compile(r"\{[\w .\[\]-]+\}")
@@ -37,7 +39,8 @@ def read_habits(result: Result) -> tuple[Prepared, Habits]:
 def _habits(recipe: Recipe, rows: list[Json]) -> Habits:
     if recipe.task == "pretrain":
         return Habits(completes_text=True)
-    prompts = [prompt for dataset in recipe.datasets for prompt in _prompts(dataset, rows)]
+    prompting = None if task_for(recipe).needs_answers else Prompting(columns=frozenset().union(*rows))
+    prompts = [prompt for dataset in recipe.datasets for prompt in _prompts(dataset, rows, prompting)]
     templates = [dataset.template for dataset in recipe.datasets]
     systems = {messages[0]["content"] if messages[0]["role"] == "system" else None for messages, _ in prompts}
     if not prompts:
@@ -55,9 +58,11 @@ def _habits(recipe: Recipe, rows: list[Json]) -> Habits:
     )
 
 
-def _prompts(dataset: Dataset, rows: list[Json]) -> Iterator[tuple[list[Json], list[Json]]]:
+def _prompts(
+    dataset: Dataset, rows: list[Json], prompting: Prompting | None
+) -> Iterator[tuple[list[Json], list[Json]]]:
     """The messages and the tools of those rows that can be read as this source's."""
-    reader = RowReader(dataset, lambda: rows)
+    reader = RowReader(dataset, lambda: rows, prompting=prompting)
     for row in filter(None, rows):
         with suppress(MalformedRowError, UnusableRowError, StageError):
             match reader.read(row).example:
