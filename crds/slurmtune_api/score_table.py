@@ -61,7 +61,7 @@ class ScoreTable(Model):
 
     def unpacked(self, evaluation: Evaluation) -> Scores | None:
         """None if the table belongs to another evaluation, or is forged."""
-        if self.names != _names_digest(evaluation):
+        if self.names != _names_digest(evaluation) or not self.rows:
             return None
         try:
             parts = {place: _read_set(cells, evaluation) for place, cells in enumerate(self.sets) if cells}
