@@ -8,6 +8,7 @@ from slurmtune_api.job_spec import Hardware
 from slurmtune_api.recipe import Recipe
 from slurmtune_api.units import GIB
 from slurmtune_trainer.core.records import ModelShape, PlanInputs
+from slurmtune_trainer.engine.cache_size import LOGIT_BYTES
 from slurmtune_trainer.engine.micro_batches import GPU_TOKEN_BUDGET, LOGITS_AT_ONCE
 from slurmtune_trainer.modeling.mesh import Mesh
 from slurmtune_trainer.planning.activations import estimated_layer_memory, layer_bytes
@@ -22,7 +23,6 @@ _HEADROOM = 0.1
 _PACKING_OVERHEAD = 1.02  # over the one row that is traced: rows that share a prefix each have a copy of its keys
 _AS_FAST = 1.02  # the time model cannot tell layouts apart that are this close
 _STREAM_BYTES = 12  # for each number of a hidden state: the last norm, and the gradients between layers
-_SAMPLED_LOGIT_BYTES = 16  # in fp32: the logit, its log-probability, the probability, and their running sum
 _NF4_BYTES = 0.516
 _CUDA_BYTES = 1.5 * GIB  # the context, NCCL's buffers and cuBLAS's workspace
 _FRAGMENTATION = 1.05
@@ -146,7 +146,7 @@ def _sampling_bytes(inputs: PlanInputs, layout: Layout, width: int) -> float:
     if not (sampling := task_for(inputs.recipe).sampling):
         return 0
     longest, each = inputs.sizes.longest_prompt, layer_bytes(inputs, layout.mesh, width)
-    logits = sampling.per_prompt * inputs.shape.vocabulary * _SAMPLED_LOGIT_BYTES
+    logits = sampling.per_prompt * inputs.shape.vocabulary * LOGIT_BYTES
     return kv_cache_bytes(inputs, sampling, width, prompts=1) + max(longest * each.working, logits)
 
 

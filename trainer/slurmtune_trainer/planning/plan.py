@@ -62,7 +62,9 @@ def optimizations_of(inputs: PlanInputs, hardware: Hardware, layout: Layout) -> 
     gpu: Device = "bf16 gpu" if hardware.has_bf16 else "fp32 gpu"
     device: Device = "cpu" if hardware.emulated or not hardware.gpus else gpu
     adapter = recipe.tuning != "full" if trains else bool(recipe.model.adapter)
-    optimizations = optimizations_for(unsupported, device, adapter=adapter)
+    optimizations = optimizations_for(
+        unsupported, device, adapter=adapter, generates=trains and bool(task_for(recipe).sampling)
+    )
     if device == "cpu" or not trains:
         return optimizations
     if 3600 * _gpu_hours(inputs, hardware, layout) / hardware.gpus * _SHARE_SAVED_BY_COMPILING < _COMPILING_SECONDS:
