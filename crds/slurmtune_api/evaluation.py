@@ -19,17 +19,22 @@ def cel_has_rewards(spec: str) -> str:
     return f"has({spec}.rft) && has({spec}.rft.rewards)"
 
 
-def cel_evaluation_knows(spec: str, metric: str) -> str:
-    """`spec.evaluation.knows(metric)` in CEL, for the expressions of a run's spec and a metric."""
-    evaluation = f"{spec}.evaluation"
+def cel_knows_metric(evaluation: str, metric: str) -> str:
+    """`Evaluation.knows` in CEL, for the expressions of an evaluation and a metric."""
     return (
-        f"{metric} in {list(BUILT_IN_METRICS)} || (has({evaluation}) && ("
+        f"{metric} in {list(BUILT_IN_METRICS)} || "
         f"(has({evaluation}.graders) && {evaluation}.graders.exists(g, g.name == {metric})) || "
-        f"(has({evaluation}.benchmarks) && {evaluation}.benchmarks.exists(b, b.task == {metric}))))"
+        f"(has({evaluation}.benchmarks) && {evaluation}.benchmarks.exists(b, b.task == {metric}))"
     )
 
 
-def cel_knows_metric(spec: str, metric: str) -> str:
+def cel_evaluation_knows(spec: str, metric: str) -> str:
+    """The same for a run's spec, which may have no evaluation."""
+    known = cel_knows_metric(f"{spec}.evaluation", metric)
+    return f"(has({spec}.evaluation) ? {known} : {metric} in {list(BUILT_IN_METRICS)})"
+
+
+def cel_scoring_knows(spec: str, metric: str) -> str:
     """`spec.scoring.knows(metric)` in CEL."""
     is_reward = f"{cel_has_rewards(spec)} && {spec}.rft.rewards.exists(w, w.name == {metric})"
     return f"{cel_evaluation_knows(spec, metric)} || ({is_reward})"

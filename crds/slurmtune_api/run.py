@@ -10,7 +10,7 @@ from slurmtune_api.evaluation import (
     Output,
     cel_evaluation_knows,
     cel_has_rewards,
-    cel_knows_metric,
+    cel_scoring_knows,
 )
 from slurmtune_api.graders import Grader
 from slurmtune_api.meta import Resource
@@ -42,13 +42,13 @@ class RunSpec(Placement, Recipe):
         Rule(
             f"a gate's metric must be {KNOWN_METRIC}",
             "!has(self.evaluation) || !has(self.evaluation.gate) || "
-            f"self.evaluation.gate.all(r, {cel_knows_metric('self', 'r.metric')})",
+            f"self.evaluation.gate.all(r, {cel_scoring_knows('self', 'r.metric')})",
             lambda self: all(self.scoring.knows(rule.metric) for rule in self.evaluation.gate),
         ),
         Rule(
             f"evaluation.objective must be {KNOWN_METRIC}",
             "!has(self.evaluation) || !has(self.evaluation.objective) || "
-            + cel_knows_metric("self", "self.evaluation.objective"),
+            + cel_scoring_knows("self", "self.evaluation.objective"),
             lambda self: self.evaluation.objective is None or self.scoring.knows(self.evaluation.objective),
         ),
         Rule(

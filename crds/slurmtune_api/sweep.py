@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from slurmtune_api.base import GROUP, Model, Rule, matching
-from slurmtune_api.evaluation import KNOWN_METRIC, cel_knows_metric
+from slurmtune_api.evaluation import KNOWN_METRIC, cel_scoring_knows
 from slurmtune_api.meta import Condition, Resource
 from slurmtune_api.placement import Budget
 from slurmtune_api.run import RunSpec
@@ -45,7 +45,7 @@ class SweepSpec(Model):
         ),
         Rule(
             f"objective must be {KNOWN_METRIC}",
-            f"!has(self.objective) || {cel_knows_metric('self.template', 'self.objective')} || "
+            f"!has(self.objective) || {cel_scoring_knows('self.template', 'self.objective')} || "
             f"(self.objective == '{ALL_REWARDS}' && has(self.template.task) && self.template.task == 'rft')",
             lambda self: (
                 self.template.scoring.knows(self.objective)
