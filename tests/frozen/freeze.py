@@ -16,6 +16,7 @@ from support.objects import endpoint_manifest, sweep_manifest
 from support.tiny import alpaca_rows, make_model, write_jsonl
 
 TRAINING = {"maxSteps": 40, "batchSize": 2, "learningRate": 3e-3}
+REWARD = "def grade(sample, item):\n    return len(sample['output_text']) / 1000 + (sample['output_text'] == item['output']) / 2"
 
 
 def work(bench, snapshot):
@@ -31,6 +32,16 @@ def work(bench, snapshot):
     snapshot("training")
     halfway.edit(suspend=True)
     halfway.reaches("Suspended")
+
+    rft = {"rewards": [{"name": "long", "type": "python", "source": REWARD}], "samples": 4, "maxNewTokens": 4}
+    sampled = small | {"resources": {"gpus": 1}, "training": TRAINING | {"maxSteps": 20}}
+    bench.apply("rewarded", task="rft", rft=rft, **sampled).succeeds()
+    sampling = bench.apply("sampling", switches=["slow"], task="rft", rft=rft, **sampled)
+    sampling.until(lambda status: status.get("progress", {}).get("step", 0) >= 2)
+    sampling.edit(suspend=True)
+    sampling.reaches("Suspended")
+    distill = {"teacher": {"source": str(bench.storage / "teacher")}, "maxNewTokens": 4}
+    bench.apply("distilled", task="distill", distill=distill, **sampled).succeeds()
 
     chosen = {
         "model": {"source": str(bench.storage / "model"), "addTokens": ["<label>"]},
@@ -66,6 +77,7 @@ def freeze(target, cluster):
 
     storage, bench = cluster.storage, Bench(cluster, Path(sys.executable).with_name("slurmtune-operator"))
     make_model(storage / "model").chmod(0o755)
+    make_model(storage / "teacher", seed=1).chmod(0o755)
     write_jsonl(storage / "alpaca.jsonl", alpaca_rows())
     shutil.copytree(PROJECT / "tests/e2e/faults", storage / "faults")
     (target / "stored").mkdir(parents=True)
@@ -79,8 +91,9 @@ def freeze(target, cluster):
     (target / "crds.json.xz").write_bytes(lzma.compress(json.dumps(definitions()).encode()))
     for folder in ("manifests", "values"):
         shutil.copytree(PROJECT / "examples" / folder.removeprefix("manifests"), target / folder, ignore=_all_but_yaml)
-    kept = ["model", "alpaca.jsonl", "scratch/default/halfway"]
-    kept += [f"runs/default/{name}" for name in ("halfway", "finished", "predicted", "early")]
+    kept = ["model", "teacher", "alpaca.jsonl", "scratch/default/halfway", "scratch/default/sampling"]
+    runs = ("halfway", "finished", "predicted", "early", "rewarded", "sampling", "distilled")
+    kept += [f"runs/default/{name}" for name in runs]
     with tarfile.open(target / "storage.tar.xz", "w:xz") as archive:
         for path in [*map(storage.joinpath, kept), *storage.glob("runs/.cache-*/tokens")]:
             archive.add(path, path.relative_to(storage), filter=_without_logs_and_code)

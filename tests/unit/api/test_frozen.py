@@ -31,6 +31,7 @@ DIGESTS = {
     "0.1.0-meshes": "2b0cc2ddc4a3fddc",
     "0.1.0-everyday": "189bed71d7213498",
 }
+SINCE_0_2 = list(DIGESTS)[4:]
 NOW = datetime.now(UTC)
 
 
@@ -137,16 +138,22 @@ def unpacked_run(frozen, tmp_path):
         (root := tmp_path / name).mkdir()
         for link, pattern in folders.items():
             (root / link).symlink_to(next(tmp_path.glob(pattern), tmp_path))
-        recipe = {part: getattr(run.spec, part).choices() for part in ("training", "lora")} | {"task": run.spec.task}
-        return run, Stages(
-            root, tmp_path / "model", tmp_path / "alpaca.jsonl", {"evaluation": run.spec.evaluation}, **recipe
-        )
+        recipe = {part: getattr(run.spec, part).choices() for part in ("training", "lora", "rft", "distill")}
+        if run.spec.distill.teacher:
+            recipe["distill"]["teacher"] = {"source": str(tmp_path / "teacher")}
+        inputs = tmp_path / "model", tmp_path / "alpaca.jsonl"
+        return run, Stages(root, *inputs, {"evaluation": run.spec.scoring}, task=run.spec.task, **recipe)
 
     return stages_of
 
 
-def test_a_finished_run_is_found_done_and_a_checkpoint_resumes_to_the_same_weights(unpacked_run):
-    (run, finished), (stopped, halfway) = unpacked_run("finished"), unpacked_run("halfway")
+@pytest.mark.parametrize(
+    ("frozen", "whole", "half"),
+    [*((name, "finished", "halfway") for name in DIGESTS), *((name, "rewarded", "sampling") for name in SINCE_0_2)],
+    indirect=["frozen"],
+)
+def test_a_finished_run_is_found_done_and_a_checkpoint_resumes_to_the_same_weights(unpacked_run, whole, half):
+    (run, finished), (stopped, halfway) = unpacked_run(whole), unpacked_run(half)
     report = finished.run("prepare")
     assert (report.next, report.fingerprint, report.scores) == ("done", run.status.fingerprint, run.status.scores)
     assert halfway.run("prepare").fingerprint == stopped.status.fingerprint
@@ -159,3 +166,10 @@ def test_predictions_are_found_done(unpacked_run):
     run, stages = unpacked_run("predicted")
     report = stages.run("prepare")
     assert (report.next, report.fingerprint, report.files) == ("done", run.status.fingerprint, ["predictions.jsonl"])
+
+
+@pytest.mark.parametrize("frozen", SINCE_0_2, indirect=True)
+def test_a_distilled_student_is_found_done(unpacked_run):
+    run, stages = unpacked_run("distilled")
+    report = stages.run("prepare")
+    assert (report.next, report.fingerprint, report.scores) == ("done", run.status.fingerprint, run.status.scores)
