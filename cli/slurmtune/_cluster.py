@@ -11,9 +11,9 @@ from slurmtune._errors import InputError, RunError, public_errors
 from slurmtune._manifests import Manifest, documents_of
 from slurmtune_api.kinds import SHORT_NAMES, Subject
 from slurmtune_api.sweep import FineTuneSweep
-from slurmtune_cli.cluster import submission
+from slurmtune_cli.cluster import connection, submission
+from slurmtune_cli.cluster.base import KINDS, Cluster
 from slurmtune_cli.cluster.follow import is_done, show_lines, up_to_date, updates
-from slurmtune_cli.cluster.kubectl import KINDS, Kubectl
 from slurmtune_cli.cluster.logs import read_logs
 from slurmtune_cli.cluster.pull import Parts, pull
 from slurmtune_cli.manifest import name_of
@@ -29,7 +29,7 @@ class Handle(Generic[StatusT]):
     `Handle[RunStatus]` to have that checked.
     """
 
-    def __init__(self, cluster: Kubectl, subject: Subject) -> None:
+    def __init__(self, cluster: Cluster, subject: Subject) -> None:
         """Internal. Use `submit` or `get`."""
         self._cluster, self._subject = cluster, subject
         self.kind: str = subject.kind
@@ -125,6 +125,6 @@ def get(
         return Handle(cluster, cluster.find(name, *KINDS))
 
 
-def _cluster(namespace: str | None, context: str | None, kubeconfig: str | os.PathLike[str] | None) -> Kubectl:
+def _cluster(namespace: str | None, context: str | None, kubeconfig: str | os.PathLike[str] | None) -> Cluster:
     file = Path(kubeconfig).expanduser().absolute() if kubeconfig else None
-    return Kubectl(Namespace(namespace=namespace, context=context, kubeconfig=file))
+    return connection.connect(Namespace(namespace=namespace, context=context, kubeconfig=file))

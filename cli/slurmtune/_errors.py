@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from slurmtune_api.exits import Exit
 from slurmtune_api.status import Standing
 from slurmtune_api.sweep import SweepStatus
-from slurmtune_cli.cluster.kubectl import CommandError
+from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_trainer.core.errors import as_stage_error
 
 

@@ -19,7 +19,9 @@ from slurmtune_cli import references
 from slurmtune_cli.chatting.conversation import Answerer, Conversation
 from slurmtune_cli.chatting.endpoint import EndpointModel
 from slurmtune_cli.chatting.terminal import answer_once, converse
-from slurmtune_cli.cluster import kubectl
+from slurmtune_cli.cluster import connection
+from slurmtune_cli.cluster.base import KINDS
+from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.cluster.results import Result
 from slurmtune_cli.output import print_message
 from slurmtune_trainer.core.errors import InputError
@@ -66,10 +68,8 @@ def execute(arguments: argparse.Namespace) -> int:
 def _find(arguments: argparse.Namespace) -> Result | FineTuneEndpoint:
     if result := references.local_result(arguments.name, arguments):
         return result
-    cluster = kubectl.Kubectl(arguments)
-    if "@" not in arguments.name and isinstance(
-        found := cluster.find(arguments.name, *kubectl.KINDS), FineTuneEndpoint
-    ):
+    cluster = connection.connect(arguments)
+    if "@" not in arguments.name and isinstance(found := cluster.find(arguments.name, *KINDS), FineTuneEndpoint):
         return found
     return references.cluster_result(arguments.name, cluster)
 
@@ -127,9 +127,9 @@ def _open_endpoint(endpoint: FineTuneEndpoint, arguments: argparse.Namespace) ->
 
     if arguments.step is not None:
         raise InputError("InvalidArguments", f"--step is for a run, and {arguments.name} is an endpoint")
-    model, habits = EndpointModel(kubectl.Kubectl(arguments), endpoint, arguments.model), Habits()
+    model, habits = EndpointModel(connection.connect(arguments), endpoint, arguments.model), Habits()
     if model.files and (served := endpoint.status.work.served.get(model.name)):
-        with suppress(kubectl.CommandError):
+        with suppress(CommandError):
             _, habits = read_habits(Result(model.name, model.files, served.folder))
     print_message(f"Asking {model.name} at the endpoint {endpoint.metadata.name}")
     return model, habits

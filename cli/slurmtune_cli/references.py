@@ -5,7 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from slurmtune_api.kinds import SHORT_NAMES
-from slurmtune_cli.cluster import kubectl
+from slurmtune_cli.cluster import connection
+from slurmtune_cli.cluster.base import Cluster
+from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.cluster.files import LocalFiles
 from slurmtune_cli.cluster.results import Result, choose_fingerprint, find_outcome, fingerprints_in, result_of
 from slurmtune_trainer.core.errors import InputError
@@ -17,14 +19,14 @@ _KIND_WORDS = [word for short, kind in SHORT_NAMES.items() for word in (short, k
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--root", type=Path, default=Path("slurmtune-runs"), help="of runs made here (%(default)s)")
-    kubectl.add_arguments(parser)
+    connection.add_arguments(parser)
 
 
 def find_result(reference: str, arguments: argparse.Namespace) -> Result:
-    return local_result(reference, arguments) or cluster_result(reference, kubectl.Kubectl(arguments))
+    return local_result(reference, arguments) or cluster_result(reference, connection.connect(arguments))
 
 
-def cluster_result(reference: str, cluster: kubectl.Kubectl) -> Result:
+def cluster_result(reference: str, cluster: Cluster) -> Result:
     return result_of(cluster, *find_outcome(cluster, reference), reference)
 
 
@@ -57,8 +59,8 @@ def _directory_of(name: str, arguments: argparse.Namespace) -> Path | None:
     if not (found := [path for folder in namespaces if name and (path := folder / name).is_dir()]):
         return None
     rivals = list(map(str, found))
-    with suppress(kubectl.CommandError):  # this machine may have no cluster
-        cluster = kubectl.Kubectl(arguments)
+    with suppress(CommandError):  # this machine may have no cluster
+        cluster = connection.connect(arguments)
         rivals += [f"{short}/{name}" for short, kind in SHORT_NAMES.items() if cluster.stored(kind, name)]
     if len(rivals) > 1:
         raise InputError("InvalidArguments", f"there is more than one {name}. Write {' or '.join(rivals)}")

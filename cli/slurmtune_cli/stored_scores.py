@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slurmtune_api.results import Scores
-from slurmtune_cli.cluster.kubectl import CommandError
+from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.cluster.pull import fetch
 from slurmtune_cli.cluster.results import Result, names_in
 from slurmtune_trainer.core.records import Prepared, load

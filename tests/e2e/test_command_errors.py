@@ -9,8 +9,8 @@ from localcluster.machine import KUBERNETES_BIN
 from slurmtune_api.crd import _drop_rules, definitions
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import SWEEP_LABEL
-from slurmtune_cli.cluster.files import Files, site_of
-from slurmtune_cli.cluster.kubectl import CommandError, Kubectl
+from slurmtune_cli.cluster.errors import CommandError
+from slurmtune_cli.cluster.kubectl import Kubectl
 from support.commands import slurmtune
 from support.objects import endpoint_manifest, profile_manifest, run_manifest, sweep_manifest
 from support.planes import control_plane
@@ -109,6 +109,6 @@ def test_whoever_may_not_list_pods_gets_the_named_one(plane, tmp_path):
     config["users"][0]["user"]["token"] = plane.kubectl("create", "token", "default").strip()
     (tmp_path / "few-rights").write_text(json.dumps(config))
     user = kubectl(tmp_path / "few-rights")
-    assert "login-0" in Files(user, site_of(kubectl(), "both")).command("true")
+    assert "login-0" in user.files(kubectl().site("both")).command("true")
     with pytest.raises(CommandError, match='cannot list resource "pods"'):
-        Files(user, site_of(kubectl(), "labels"))
+        user.files(kubectl().site("labels"))

@@ -13,7 +13,7 @@ import slurmtune as api
 from localcluster.machine import KUBERNETES_BIN
 from slurmtune_api.crd import definitions
 from slurmtune_api.meta import RERUN_ANNOTATION
-from slurmtune_cli.cluster import kubectl
+from slurmtune_cli.cluster import base
 from support.commands import slurmtune
 from support.objects import endpoint_manifest, profile_manifest, run_manifest, sweep_manifest
 from support.planes import control_plane
@@ -65,7 +65,7 @@ def user(plane, storage, tmp_path, monkeypatch):
     (tmp_path / "rows.jsonl").write_text("{}\n")
     monkeypatch.setenv("PATH", f"{tmp_path}:/usr/bin:/bin")
     monkeypatch.setenv("KUBECONFIG", str(plane.kubernetes.kubeconfig))
-    monkeypatch.setattr(kubectl, "POLL_SECONDS", 0.1)
+    monkeypatch.setattr(base, "POLL_SECONDS", 0.1)
     monkeypatch.chdir(tmp_path)
     return User(plane, tmp_path)
 

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from slurmtune_api.base import Json
 from slurmtune_api.endpoint import FineTuneEndpoint
 from slurmtune_api.job_spec import KEY_VARIABLE
-from slurmtune_cli.cluster.files import Files, LocalFiles, site_of
-from slurmtune_cli.cluster.kubectl import CommandError, Kubectl
+from slurmtune_cli.cluster.base import Cluster
+from slurmtune_cli.cluster.errors import CommandError
+from slurmtune_cli.cluster.files import LocalFiles
 from slurmtune_trainer.core.errors import InputError, first_line
 
 # The key is the first line of the input, since other users can read a command line.
@@ -21,14 +22,14 @@ END"""
 
 
 class EndpointModel:
-    def __init__(self, cluster: Kubectl, endpoint: FineTuneEndpoint, model: str | None) -> None:
+    def __init__(self, cluster: Cluster, endpoint: FineTuneEndpoint, model: str | None) -> None:
         self._cluster, self._endpoint = cluster, endpoint
         _check_serves(endpoint)
-        models, site = endpoint.status.models, site_of(cluster, endpoint.spec.profile)
+        models, site = endpoint.status.models, cluster.site(endpoint.spec.profile)
         self.name = model or models[0]
         if self.name not in models:
             raise InputError("ModelNotFound", f"{endpoint.metadata.name} serves {', '.join(models)}. Check --model")
-        self.files = Files(cluster, site) if site.access else None
+        self.files = cluster.files(site) if cluster.reaches_files(site) else None
         self._key = _key_of(cluster, endpoint)
 
     def __call__(self, request: Json, on_chunk: Callable[[Json], None]) -> None:
@@ -58,7 +59,7 @@ def _check_serves(endpoint: FineTuneEndpoint) -> None:
         raise CommandError(f"{endpoint.metadata.name} is {status.state or 'Pending'}. {status.message or ''}".strip())
 
 
-def _key_of(cluster: Kubectl, endpoint: FineTuneEndpoint) -> str:
+def _key_of(cluster: Cluster, endpoint: FineTuneEndpoint) -> str:
     secret = endpoint.spec.api_key_secret_ref
     try:
         key = (os.getenv(KEY_VARIABLE) or cluster.secret(secret.name, secret.key)).strip()

@@ -11,7 +11,7 @@ import torch
 from slurmtune_api.base import Json
 from slurmtune_api.job_spec import JobSpec
 from slurmtune_api.units import format_size
-from slurmtune_cli.cluster.kubectl import CommandError
+from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.machine import visible_gpus
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.core.records import Prepared

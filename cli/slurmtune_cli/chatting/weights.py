@@ -5,8 +5,8 @@ from pathlib import Path
 from slurmtune_api.base import digest
 from slurmtune_api.recipe import BaseModelSpec
 from slurmtune_api.units import format_size
+from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.cluster.files import Files, LocalFiles
-from slurmtune_cli.cluster.kubectl import CommandError
 from slurmtune_cli.cluster.pull import fetch
 from slurmtune_cli.cluster.results import Result, names_in
 from slurmtune_cli.output import print_message

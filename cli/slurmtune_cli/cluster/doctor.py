@@ -20,17 +20,17 @@ from slurmtune_api.results import Check
 from slurmtune_api.run import CHECKUP_ANNOTATION, FineTuneRun
 from slurmtune_api.status import Note
 from slurmtune_api.units import seconds
-from slurmtune_cli.cluster import kubectl, selftest
+from slurmtune_cli.cluster import connection, selftest
+from slurmtune_cli.cluster.base import Cluster
 from slurmtune_cli.cluster.diagnosis import CHECKS, of_profile, of_run
-from slurmtune_cli.cluster.files import Files
-from slurmtune_cli.cluster.kubectl import CommandError, Kubectl
+from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.output import print_message, print_result
 from slurmtune_operator.run.site import Site
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.stages.selftest.results import SelfTest
 from slurmtune_trainer.stages.selftest.table import MARKS, table
 
-_OPERATOR_SECONDS = 45
+_OPERATOR_SECONDS, _DELETE_SECONDS = 45, 120
 _CHECKUP_MINUTES, _SELFTEST_SPARE_MINUTES = 10, 20  # the spare ones are for starting, and for cases that hang
 
 
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--file", type=Path, default="slurmtune-doctor.json", help="where --train writes its results (%(default)s)"
     )
-    kubectl.add_arguments(parser, with_profile=True)
+    connection.add_arguments(parser, with_profile=True)
 
 
 def _duration(text: str) -> int:
@@ -57,10 +57,10 @@ def _duration(text: str) -> int:
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.train and (arguments.file.is_dir() or not os.access(arguments.file.parent, os.W_OK)):
         raise InputError("FileNotWritable", f"cannot write {arguments.file}. Name another with --file")
-    cluster, trained = Kubectl(arguments), None
+    cluster, trained = connection.connect(arguments), None
     profile, deadline = cluster.profile(arguments.profile), time.monotonic() + _OPERATOR_SECONDS
     while profile.status.observed_generation != profile.metadata.generation and time.monotonic() < deadline:
-        time.sleep(kubectl.POLL_SECONDS)
+        cluster.pause()
         profile = cluster.profile(arguments.profile)
     checks = of_profile(profile)
     if all(check.passed for check in checks.values()):
@@ -88,7 +88,7 @@ def execute(arguments: argparse.Namespace) -> int:
     return int(not passed)
 
 
-def _train(cluster: Kubectl, arguments: argparse.Namespace, profile: SlurmProfile) -> tuple[Check, SelfTest | None]:
+def _train(cluster: Cluster, arguments: argparse.Namespace, profile: SlurmProfile) -> tuple[Check, SelfTest | None]:
     """Two GPUs on each of two nodes are the fewest that allow every layout."""
     gpus = arguments.nodes * min(2, profile.spec.gpus.per_node) if arguments.gpus is None else arguments.gpus
     name = f"selftest-{arguments.profile}"
@@ -105,7 +105,7 @@ def _train(cluster: Kubectl, arguments: argparse.Namespace, profile: SlurmProfil
 
 
 def _checkup(
-    cluster: Kubectl, arguments: argparse.Namespace, name: str, gpus: int, selftest_seconds: int = 0
+    cluster: Cluster, arguments: argparse.Namespace, name: str, gpus: int, selftest_seconds: int = 0
 ) -> FineTuneRun:
     """The run as it ended, or as it was when it got stuck. It is deleted either way."""
     minutes = selftest_seconds // 60 + _SELFTEST_SPARE_MINUTES if selftest_seconds else _CHECKUP_MINUTES
@@ -120,9 +120,12 @@ def _checkup(
     metadata = {"name": name, "annotations": {CHECKUP_ANNOTATION: kind}}
     checkups = (run for run in cluster.all(FineTuneRun, skip_unreadable=True) if run.metadata.name == name)
     if any(CHECKUP_ANNOTATION in run.metadata.annotations for run in checkups):
-        cluster("delete", kubectl.RUNS, name, "--ignore-not-found", "--timeout=2m")
+        cluster.delete(FineTuneRun, name)
+        cluster.wait_until_gone(FineTuneRun, name, _DELETE_SECONDS)
     manifest = {"apiVersion": API_VERSION, "kind": "FineTuneRun", "metadata": metadata, "spec": spec}
-    cluster("create", "--filename=-", text=json.dumps(manifest))
+    if cluster.stored(FineTuneRun, name):
+        raise CommandError(f"a run of yours is named {name}, as doctor's own would be. Delete it first")
+    cluster.apply(manifest)
     try:
         said, began = None, time.monotonic()
         while True:
@@ -133,14 +136,15 @@ def _checkup(
                 return run
             if run.status.message and said != (said := run.status.message):
                 print(said, file=sys.stderr, flush=True)
-            time.sleep(kubectl.POLL_SECONDS)
+            cluster.pause()
     finally:
-        cluster("delete", kubectl.RUNS, name, "--ignore-not-found", "--wait=false")
+        cluster.delete(FineTuneRun, name)
+        cluster.advance()
 
 
-def _access(cluster: Kubectl, site: Site, run: FineTuneRun) -> Check:
+def _access(cluster: Cluster, site: Site, run: FineTuneRun) -> Check:
     try:
-        Files(cluster, site).output('head -c 1 -- "$1" && : >>"$1"', str(run.status.log_path))
+        cluster.files(site).output('head -c 1 -- "$1" && : >>"$1"', str(run.status.log_path))
     except CommandError as error:
         return failed(f"{error}. logs, pull, push, report and gc need the profile's access.")
     return ok("this machine can read and write the run's files")

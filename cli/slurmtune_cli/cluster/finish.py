@@ -6,7 +6,8 @@ Its checkpoint is kept, so --undo goes on from there to the whole run's result.
 import argparse
 
 from slurmtune_api.run import FineTuneRun
-from slurmtune_cli.cluster import kubectl
+from slurmtune_cli.cluster import connection
+from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.cluster.follow import is_done
 from slurmtune_cli.output import print_result
 from slurmtune_trainer.core.errors import InputError
@@ -15,11 +16,11 @@ from slurmtune_trainer.core.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", help="the run")
     parser.add_argument("--undo", action="store_true", help="go on training a run that was finished early")
-    kubectl.add_arguments(parser)
+    connection.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    cluster = kubectl.Kubectl(arguments)
+    cluster = connection.connect(arguments)
     run = cluster.find(arguments.name, FineTuneRun)
     assert isinstance(run, FineTuneRun)
     finish, message = _undo(run) if arguments.undo else _finish(run)
@@ -40,7 +41,7 @@ def _finish(run: FineTuneRun) -> tuple[bool, str]:
     if run.is_seen and not status.finished_step and (is_done(run) or status.adapter_path or status.model_path):
         return False, f"{name} has ended its training already."
     if not (status.work.checkpoint_step or (status.progress and status.progress.step)):
-        raise kubectl.CommandError(f"{name} has trained no step yet. To stop it, set spec.suspend, or delete it")
+        raise CommandError(f"{name} has trained no step yet. To stop it, set spec.suspend, or delete it")
     return True, f"{name} ends its training now, and is then scored."
 
 

@@ -12,7 +12,8 @@ from slurmtune_api.endpoint import FineTuneEndpoint
 from slurmtune_api.kinds import Subject
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep
-from slurmtune_cli.cluster import kubectl
+from slurmtune_cli.cluster.base import Cluster
+from slurmtune_cli.cluster.errors import UnreachableError
 from slurmtune_cli.cluster.views import view
 from slurmtune_cli.output import print_message
 
@@ -40,7 +41,7 @@ def needed_runs(subject: Subject) -> list[str]:
 
 
 def updates(
-    cluster: kubectl.Kubectl, subject: Subject, seconds: float = math.inf, *, gives_up: bool = False
+    cluster: Cluster, subject: Subject, seconds: float = math.inf, *, gives_up: bool = False
 ) -> Iterator[Subject]:
     """The last is at rest or serves. With `gives_up`, it may also wait for a run that has failed or is suspended.
 
@@ -56,16 +57,16 @@ def updates(
             if (left := deadline - time.monotonic()) <= 0:
                 state = up_to_date(subject).status.state
                 raise TimeoutError(f"{subject.metadata.name} is still {state} after {seconds:g} seconds. It goes on.")
-            time.sleep(min(kubectl.POLL_SECONDS, left))
+            cluster.pause(left)
             subject, answered = cluster.again(subject), time.monotonic()
-        except kubectl.UnreachableError:
+        except UnreachableError:
             if time.monotonic() > min(answered + _OUTAGE_SECONDS, deadline):
                 raise
-            time.sleep(kubectl.POLL_SECONDS)
+            cluster.pause()
         yield up_to_date(subject)
 
 
-def _waits_in_vain(cluster: kubectl.Kubectl, subject: Subject) -> bool:
+def _waits_in_vain(cluster: Cluster, subject: Subject) -> bool:
     if not (subject.is_seen and subject.status.reason == "WaitingForRun"):
         return False
     needed = (cluster.get(FineTuneRun, name) for name in needed_runs(subject))

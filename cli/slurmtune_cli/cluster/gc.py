@@ -15,8 +15,8 @@ from slurmtune_api.kinds import Subject
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_api.units import format_size
-from slurmtune_cli.cluster import kubectl
-from slurmtune_cli.cluster.files import Files, site_of
+from slurmtune_cli.cluster import connection
+from slurmtune_cli.cluster.files import Files
 from slurmtune_cli.cluster.reachable import paths_in, reachable
 from slurmtune_cli.output import print_result
 from slurmtune_trainer.core.errors import InputError
@@ -43,13 +43,13 @@ class Folder(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--delete", action="store_true", help="remove what is listed")
     parser.add_argument("--results", nargs="+", default=[], metavar="NAME", help="these runs' results, in their place")
-    kubectl.add_arguments(parser, with_profile=True)
+    connection.add_arguments(parser, with_profile=True)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    cluster = kubectl.Kubectl(arguments)
-    site = site_of(cluster, arguments.profile)
-    files, root = Files(cluster, site), site.namespace_folder
+    cluster = connection.connect(arguments)
+    site = cluster.site(arguments.profile)
+    files, root = cluster.files(site), site.namespace_folder
     found = [] if arguments.results else _folders(files, str(PurePosixPath(site.scratch).parent), "*", is_result=False)
     for name in arguments.results:
         if not (own := _NAME.fullmatch(name) and _folders(files, root, name, is_result=True)):

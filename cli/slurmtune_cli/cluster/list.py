@@ -10,7 +10,8 @@ from slurmtune_api.kinds import SHORT_NAMES, Subject
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_api.units import format_duration
-from slurmtune_cli.cluster import kubectl
+from slurmtune_cli.cluster import connection
+from slurmtune_cli.cluster.base import KINDS
 from slurmtune_cli.cluster.follow import up_to_date
 from slurmtune_cli.output import format_table, print_result
 
@@ -18,12 +19,12 @@ _HEADINGS = ["NAME", "STATE", "REASON", "PROGRESS", "GPU-HOURS", "RESULT", "AGE"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    kubectl.add_arguments(parser)
+    connection.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    cluster, now = kubectl.Kubectl(arguments), datetime.now(UTC)
-    subjects = [up_to_date(one) for kind in kubectl.KINDS for one in cluster.all(kind, skip_unreadable=True)]
+    cluster, now = connection.connect(arguments), datetime.now(UTC)
+    subjects = [up_to_date(one) for kind in KINDS for one in cluster.all(kind, skip_unreadable=True)]
     subjects.sort(key=lambda one: one.metadata.creation_timestamp or now)
     table = format_table([_HEADINGS, *(_cells(subject, now) for subject in subjects)])
     text = table if subjects else f"The namespace {cluster.namespace} has no runs. Start one with slurmtune submit."

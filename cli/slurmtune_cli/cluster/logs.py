@@ -5,7 +5,6 @@ import json
 import subprocess
 import sys
 import threading
-import time
 from pathlib import PurePosixPath
 
 from slurmtune_api.endpoint import FineTuneEndpoint
@@ -13,9 +12,10 @@ from slurmtune_api.kinds import Workload
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import JobRecord
 from slurmtune_api.text import escape_controls
-from slurmtune_cli.cluster import kubectl
+from slurmtune_cli.cluster import connection
+from slurmtune_cli.cluster.base import POLL_SECONDS, Cluster
+from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.cluster.files import Files
-from slurmtune_cli.cluster.kubectl import CommandError, Kubectl
 from slurmtune_trainer.core.errors import InputError
 
 _FOLLOW = 'exec tail -c +1 -F -- "$1"'
@@ -28,14 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--job", type=int, metavar="ID", help="start from this Slurm job")
     which.add_argument("--all", action="store_true", help="start from the first job")
-    kubectl.add_arguments(parser)
+    connection.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    cluster = Kubectl(arguments)
+    cluster = connection.connect(arguments)
     run = cluster.find(arguments.name, FineTuneRun, FineTuneEndpoint)
     assert isinstance(run, Workload)
-    files, first = Files.of(cluster, run), _first_sequence(run, arguments)
+    files, first = cluster.files_of(run), _first_sequence(run, arguments)
     while True:
         job = next((job for job in run.status.jobs if job.sequence >= first), None)
         if job:
@@ -49,12 +49,12 @@ def execute(arguments: argparse.Namespace) -> int:
         elif not arguments.follow or run.is_at_rest:
             return int(arguments.follow and run.status.state == "Failed")
         else:
-            time.sleep(kubectl.POLL_SECONDS)
+            cluster.pause()
             run = cluster.again(run)
 
 
-def read_logs(cluster: Kubectl, run: Workload, *, of_all_jobs: bool) -> str:
-    started, files = [job for job in run.status.jobs if job.start_time], Files.of(cluster, run)
+def read_logs(cluster: Cluster, run: Workload, *, of_all_jobs: bool) -> str:
+    started, files = [job for job in run.status.jobs if job.start_time], cluster.files_of(run)
     logs = (files.output(_REST, _path_of(run, job), "1") for job in (started if of_all_jobs else started[-1:]))
     return escape_controls(b"".join(logs).decode(errors="replace"))
 
@@ -82,7 +82,7 @@ class _Log:
         self._printed_bytes = 0
         print(f"--- {job.stage}, job {job.id}{'' if job.start_time else ', not started'}", file=sys.stderr, flush=True)
 
-    def follow(self, cluster: Kubectl) -> Workload:
+    def follow(self, cluster: Cluster) -> Workload:
         """Until the job has ended, over one connection. `finish` prints whatever that missed."""
         with self._files.start(_FOLLOW, self._path, errors=subprocess.DEVNULL) as tail:
 
@@ -94,13 +94,14 @@ class _Log:
             (printer := threading.Thread(target=copy, daemon=True)).start()
             try:
                 while True:
-                    printer.join(kubectl.POLL_SECONDS)
+                    printer.join(POLL_SECONDS)
+                    cluster.advance()
                     run = cluster.again(self._run)
                     if not any(job.name == self._job.name and not job.outcome for job in run.status.jobs):
                         return run
                     if not printer.is_alive():  # the connection is gone, so each poll opens a new one
                         self.finish()
-                        time.sleep(kubectl.POLL_SECONDS)
+                        cluster.pause()
             finally:
                 tail.terminate()
                 printer.join(5)

@@ -11,7 +11,9 @@ from typing import IO, NamedTuple
 
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import Outcome
-from slurmtune_cli.cluster import kubectl
+from slurmtune_cli.cluster import connection
+from slurmtune_cli.cluster.base import Cluster
+from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.cluster.files import Files
 from slurmtune_cli.cluster.results import find_outcome, result_of, why_no_result
 from slurmtune_cli.output import print_message, print_result
@@ -41,17 +43,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     only = parser.add_mutually_exclusive_group()
     only.add_argument("--answers", "--predictions", action="store_true", help="only the answers, or the predictions")
     only.add_argument("--no-answers", action="store_true", help="only the weights, with none of the data's rows")
-    kubectl.add_arguments(parser)
+    connection.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     parts = Parts(arguments.model, arguments.answers, arguments.no_answers, arguments.step)
-    target, source = pull(kubectl.Kubectl(arguments), arguments.name, arguments.to, parts)
+    target, source = pull(connection.connect(arguments), arguments.name, arguments.to, parts)
     print_result({"path": str(target), "source": source, "bytes": size_of(target)}, arguments.output, str(target))
     return 0
 
 
-def pull(cluster: kubectl.Kubectl, name: str, to: Path | None, parts: Parts) -> tuple[Path, str]:
+def pull(cluster: Cluster, name: str, to: Path | None, parts: Parts) -> tuple[Path, str]:
     """Returns the new folder, and where its content is on the cluster."""
     if parts.model and parts.only_answers:
         raise InputError("InvalidArguments", "--answers fetches no model. Leave it out to get both")
@@ -64,18 +66,18 @@ def pull(cluster: kubectl.Kubectl, name: str, to: Path | None, parts: Parts) -> 
     else:
         weights, answers = result_of(cluster, run, outcome, name).snapshot(parts.step), None
         folder_name += f"-step-{parts.step}"
-    target, files = _new_folder(Path(to or folder_name).absolute()), Files.of(cluster, run)
+    target, files = _new_folder(Path(to or folder_name).absolute()), cluster.files_of(run)
     rerun = f"Rerun {run.metadata.name}{' with that recipe' * (outcome is not run.status)} to make it again"
     with atomic_write(target) as draft:
         if weights:
             if not files.is_folder(weights):
-                raise kubectl.CommandError(f"{weights} has been removed. {rerun}")
+                raise CommandError(f"{weights} has been removed. {rerun}")
             fetch(files, weights, ["."], draft)
             if damage := manifest_damage(draft, read_manifest(draft) or {}):
-                raise kubectl.CommandError(f"{weights} is damaged: {damage}. {rerun}")
+                raise CommandError(f"{weights} is damaged: {damage}. {rerun}")
         if answers and (damage := _fetch_answers(files, PurePosixPath(answers), draft)):
             if not weights:
-                raise kubectl.CommandError(f"{answers} is damaged: {damage}. {rerun}")
+                raise CommandError(f"{answers} is damaged: {damage}. {rerun}")
             print_message(f"slurmtune: the answers are left out: {damage}")
     return target, str(weights or answers)
 
@@ -95,7 +97,7 @@ def _sources(run: FineTuneRun, outcome: Outcome, name: str, parts: Parts) -> tup
         what, why = "weights", "Its task trains none"
     elif outcome.state == "Succeeded":
         why = "It stored no answers. A run with task: evaluate makes them"
-    raise kubectl.CommandError(f"{name} has no {what}. {why}")
+    raise CommandError(f"{name} has no {what}. {why}")
 
 
 def _new_folder(target: Path) -> Path:
@@ -134,11 +136,11 @@ def _unpack(archive: IO[bytes], folder: Path) -> None:
             for member in tar:
                 name = PurePosixPath(member.name)
                 if name.is_absolute() or ".." in name.parts or not (member.isfile() or member.isdir()):
-                    raise kubectl.CommandError(f"the result holds {member.name}, which is no plain file of its own")
+                    raise CommandError(f"the result holds {member.name}, which is no plain file of its own")
                 if content := tar.extractfile(member):
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     with (folder / name).open("wb") as file:
                         shutil.copyfileobj(content, file)
     except tarfile.TarError as error:
         message = f"the copy broke off ({error}). A login script that prints can cause this"
-        raise kubectl.CommandError(message) from error
+        raise CommandError(message) from error

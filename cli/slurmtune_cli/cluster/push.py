@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from slurmtune_api.base import digest
-from slurmtune_cli.cluster import kubectl
-from slurmtune_cli.cluster.files import Files, site_of
+from slurmtune_cli.cluster import connection
+from slurmtune_cli.cluster.files import Files
 from slurmtune_cli.output import print_result
 from slurmtune_operator.run.site import Site
 from slurmtune_trainer.core.errors import InputError
@@ -50,14 +50,14 @@ class Pushed(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="a file or a folder")
-    kubectl.add_arguments(parser, with_profile=True)
+    connection.add_arguments(parser, with_profile=True)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     upload = Upload.of(Path(os.path.abspath(arguments.file)))  # noqa: PTH100 (resolving would follow a link)
-    cluster = kubectl.Kubectl(arguments)
-    site = site_of(cluster, arguments.profile)
-    target, is_new = push(upload, Files(cluster, site), site)
+    cluster = connection.connect(arguments)
+    site = cluster.site(arguments.profile)
+    target, is_new = push(upload, cluster.files(site), site)
     print_result({"path": target, "files": len(upload.files), "copied": is_new}, arguments.output, target)
     return 0
 

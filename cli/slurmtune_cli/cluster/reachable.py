@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Iterator
 from itertools import islice
 
+from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.cluster.files import Files
-from slurmtune_cli.cluster.kubectl import CommandError
 
 _WEIGHTS_OF_A_RESULT = re.compile(r"(.*/[a-z0-9][a-z0-9.-]*/[0-9a-f]{16})/(adapter|model)(/|$)")
 # Each prints one record for each path, ended by a zero byte. A result that has gone needs nothing any more.

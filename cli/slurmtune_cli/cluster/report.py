@@ -7,8 +7,8 @@ from pathlib import Path
 
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep
-from slurmtune_cli.cluster import kubectl, sweep_page
-from slurmtune_cli.cluster.files import Files
+from slurmtune_cli.cluster import connection, sweep_page
+from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.output import print_result
 from slurmtune_trainer.core.files import atomic_write
 
@@ -17,21 +17,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", help="the run or sweep. Where they share a name: fts/NAME")
     parser.add_argument("--to", type=Path, metavar="FILE", help="default: NAME.html")
     parser.add_argument("--no-open", action="store_true", help="only save it, as it does when not on a terminal")
-    kubectl.add_arguments(parser)
+    connection.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    cluster = kubectl.Kubectl(arguments)
+    cluster = connection.connect(arguments)
     subject = cluster.find(arguments.name, FineTuneRun, FineTuneSweep)
     name, source = subject.metadata.name, subject.status.report_path if isinstance(subject, FineTuneRun) else None
     if isinstance(subject, FineTuneSweep) and subject.status.leaderboard:
         content = sweep_page.render(subject, cluster.all(FineTuneRun, name)).encode()
     elif isinstance(subject, FineTuneRun) and source:
-        content = Files.of(cluster, subject).output('exec cat -- "$1"', source)
+        content = cluster.files_of(subject).output('exec cat -- "$1"', source)
     elif isinstance(subject, FineTuneRun) and subject.spec.predicts:
-        raise kubectl.CommandError(f"{name} only predicts, and has no report. Fetch its rows with slurmtune pull")
+        raise CommandError(f"{name} only predicts, and has no report. Fetch its rows with slurmtune pull")
     else:
-        raise kubectl.CommandError(f"{name} has no report yet. It is {subject.status.state or 'Pending'}")
+        raise CommandError(f"{name} has no report yet. It is {subject.status.state or 'Pending'}")
     target: Path = arguments.to or Path()
     target = (target / f"{name[:250]}.html" if target.is_dir() else target).absolute()
     with atomic_write(target) as draft:

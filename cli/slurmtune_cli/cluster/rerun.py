@@ -7,24 +7,25 @@ import argparse
 from datetime import UTC, datetime
 
 from slurmtune_api.meta import RERUN_ANNOTATION, Resource
-from slurmtune_cli.cluster import kubectl
+from slurmtune_cli.cluster import connection
+from slurmtune_cli.cluster.base import ANY_KIND, KINDS, Cluster
 from slurmtune_cli.output import print_result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", help=kubectl.ANY_KIND)
-    kubectl.add_arguments(parser)
+    parser.add_argument("name", help=ANY_KIND)
+    connection.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    cluster = kubectl.Kubectl(arguments)
-    mark = request_rerun(cluster, run := cluster.find(arguments.name, *kubectl.KINDS))
+    cluster = connection.connect(arguments)
+    mark = request_rerun(cluster, run := cluster.find(arguments.name, *KINDS))
     name, when = run.metadata.name, "once spec.suspend is false" if run.spec.suspend else "now"
     print_result({"name": name, "rerun": mark}, arguments.output, f"{name} goes again {when}.")
     return 0
 
 
-def request_rerun(cluster: kubectl.Kubectl, subject: Resource) -> str:
+def request_rerun(cluster: Cluster, subject: Resource) -> str:
     mark = datetime.now(UTC).isoformat(timespec="milliseconds")
     cluster.edit(subject, {"metadata": {"annotations": {RERUN_ANNOTATION: mark}}})
     return mark

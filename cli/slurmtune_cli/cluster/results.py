@@ -6,8 +6,9 @@ from pathlib import PurePosixPath
 
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import Outcome
-from slurmtune_cli.cluster.files import Files, site_of
-from slurmtune_cli.cluster.kubectl import CommandError, Kubectl
+from slurmtune_cli.cluster.base import Cluster
+from slurmtune_cli.cluster.errors import CommandError
+from slurmtune_cli.cluster.files import Files
 from slurmtune_cli.output import print_message
 from slurmtune_trainer.core.errors import InputError
 
@@ -47,7 +48,7 @@ def choose_fingerprint(name: str, start: str, fingerprints: list[str]) -> str:
     return found.pop()
 
 
-def find_outcome(cluster: Kubectl, reference: str) -> tuple[FineTuneRun, Outcome]:
+def find_outcome(cluster: Cluster, reference: str) -> tuple[FineTuneRun, Outcome]:
     """A sweep stands for its best run."""
     name, is_earlier, start = reference.partition("@")
     run = cluster.run(name)
@@ -59,7 +60,7 @@ def find_outcome(cluster: Kubectl, reference: str) -> tuple[FineTuneRun, Outcome
     if len(listed := [one for fingerprint, one in outcomes.items() if start and fingerprint.startswith(start)]) == 1:
         return run, listed[0]
     # History has room for five, and the disk keeps all.
-    files, directory = Files.of(cluster, run), _directory(cluster, run)
+    files, directory = cluster.files_of(run), _directory(cluster, run)
     fingerprint = choose_fingerprint(run.metadata.name, start, [*outcomes, *fingerprints_in(files, directory)])
     paths = {name: f"{directory}/{fingerprint}/{name}" for name in names_in(files, f"{directory}/{fingerprint}")}
     return run, Outcome(
@@ -71,12 +72,12 @@ def find_outcome(cluster: Kubectl, reference: str) -> tuple[FineTuneRun, Outcome
     )
 
 
-def result_of(cluster: Kubectl, run: FineTuneRun, outcome: Outcome, name: str) -> Result:
+def result_of(cluster: Cluster, run: FineTuneRun, outcome: Outcome, name: str) -> Result:
     if not outcome.fingerprint:
         raise CommandError(f"{name} has no result. {why_no_result(run, outcome)}")
     path = outcome.adapter_path or outcome.model_path or outcome.answers_path
     folder = str(PurePosixPath(path).parent) if path else f"{_directory(cluster, run)}/{outcome.fingerprint}"
-    return Result(name, Files.of(cluster, run), folder)
+    return Result(name, cluster.files_of(run), folder)
 
 
 def why_no_result(run: FineTuneRun, outcome: Outcome) -> str:
@@ -87,5 +88,5 @@ def why_no_result(run: FineTuneRun, outcome: Outcome) -> str:
     return f"It is {outcome.state or 'Pending'}{earlier}"
 
 
-def _directory(cluster: Kubectl, run: FineTuneRun) -> str:
-    return run.status.work.directory or f"{site_of(cluster, run.spec.profile).namespace_folder}/{run.metadata.name}"
+def _directory(cluster: Cluster, run: FineTuneRun) -> str:
+    return run.status.work.directory or f"{cluster.site(run.spec.profile).namespace_folder}/{run.metadata.name}"

@@ -5,24 +5,25 @@ On a terminal it follows the work until it ends, or the endpoint answers. Ctrl-C
 
 import argparse
 
-from slurmtune_cli.cluster import kubectl
+from slurmtune_cli.cluster import connection
+from slurmtune_cli.cluster.base import ANY_KIND, KINDS
 from slurmtune_cli.cluster.follow import show_lines, show_live, status_fields, updates
 from slurmtune_cli.cluster.views import view
 from slurmtune_cli.output import print_result, stdout_console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", help=kubectl.ANY_KIND)
+    parser.add_argument("name", help=ANY_KIND)
     parser.add_argument("-w", "--watch", action="store_true", help="follow the run, also when not on a terminal")
     parser.add_argument("--once", action="store_true", help="show it once, also on a terminal")
-    kubectl.add_arguments(parser)
+    connection.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     console = stdout_console()
     is_live = console.is_terminal and not (arguments.output or arguments.once)
-    cluster = kubectl.Kubectl(arguments)
-    subject = cluster.find(arguments.name, *kubectl.KINDS)
+    cluster = connection.connect(arguments)
+    subject = cluster.find(arguments.name, *KINDS)
     if is_live:
         subject = show_live(updates(cluster, subject), console)
     else:

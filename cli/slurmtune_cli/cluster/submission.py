@@ -12,9 +12,9 @@ from slurmtune_api.recipe import Recipe
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_api.units import format_size
-from slurmtune_cli.cluster.files import Files, site_of
+from slurmtune_cli.cluster.base import Cluster
+from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.cluster.follow import needed_runs
-from slurmtune_cli.cluster.kubectl import CommandError, Kubectl
 from slurmtune_cli.cluster.push import Upload, push
 from slurmtune_cli.cluster.rerun import request_rerun
 from slurmtune_cli.cluster.uploads import with_paths_placed
@@ -26,7 +26,7 @@ Say = Callable[[str], None]
 
 @dataclass(eq=False)
 class Submitted:
-    cluster: Kubectl
+    cluster: Cluster
     """In the subject's namespace."""
     document: Json
     subject: Subject
@@ -38,7 +38,7 @@ class Submitted:
         return is_near and not set(needed_runs(self.subject)).isdisjoint(other.runs)
 
 
-def submit(cluster: Kubectl, documents: list[Json], file: Path, say: Say) -> list[Submitted]:
+def submit(cluster: Cluster, documents: list[Json], file: Path, say: Say) -> list[Submitted]:
     """Returns the runs, sweeps and endpoints, each after those it needs. If one is wrong, none is applied.
 
     Relative paths start from the folder of `file`, which is otherwise only named in messages.
@@ -69,7 +69,7 @@ def _namespace(document: Json) -> str | None:
     return metadata.get("namespace") if isinstance(metadata := document.get("metadata"), dict) else None
 
 
-def _checked(cluster: Kubectl, document: Json, file: Path) -> Submitted:
+def _checked(cluster: Cluster, document: Json, file: Path) -> Submitted:
     # What a cluster added to an exported object would be refused.
     document = {key: value for key, value in document.items() if key != "status"}
     if isinstance(metadata := document.get("metadata"), dict):
@@ -97,11 +97,11 @@ def _in_order(entries: list[Submitted], file: Path) -> list[Submitted]:
 def _with_files_pushed(entry: Submitted, folder: Path, pushed: dict[tuple[str, str, Upload], str], say: Say) -> Json:
     subject, cluster = entry.subject, entry.cluster
     profile = (subject.spec.template if isinstance(subject, FineTuneSweep) else subject.spec).profile
-    site = site_of(cluster, profile)  # also with nothing to push: without one, the run would wait for ever
+    site = cluster.site(profile)  # also with nothing to push: without one, the run would wait for ever
 
     def place(upload: Upload) -> str:
         if (key := (cluster.namespace, profile, upload)) not in pushed:
-            pushed[key], is_new = push(upload, Files(cluster, site), site)
+            pushed[key], is_new = push(upload, cluster.files(site), site)
             if is_new:
                 count = f"{len(upload.files)} files, " if len(upload.files) > 1 else ""
                 say(f"Pushed {upload.name} ({count}{format_size(upload.size_bytes)})")

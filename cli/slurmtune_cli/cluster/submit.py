@@ -8,7 +8,8 @@ from pathlib import Path
 
 from slurmtune_api.kinds import Subject
 from slurmtune_api.run import FineTuneRun
-from slurmtune_cli.cluster import kubectl
+from slurmtune_cli.cluster import connection
+from slurmtune_cli.cluster.errors import UnreachableError
 from slurmtune_cli.cluster.follow import is_done, show_lines, show_live, status_fields, up_to_date, updates
 from slurmtune_cli.cluster.list import name_with_kind
 from slurmtune_cli.cluster.submission import Submitted, submit
@@ -20,18 +21,18 @@ from slurmtune_cli.output import print_message, print_result, stdout_console
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="a manifest; relative paths in it start from its folder")
     parser.add_argument("-d", "--detach", action="store_true", help="return once it is applied")
-    kubectl.add_arguments(parser)
+    connection.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    entries = submit(kubectl.Kubectl(arguments), read_documents(arguments.file), arguments.file, print_message)
+    entries = submit(connection.connect(arguments), read_documents(arguments.file), arguments.file, print_message)
     if arguments.detach:
         _say_how_to_follow(entries)
     else:
         try:
             for entry in entries:
                 _follow(entry, [other for other in entries if entry.needs(other)], arguments.output)
-        except (KeyboardInterrupt, kubectl.UnreachableError):
+        except (KeyboardInterrupt, UnreachableError):
             print_message("\nNo longer following. The work goes on.")
             _say_how_to_follow([entry for entry in entries if not entry.subject.is_at_rest])
             raise

@@ -9,9 +9,9 @@ import pytest
 from rich.console import Console
 
 from slurmtune_api.status import Parent
-from slurmtune_cli.cluster.files import Files
+from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.cluster.gc import Folder, why_needed
-from slurmtune_cli.cluster.kubectl import CommandError
+from slurmtune_cli.cluster.kubectl import Kubectl
 from slurmtune_cli.cluster.pull import _unpack
 from slurmtune_cli.cluster.views import view
 from slurmtune_operator.run.site import Site
@@ -126,7 +126,9 @@ def test_a_tenants_own_access_comes_before_the_profiles():
     pod = {"namespace": "slurm", "name": "login-0", "container": "sshd", "root": "/jail"}
     tenants = [{"namespace": "default", "user": "ada", "access": {"pod": pod}}]
     site = Site.of(a_run(), a_profile(tenants=tenants, access={"ssh": "login"}))
-    command = " ".join(Files(SimpleNamespace(command=["kubectl"]), site).command("true"))
+    command = " ".join(
+        Kubectl(SimpleNamespace(namespace=None, context=None, kubeconfig=None)).files(site).command("true")
+    )
     assert command.startswith(
         "kubectl exec --stdin --namespace=slurm login-0 --container=sshd -- chroot --userspec=ada"
     )

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from slurmtune_cli.cluster import kubectl
-from slurmtune_cli.cluster.files import Files, LocalFiles
+from slurmtune_cli.cluster import connection
+from slurmtune_cli.cluster.files import LocalFiles
 from support.commands import slurmtune
 from support.objects import a_run
 
@@ -32,8 +32,8 @@ def pull(tmp_path, monkeypatch):
         run = a_run(task="sft" if "adapter_path" in paths else "evaluate")
         paths = {field: str(tmp_path / "a run" / name) for field, name in paths.items()}
         run.status = run.status.model_copy(update={"state": "Succeeded"} | paths)
-        monkeypatch.setattr(kubectl, "Kubectl", lambda _: SimpleNamespace(run=lambda _: run))
-        monkeypatch.setattr(Files, "of", lambda *_: LocalFiles())
+        cluster = SimpleNamespace(run=lambda _: run, files_of=lambda _: LocalFiles())
+        monkeypatch.setattr(connection, "connect", lambda _: cluster)
         done = slurmtune("pull", "run", "--to", tmp_path / "to", *flags)
         return done, {path.name: path.read_text() for path in tmp_path.glob("to/*")}
 
