@@ -47,10 +47,11 @@ def _base(result: Result, prepared: Prepared, cache: Path) -> Path:
             print_message(f"The Hub does not give {model.source} to this machine.")
         else:
             return files.model
-    base = _here(result.files, start.model, cache, "the base model")
+    source = start.original or start.model  # the adapter holds the rows of any new tokens
+    base = _here(result.files, source, cache, "the base model")
     is_hashed_alone = not (start.adapter or model.from_scratch)
     if is_hashed_alone and weights_digest(ModelFiles(base, base), cache) != start.digest:
-        raise CommandError(f"{start.model} has changed since {result.name} was trained on it. Put it back, or rerun")
+        raise CommandError(f"{source} has changed since {result.name} was trained on it. Put it back, or rerun")
     return base
 
 

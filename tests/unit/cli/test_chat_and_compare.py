@@ -13,8 +13,12 @@ import pytest
 
 import slurmtune as api
 from slurmtune_api.run import FineTuneRun, RunSpec
+from slurmtune_api.text import escape_controls
+from slurmtune_cli import references
 from slurmtune_cli.chatting.conversation import Conversation
 from slurmtune_cli.chatting.terminal import converse
+from slurmtune_cli.cluster.files import Files
+from slurmtune_cli.cluster.results import Result
 from slurmtune_trainer.metrics import paired
 from support.commands import slurmtune
 from support.objects import run_manifest, sweep_manifest
@@ -120,6 +124,19 @@ def test_chat_answers_as_the_run_was_scored(runs, monkeypatch):
     reply = runs.cli("chat", "good", "--step", 20, "-o", "json").json
     assert (reply["content"] in CITIES, reply["finishReason"]) == (True, "stop")
     assert "cut off" in runs.cli("chat", "poor", "--max-new-tokens", 2, "Hello").err
+
+
+def test_chat_fetches_the_base_of_a_run_with_new_tokens_and_sees_a_change_to_it(runs, model, monkeypatch):
+    base = shutil.copytree(model, runs.folder / "base")
+    status = runs.run("tokens", model={"source": base, "addTokens": ["<trip>"]}, lora=None)
+    far = Result("tokens", Files("a shell", []), str(Path(status.adapter_path).parent))
+    monkeypatch.setattr(references, "local_result", lambda *_: far)
+    scored = answers_of(status)[0]
+    done = runs.cli("chat", "tokens", scored["asked"], "--max-new-tokens", 6)
+    assert (done.code, done.out.strip()) == (0, escape_controls(scored["tuned"]["answer"]).strip()), done.err
+    with (base / "model.safetensors").open("ab") as weights:
+        weights.write(b" ")
+    assert f"{base} has changed" in runs.cli("chat", "tokens", "Hi").err
 
 
 @pytest.mark.extended
