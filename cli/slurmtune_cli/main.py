@@ -9,7 +9,21 @@ from pathlib import Path
 
 from slurmtune_api.exits import Exit
 from slurmtune_cli import chat, compare, convert, plan, render, run, score
-from slurmtune_cli.cluster import doctor, finish, gc, logs, pull, push, report, rerun, status, submit
+from slurmtune_cli.cluster import (
+    delete,
+    doctor,
+    finish,
+    gc,
+    logs,
+    pull,
+    push,
+    report,
+    rerun,
+    resume,
+    status,
+    submit,
+    suspend,
+)
 from slurmtune_cli.cluster import list as list_command
 from slurmtune_cli.extras import require_trainer
 from slurmtune_cli.output import WarningHandler, print_message
@@ -18,7 +32,8 @@ from slurmtune_trainer.core.garbage import collect_rarely
 
 # Each module has `add_arguments` and `execute`. The first group imports the training libraries, but only in `execute`.
 _WITH_THE_TRAINER = [chat, compare, run, plan, convert, score]
-_WITHOUT_THE_TRAINER = [submit, list_command, status, logs, report, pull, push, finish, rerun, gc, doctor, render]
+_WITHOUT_THE_TRAINER = [submit, list_command, status, logs, report, pull, push, finish, suspend, resume, rerun]
+_WITHOUT_THE_TRAINER += [delete, gc, doctor, render]
 
 
 def parser() -> argparse.ArgumentParser:

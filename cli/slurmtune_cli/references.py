@@ -6,7 +6,7 @@ from pathlib import Path
 
 from slurmtune_api.kinds import SHORT_NAMES
 from slurmtune_cli.cluster import connection
-from slurmtune_cli.cluster.base import Cluster
+from slurmtune_cli.cluster.base import Cluster, kind_named
 from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.cluster.files import LocalFiles
 from slurmtune_cli.cluster.results import Result, choose_fingerprint, find_outcome, fingerprints_in, result_of
@@ -14,7 +14,6 @@ from slurmtune_trainer.core.errors import InputError
 
 SUCCEEDED_FILE = "succeeded"  # holds the fingerprint that model.fromRun resolves to; a cluster has it in status
 ANY_RUN = "a run here or on the cluster, NAME@FINGERPRINT for an earlier result, or a sweep for its best"
-_KIND_WORDS = [word for short, kind in SHORT_NAMES.items() for word in (short, kind.plural(), kind.__name__.lower())]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +31,7 @@ def cluster_result(reference: str, cluster: Cluster) -> Result:
 
 def local_result(reference: str, arguments: argparse.Namespace) -> Result | None:
     """By the run's name, or by the path of its folder. None if the name is for the cluster."""
-    if reference.rpartition("/")[0].lower() in _KIND_WORDS:
+    if kind_named(reference.rpartition("/")[0]):
         return None
     name, is_earlier, start = (reference, "", "") if Path(reference).is_dir() else reference.partition("@")
     directory = Path(name) if "/" in name else _directory_of(name, arguments)

@@ -108,7 +108,7 @@ def test_the_spec_becomes_the_files_and_only_a_new_recipe_drops_finish(user):
     assert slurmtune("finish", "second").code == 0
     user.submit(run_manifest("second", output={"merge": True}))
     assert user.get("second")["spec"]["finish"]
-    assert "once spec.suspend is false" in slurmtune("finish", "second", "--undo").out
+    assert "once it is resumed" in slurmtune("finish", "second", "--undo").out
     assert "finish" not in user.get("second")["spec"]
     slurmtune("finish", "second")
     assert "no longer told to finish" in user.submit(run_manifest("second", training={"epochs": 2})).err

@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 from pydantic import ValidationError
 
 from slurmtune_api.base import Json, describe_error
-from slurmtune_api.kinds import SHORT_NAMES, Subject, Workload
+from slurmtune_api.kinds import SHORT_NAMES, Subject, Workload, read_stored
 from slurmtune_api.meta import Resource
 from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
@@ -30,6 +30,11 @@ _Found = TypeVar("_Found", bound=Resource)
 
 def noun(kind: type[Resource]) -> str:
     return kind.__name__.removeprefix("FineTune").removeprefix("Slurm").lower()
+
+
+def kind_named(word: str) -> type[Subject] | None:
+    spellings = {kind: (short, kind.plural(), kind.__name__.lower()) for short, kind in SHORT_NAMES.items()}
+    return next((kind for kind, words in spellings.items() if word.lower() in words), None)
 
 
 class Cluster(ABC):
@@ -121,7 +126,7 @@ class Cluster(ABC):
     def find(self, name: str, *kinds: type[Subject]) -> Subject:
         """By KIND/NAME, as in fts/rates, or by its name alone as the first of `kinds` that has it."""
         word, _, name = name.rpartition("/")
-        named = [k for short, k in SHORT_NAMES.items() if word.lower() in (short, k.plural(), k.__name__.lower())]
+        named = [kind] if (kind := kind_named(word)) else []
         if word and not set(named) & set(kinds):
             usable = ", ".join(f"{short}/NAME" for short, kind in SHORT_NAMES.items() if kind in kinds)
             raise InputError("UnknownKind", f"this command takes NAME or {usable}")
@@ -136,6 +141,18 @@ class Cluster(ABC):
         first = (named or kinds)[0]
         problem = f"there is no {noun(first)} {name} in the namespace {self.namespace}"
         raise InputError("RunNotFound", f"{problem}. It has: {self._names(first)}")
+
+    def find_only(self, reference: str) -> Subject:
+        """For a command that stops work, and so must not guess the kind. It also takes an unreadable object."""
+        word, _, name = reference.rpartition("/")
+        found = {short: one for short, kind in SHORT_NAMES.items() if (one := self.stored(kind, name))}
+        found = {short: one for short, one in found.items() if not word or SHORT_NAMES[short] is kind_named(word)}
+        if len(found) > 1:
+            choices = " or ".join(f"{short}/{name}" for short in found)
+            raise InputError("InvalidArguments", f"there is more than one {name}. Write {choices}")
+        for short, document in found.items():
+            return read_stored(SHORT_NAMES[short], document)
+        return self.find(reference, *KINDS)  # says what there is
 
     def again(self, subject: _Found) -> _Found:
         if not (found := self.stored(type(subject), subject.metadata.name)):
@@ -165,9 +182,10 @@ class Cluster(ABC):
                 print_message(f"Skipped: {error}")
         return readable
 
-    def wait_until_gone(self, kind: type[Resource], name: str, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self.stored(kind, name):
+    def wait_until_gone(self, subject: Resource, seconds: float) -> None:
+        """By its uid, since a sweep may make a new run of that name."""
+        name, deadline = subject.metadata.name, time.monotonic() + seconds
+        while (found := self.stored(type(subject), name)) and found["metadata"]["uid"] == subject.metadata.uid:
             if time.monotonic() > deadline:
                 raise CommandError(f"{name} is still there, since its job has yet to end. It goes once that has")
             self.pause()

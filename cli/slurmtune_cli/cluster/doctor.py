@@ -118,15 +118,15 @@ def _checkup(
     }
     kind = f"{SELFTEST_PREFIX}{selftest_seconds}" if selftest_seconds else "true"
     metadata = {"name": name, "annotations": {CHECKUP_ANNOTATION: kind}}
-    checkups = (run for run in cluster.all(FineTuneRun, skip_unreadable=True) if run.metadata.name == name)
-    if any(CHECKUP_ANNOTATION in run.metadata.annotations for run in checkups):
+    if earlier := cluster.get(FineTuneRun, name):
+        if CHECKUP_ANNOTATION not in earlier.metadata.annotations:
+            raise CommandError(f"doctor needs the name {name}, which a run of yours has. Delete that first")
         cluster.delete(FineTuneRun, name)
-        cluster.wait_until_gone(FineTuneRun, name, _DELETE_SECONDS)
+        cluster.wait_until_gone(earlier, _DELETE_SECONDS)
     manifest = {"apiVersion": API_VERSION, "kind": "FineTuneRun", "metadata": metadata, "spec": spec}
-    if cluster.stored(FineTuneRun, name):
-        raise CommandError(f"a run of yours is named {name}, as doctor's own would be. Delete it first")
     cluster.apply(manifest)
     try:
+        cluster.advance()
         said, began = None, time.monotonic()
         while True:
             run, waited = cluster.run(name), time.monotonic() - began

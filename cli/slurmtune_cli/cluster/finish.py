@@ -26,6 +26,7 @@ def execute(arguments: argparse.Namespace) -> int:
     finish, message = _undo(run) if arguments.undo else _finish(run)
     if finish != run.spec.finish:
         cluster.edit(run, {"spec": {"finish": finish or None}})
+        cluster.advance()
         message += f" Follow it with: {cluster.hint('status', run.metadata.name)}"
     print_result({"name": run.metadata.name, "finish": finish}, arguments.output, message)
     return 0
@@ -41,7 +42,7 @@ def _finish(run: FineTuneRun) -> tuple[bool, str]:
     if run.is_seen and not status.finished_step and (is_done(run) or status.adapter_path or status.model_path):
         return False, f"{name} has ended its training already."
     if not (status.work.checkpoint_step or (status.progress and status.progress.step)):
-        raise CommandError(f"{name} has trained no step yet. To stop it, set spec.suspend, or delete it")
+        raise CommandError(f"{name} has trained no step yet. To stop it, suspend or delete it")
     return True, f"{name} ends its training now, and is then scored."
 
 
@@ -49,4 +50,4 @@ def _undo(run: FineTuneRun) -> tuple[bool, str]:
     name = run.metadata.name
     if not run.spec.finish:
         return False, f"{name} was not told to finish."
-    return False, f"{name} goes on {'once spec.suspend is false' if run.spec.suspend else 'now'}."
+    return False, f"{name} goes on {'once it is resumed' if run.spec.suspend else 'now'}."

@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     cluster = connection.connect(arguments)
     mark = request_rerun(cluster, run := cluster.find(arguments.name, *KINDS))
-    name, when = run.metadata.name, "once spec.suspend is false" if run.spec.suspend else "now"
+    cluster.advance()
+    name, when = run.metadata.name, "once it is resumed" if run.spec.suspend else "now"
     print_result({"name": name, "rerun": mark}, arguments.output, f"{name} goes again {when}.")
     return 0
 

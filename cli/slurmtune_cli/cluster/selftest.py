@@ -38,7 +38,8 @@ def clean_up(cluster: Cluster, site: Site, name: str) -> None:
     """The job does this itself if it gets to its end."""
     print_message("Removing the self-test's files.")
     try:
-        cluster.wait_until_gone(FineTuneRun, name, 120)  # until then, its job may write
+        if run := cluster.get(FineTuneRun, name):
+            cluster.wait_until_gone(run, 120)  # until then, its job may write
         cluster.files(site).output('exec rm -rf -- "$1"', work_folder(site.scratch))
     except CommandError:
         print_message(f"{work_folder(site.scratch)} may be left. slurmtune gc --delete removes it.")

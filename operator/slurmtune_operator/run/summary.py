@@ -40,7 +40,7 @@ def update_summary(run: Workload, status: WorkloadStatus, situation: Situation, 
         status.state, status.reason = status.state if job else "Failed", UNREADABLE
         status.message = run.unreadable + ("" if job and job.open and job.open.stop_requested_at else goes_on)
     if situation.outage and job:
-        way_out = f" To delete the run and leave its job, annotate it with {ABANDON_ANNOTATION}=true."
+        way_out = f" To leave its job, use slurmtune delete --abandon, or annotate it with {ABANDON_ANNOTATION}=true."
         status.reason = situation.outage.reason
         status.message = f"{situation.outage.message} Job {job.id} is left alone."
         status.message += way_out if run.metadata.deletion_timestamp else ""
@@ -97,7 +97,7 @@ def _between_jobs(run: Workload, status: WorkloadStatus, situation: Situation, n
     if retry.fatal:
         return "Failed", retry.fatal.reason, retry.fatal.message
     if behavior_of(run).is_suspended and not unexplained_job(status):
-        return "Suspended", "Suspended", f"Suspended{kept}. Set spec.suspend to false to go on."
+        return "Suspended", "Suspended", f"Suspended{kept}. To go on, use slurmtune resume or unset spec.suspend."
     if situation.out_of_budget:
         spent = f"{status.gpu_hours:.4g} of {run.spec.budget.limit:g} GPU hours are spent"
         is_own = run.spec.budget.limit == run.spec.budget.gpu_hours

@@ -57,7 +57,7 @@ def _headline_while_running(spec: SweepSpec, status: SweepStatus, trials: Sequen
 def _headline_at_rest(spec: SweepSpec, status: SweepStatus, trials: Sequence[Trial]) -> Headline:
     counts, overview = status.runs, _describe(spec, status)
     if counts.waiting and is_suspended(spec):
-        return "Suspended", "Suspended", f"{overview} Set spec.suspend to false to go on."
+        return "Suspended", "Suspended", f"{overview} To go on, use slurmtune resume or unset spec.suspend."
     if counts.waiting:
         spent = f"{status.gpu_hours:.4g} of {spec.budget.gpu_hours or 0:g} GPU hours are spent"
         return "Suspended", "BudgetSpent", f"{overview} {spent}. Raise budget.gpuHours to go on."
