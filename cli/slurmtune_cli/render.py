@@ -8,6 +8,7 @@ import base64
 import getpass
 import json
 import shlex
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from slurmtune_operator.mail.due import result_address
 from slurmtune_operator.run.job_spec import variables_of
 from slurmtune_operator.run.jobs import plan_submission
 from slurmtune_operator.run.site import Site
+from slurmtune_operator.slurm.commands import sbatch_options
 from slurmtune_operator.slurm.protocol import JobRequest, RejectedError
 
 _SCRIPT_VARIABLES = ("SLURMTUNE_PYTHON", "SLURMTUNE_CODE", "SLURMTUNE_SOURCE_FILES")
@@ -88,27 +90,7 @@ def _script(run: FineTuneRun, site: Site) -> str:
 
 
 def _job(run: FineTuneRun, request: JobRequest, stage: str) -> dict[str, Any]:
-    scheduling, mail = request.scheduling, request.scheduling.mail
-    options = {
-        "job-name": f"{run.metadata.name}-{stage}",
-        "output": request.log_pattern,
-        "open-mode": "append",
-        "account": request.account,
-        "nodes": request.nodes,
-        "ntasks": request.tasks,
-        "gpus-per-task": request.gpus // request.tasks,
-        "cpus-per-task": request.cpus_per_task,
-        "mem-per-cpu": request.memory_per_cpu_mib,
-        "time": request.time_limit_minutes,
-        "partition": ",".join(scheduling.partitions),
-        "qos": scheduling.qos,
-        "exclude": ",".join(scheduling.exclude),
-        "constraint": scheduling.constraint,
-        "reservation": scheduling.reservation,
-        "mail-user": mail and mail.user,
-        "mail-type": mail and ",".join(mail.events),
-    }
-    given = [f"--{name}={value}" for name, value in options.items() if value]
+    given = sbatch_options(replace(request, name=f"{run.metadata.name}-{stage}"))
     if odd := next((option for option in given if not option.isprintable()), None):
         raise ManifestError(f"{odd!r} holds a control character, which no script's header can")
     job_spec = json.loads(request.environment["SLURMTUNE_ORDER"])

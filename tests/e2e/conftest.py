@@ -34,6 +34,21 @@ def cluster(worker_id):
 
 
 @pytest.fixture(scope="package")
+def cluster_without_accounting(worker_id):
+    """Only slurmctld and the nodes."""
+    if problem := machine.obstacle():
+        (pytest.fail if os.getenv("CI") else pytest.skip)(problem)
+    name = f"{os.getenv('CLUSTER_NAME', 'test')}-{worker_id}-bare"
+    Cluster(name).destroy()
+    cluster = Cluster(name, os.getenv("SLURM_RELEASE", "24.11"), accounting=False)
+    try:
+        cluster.start_slurm()
+        yield cluster
+    finally:
+        cluster.down()
+
+
+@pytest.fixture(scope="package")
 def _bench(cluster, model, xlam, alpaca, tmp_path_factory):
     """The operator runs from a wheel, so these tests also show that the wheel is whole."""
     shutil.copytree(model, cluster.storage / "model").chmod(0o755)

@@ -1,4 +1,4 @@
-"""What every SlurmClient must do, against the real Slurm: each API version that it serves, and pyslurm."""
+"""What every SlurmClient must do, against the real Slurm: each API version, its commands, and pyslurm."""
 
 import asyncio
 import base64
@@ -21,6 +21,7 @@ from slurmtune_api.profile import Connection
 from slurmtune_operator.clusters import SlurmClusters
 from slurmtune_operator.ports import Secret
 from slurmtune_operator.slurm import rest
+from slurmtune_operator.slurm.commands import CommandClient
 from slurmtune_operator.slurm.native import PyslurmClient
 from slurmtune_operator.slurm.protocol import AWAITING_RELEASE, JobRequest, OutageError, RejectedError
 from support.objects import KEY_REF
@@ -29,6 +30,8 @@ SERVED = {"24.11": [40, 41, 42], "26.05": [42, 43, 44, 45]}[os.getenv("SLURM_REL
 HAS_PYSLURM = os.getenv("SLURMTUNE_PYSLURM_PYTHON") or find_spec("pyslurm")
 BACKENDS = [
     *SERVED,
+    "commands",
+    "commands without accounting",
     pytest.param("pyslurm", marks=pytest.mark.skipif(not HAS_PYSLURM, reason="pyslurm is not installed")),
 ]
 SCRIPT = f"""#!/bin/sh
@@ -50,33 +53,46 @@ def token_by(key):
 
 
 @pytest.fixture(params=BACKENDS)
-def with_client(request, cluster, monkeypatch):
+def backend(request):
+    return str(request.param)
+
+
+@pytest.fixture
+def site(request, backend):
+    return request.getfixturevalue("cluster_without_accounting" if "without" in backend else "cluster")
+
+
+@pytest.fixture
+def with_client(backend, site, monkeypatch):
     def run(work, key=None):
         async def main():
-            token = token_by(key or cluster.slurm.jwt_key.read_bytes())
-            if request.param == "pyslurm":
-                monkeypatch.setenv("SLURM_CONF", str(cluster.slurm.conf))
+            if backend.startswith("commands"):
+                monkeypatch.setenv("PATH", str(site.slurm.commands_as(JOB_USER)), prepend=":")
+                return await work(CommandClient())
+            token = token_by(key or site.slurm.jwt_key.read_bytes())
+            if backend == "pyslurm":
+                monkeypatch.setenv("SLURM_CONF", str(site.slurm.conf))
                 try:
                     return await work(client := PyslurmClient(JOB_USER, token))
                 finally:
                     await client.close()
-            monkeypatch.setattr(rest, "_API_VERSIONS", ["v0.0.99", f"v0.0.{request.param}"])
+            monkeypatch.setattr(rest, "_API_VERSIONS", ["v0.0.99", f"v0.0.{backend}"])
             async with rest.new_session() as session:
-                return await work(rest.RestClient(session, cluster.slurm.url, JOB_USER, token))
+                return await work(rest.RestClient(session, site.slurm.url, JOB_USER, token))
 
         asyncio.run(main())
 
     yield run
-    cluster.slurm.cancel_jobs()
+    site.slurm.cancel_jobs()
 
 
 @pytest.fixture
-def job(cluster):
-    environment = {"PATH": f"{cluster.slurm.bin}:/usr/bin:/bin", "WORDS": "it's $(text), a=b"}
+def job(site):
+    environment = {"PATH": f"{site.slurm.bin}:/usr/bin:/bin", "WORDS": "it's $(text), a=b"}
     scheduling = Scheduling(partitions=["main", "short"], qos="low", constraint="odd|even", mail={"user": "a@b"})
     shape = {"gpus": 2, "nodes": 2, "tasks": 2, "cpus_per_task": 2, "memory_per_cpu_mib": 100}
     times = {"time_limit_minutes": 20, "warning_seconds": 60}
-    log = f"{cluster.storage}/contract/%j.log"
+    log = f"{site.storage}/contract/%j.log"
     return JobRequest("contract", SCRIPT, environment, log, "tuning", scheduling=scheduling, **shape | times)
 
 
@@ -87,9 +103,9 @@ async def until(ask, holds):
     return found
 
 
-def test_only_a_job_that_is_released_with_mail_sends_one(with_client, job, cluster):
+def test_only_a_job_that_is_released_with_mail_sends_one(with_client, job, site):
     quiet = replace(job, name=uuid4().hex, scheduling=Scheduling(partitions=["paused"]))
-    log = cluster.slurm.folder / "mail.log"
+    log = site.slurm.folder / "mail.log"
 
     async def subjects():
         return [line for line in (log.read_text() if log.exists() else "").splitlines() if quiet.name in line]
@@ -108,23 +124,23 @@ def test_only_a_job_that_is_released_with_mail_sends_one(with_client, job, clust
     with_client(work)
 
 
-def test_a_job_is_held_released_shortened_stopped_and_accounted(with_client, job, cluster):
+def test_a_job_is_held_released_shortened_stopped_and_accounted(with_client, job, site):
     async def work(client):
-        assert (await client.versions()).slurm.startswith(cluster.release)
+        assert (await client.versions()).slurm.startswith(site.release)
         number = await client.submit_held(job)
         held = await client.job(number)
         assert (held.awaits_release, held.name, held.user, held.time_limit_minutes) == (True, "contract", JOB_USER, 20)
         assert (await client.states())[number] == "PENDING"
-        shown = cluster.slurm.command("scontrol", "show", "job", number).split()
-        assert {"Requeue=0", "QOS=low", "Account=tuning", "MinMemoryCPU=100M", "MailUser=a@b", "CPUs/Task=2"} <= set(
-            shown
-        )
+        shown = site.slurm.command("scontrol", "show", "job", number).split()
+        assert {"Requeue=0", "MinMemoryCPU=100M", "MailUser=a@b", "CPUs/Task=2"} <= set(shown)
+        assert {"QOS=low", "Account=tuning"} <= set(shown) or not site.slurm.accounting
 
         await client.release(number, 15)
         assert not (await client.job(number)).comment.startswith("held")
         running = await until(lambda: client.job(number), lambda found: found.comment == "ready")
         assert (running.state, running.nodes, running.end_time) == ("RUNNING", "node[1-2]", None)
-        assert running.gpus in (2, None) and "gres/gpu=2" in cluster.slurm.command("scontrol", "show", "job", number)
+        assert running.gpus in (2, None)
+        assert "JOB_GRES=gpu:2" in site.slurm.command("scontrol", "--details", "show", "job", number)
         await client.shorten(number, 10)
         await client.shorten(number, 12)  # a raise is refused, which is no error
         assert (await client.job(number)).time_limit_minutes == 10
@@ -133,21 +149,25 @@ def test_a_job_is_held_released_shortened_stopped_and_accounted(with_client, job
         ended = await until(lambda: client.job(number), lambda found: not found.alive)
         assert (ended.state, ended.exit_code, bool(ended.signal), ended.restarts) == ("FAILED", 75, False, 0)
         assert ended.run_seconds == (ended.end_time - ended.start_time).total_seconds()
-        (past,) = await until(lambda: client.past_jobs(number), bool)
-        assert (past.from_accounting, past.state, past.exit_code, past.user) == (True, "FAILED", 75, JOB_USER)
-        assert (past.run_seconds, past.submit_time) == (ended.run_seconds, ended.submit_time)
-        assert (cluster.storage / f"contract/{number}.log").read_text() == "it's $(text), a=b and no token\n"
+        if site.slurm.accounting:
+            (past,) = await until(lambda: client.past_jobs(number), bool)
+            assert (past.from_accounting, past.state, past.exit_code, past.user) == (True, "FAILED", 75, JOB_USER)
+            assert (past.run_seconds, past.submit_time) == (ended.run_seconds, ended.submit_time)
+        else:
+            assert await client.past_jobs(number) == []
+        assert (site.storage / f"contract/{number}.log").read_text() == "it's $(text), a=b and no token\n"
         await client.cancel(number)
 
     with_client(work)
 
 
-def test_refusals_unknown_jobs_and_a_wrong_key(with_client, job):
+def test_refusals_unknown_jobs_and_a_wrong_key(with_client, job, site, backend):
     async def work(client):
         with pytest.raises(RejectedError, match=r"scheduling\.partitions"):
             await client.submit_held(replace(job, scheduling=Scheduling(partitions=["unknown"])))
-        with pytest.raises(RejectedError, match="user and account"):
-            await client.submit_held(replace(job, account="guests"))
+        if site.slurm.accounting:
+            with pytest.raises(RejectedError, match="user and account"):
+                await client.submit_held(replace(job, account="guests"))
         assert (await client.job(10**6), await client.past_jobs(10**6)) == (None, [])
         number = await client.submit_held(replace(job, gpus=0, time_limit_minutes=None))
         await client.cancel(number)
@@ -158,7 +178,8 @@ def test_refusals_unknown_jobs_and_a_wrong_key(with_client, job):
             await client.versions()
 
     with_client(work)
-    with_client(locked_out, b"x" * 32)
+    if not backend.startswith("commands"):  # they need no token
+        with_client(locked_out, b"x" * 32)
 
 
 async def versions_by_profile(key, **slurm):

@@ -29,7 +29,7 @@ _NETWORK_VARIABLES = (
 
 
 class Cluster:
-    def __init__(self, name, release="24.11"):
+    def __init__(self, name, release="24.11", accounting=True):
         self.folder = machine.HOME / "clusters" / name
         self.storage = self.folder / "storage"
         settings_file = self.folder / "settings.json"
@@ -41,18 +41,22 @@ class Cluster:
         self.release, self.ports = settings["release"], settings["ports"]
         self.daemons = Daemons(self.folder)
         self.kubernetes = control_plane.ControlPlane(self.folder, self.ports, self.daemons)
-        self.slurm = slurm.Slurm(self.folder, self.ports, self.daemons, self.release)
+        self.slurm = slurm.Slurm(self.folder, self.ports, self.daemons, self.release, accounting)
         self.login = Login(self.folder, self.ports, self.daemons)
         self.path = f"{Path(sys.executable).parent}:{self.login.bin}:{machine.KUBERNETES_BIN}:{self.slurm.bin}"
         self.kubectl = self.kubernetes.kubectl
         self.pods = {name: OperatorPod(self, name) for name in REPLICAS}
 
-    def up(self):
+    def start_slurm(self, rest=False):
+        """Alone, it is a site with no Kubernetes and no slurmrestd."""
         machine.install(self.release)
-        self.kubernetes.start()
-        self.slurm.start()
+        self.slurm.start(rest)
         self.storage.mkdir(exist_ok=True)
         shutil.chown(self.storage, machine.JOB_USER, machine.JOB_USER)
+
+    def up(self):
+        self.start_slurm(rest=True)
+        self.kubernetes.start()
         self.login.start()
         key = {"key": base64.b64encode(self.slurm.jwt_key.read_bytes()).decode()}
         self.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "slurm-jwt"}, "data": key})

@@ -1,6 +1,7 @@
 """Slurm with accounting, slurmrestd, and two nodes whose GPUs are make-believe."""
 
 import os
+import re
 import secrets
 import socket
 from contextlib import suppress
@@ -27,9 +28,9 @@ _ACCOUNTING = [
 
 
 class Slurm:
-    def __init__(self, folder, ports, daemons, release):
+    def __init__(self, folder, ports, daemons, release, accounting=True):
         self.folder, self._ports, self._daemons = folder / "slurm", ports, daemons
-        self._home = slurm_home(release)
+        self._home, self.accounting = slurm_home(release), accounting
         self.bin = self._home / "bin"
         self.conf, self.jwt_key = self.folder / "slurm.conf", self.folder / "jwt.key"
         self.url = f"http://127.0.0.1:{ports['slurmrestd']}"
@@ -39,21 +40,33 @@ class Slurm:
     def command(self, name, *arguments, **options):
         return run(self.bin / name, *arguments, env=self._environment, **options)
 
-    def start(self):
+    def commands_as(self, user=JOB_USER):
+        """A folder for PATH, whose commands reach this cluster as that user."""
+        folder = self.folder / f"as-{user}"
+        folder.mkdir(exist_ok=True)
+        become = f"/usr/bin/setpriv --reuid={user} --regid={user} --clear-groups"
+        for program in self.bin.glob("s*"):
+            (folder / program.name).write_text(f'#!/bin/sh\nSLURM_CONF={self.conf} exec {become} {program} "$@"\n')
+            (folder / program.name).chmod(0o755)
+        return folder
+
+    def start(self, rest=True):
         if not self.conf.exists():
             self._create()
         files = {"socket": "munge.socket", "key-file": "munge.key", "pid-file": "munge.pid", "seed-file": "munge.seed"}
         munge = [f"--{flag}={self.folder / name}" for flag, name in files.items()]
         self._launch("munged", ["munged", "--foreground", "--force", *munge], (self.folder / "munge.socket").exists)
-        self._start_accounting()
+        if self.accounting:
+            self._start_accounting()
         self._launch("slurmctld", ["slurmctld", "-D"], lambda: self.command("scontrol", "ping"))
         for node in NODES:
             self._launch(node, ["slurmd", "-D", "-N", node, "-d", self.bin / "slurmstepd"])
         wait_until(self._nodes_respond, 90, "the nodes to register")
-        # Accounting learns that there are GPUs only from the controller.
-        self.command("sacctmgr", "--immediate", "modify", "qos", "capped", "set", "MaxTRESPerUser=gres/gpu=2")
-        self._start_rest("slurmrestd")
-        self._start_rest("slurmrestd-bare", "-s", "slurmctld")
+        if self.accounting:  # it learns that there are GPUs only from the controller
+            self.command("sacctmgr", "--immediate", "modify", "qos", "capped", "set", "MaxTRESPerUser=gres/gpu=2")
+        if rest:
+            self._start_rest("slurmrestd")
+            self._start_rest("slurmrestd-bare", "-s", "slurmctld")
 
     def cancel_jobs(self):
         """Before the daemons stop, since a job's processes would outlive them."""
@@ -71,7 +84,10 @@ class Slurm:
             "min_job_age": min_job_age,
         }
         template = Template(Path(__file__).with_name("slurm.conf").read_text())
-        self.conf.write_text(self._common_settings() + template.substitute(values))
+        settings = template.substitute(values)
+        if not self.accounting:
+            settings = re.sub(r"(?m)^(Accounting|Priority|Preempt).*\n", "", settings)
+        self.conf.write_text(self._common_settings() + settings)
 
     def _common_settings(self):
         return _settings(

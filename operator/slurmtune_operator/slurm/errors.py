@@ -1,5 +1,7 @@
 """What Slurm's error numbers mean. They are the same through slurmrestd and through libslurm."""
 
+import re
+
 from slurmtune_operator.slurm.protocol import NotedError, NotYetError, OutageError, RejectedError
 
 UNKNOWN_JOB = 2017
@@ -17,6 +19,26 @@ _ADVICE = {
     2053: "Check scheduling.reservation.",
     2066: "Check scheduling.qos.",
 }
+
+# Slurm's commands print an error's text and not its number.
+_TEXTS = {
+    11: "retrying|temporarily unavailable|MaxJobCount|submissions disabled|I/O error writing script",
+    2000: "Invalid partition name|No partition specified",
+    2014: "Requested node configuration is not available",
+    UNKNOWN_JOB: "Invalid job id specified",
+    2018: "Invalid node name",
+    2029: "Invalid feature specification",
+    2045: "Invalid account",
+    AGAINST_POLICY: "violates accounting/QOS policy",
+    2051: "Requested time limit is invalid",
+    2053: "Requested reservation is invalid",
+    2066: "Invalid qos specification",
+    2070: "Required partition not available",
+}
+
+
+def error_number(text: str) -> int:
+    return next((number for number, pattern in _TEXTS.items() if re.search(pattern, text)), 0)
 
 
 class RefusedError(Exception):

@@ -1,4 +1,4 @@
-"""The interface to Slurm, which the slurmrestd and pyslurm clients implement."""
+"""The interface to Slurm, which the clients for slurmrestd, pyslurm and Slurm's commands implement."""
 
 from dataclasses import dataclass, field, replace
 from datetime import datetime
