@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from slurmtune_api.base import Model, Rule, matching
 from slurmtune_api.meta import Condition, Resource
@@ -93,7 +93,7 @@ class ProfileSpec(Model):
         Rule(
             "slurm.tokenSecretRef serves one user, so all tenants must name the same; use jwtKeySecretRef for more",
             "!has(self.slurm.tokenSecretRef) || self.tenants.all(t, t.user == self.tenants[0].user)",
-            lambda self: not self.slurm.token_secret_ref or len({tenant.user for tenant in self.tenants}) <= 1,
+            lambda self: not (self.slurm and self.slurm.token_secret_ref) or len({t.user for t in self.tenants}) <= 1,
         ),
     )
 
@@ -131,6 +131,44 @@ class ProfileSpec(Model):
     def tenant(self, namespace: str) -> Tenant | None:
         return next((tenant for tenant in self.tenants if tenant.namespace == namespace), None)
 
+    def connection(self, user: str) -> "Connection":
+        return Connection(slurm=self.slurm, user=user)
+
+
+class ControllerSettings(Model):
+    scheduling: Scheduling | None = None
+    """Where the controller's job goes. Default: where prepare goes, or else any partition that takes it."""
+    python: ClusterPath | None = None
+    """A Python on the nodes that has slurmtune. Default: the one that runs the command."""
+
+
+class StandaloneSpec(ProfileSpec):
+    """The spec in a user's own profile file. Every namespace runs as that user, through Slurm's commands."""
+
+    slurm: Slurm | None = None  # type: ignore[assignment]
+    """Not used."""
+    tenants: list[Tenant] = Field([], max_length=256)
+    """An account or limits for single namespaces. Their users are not used."""
+    account: Annotated[str, Field(min_length=1, max_length=128)] | None = None
+    """The Slurm account to charge. Default: the user's."""
+    min_gpus: int = Field(0, ge=0, le=1)
+    """1 where no job starts without a GPU. Jobs that need none then hold one."""
+    controller: ControllerSettings = ControllerSettings()
+    """The job that moves runs on while no command does."""
+    _user: str = PrivateAttr("")
+
+    def for_user(self, user: str) -> "StandaloneSpec":
+        own = self.model_copy()
+        own._user = user
+        return own
+
+    def tenant(self, namespace: str) -> Tenant:
+        listed = super().tenant(namespace) or Tenant.model_construct(namespace=namespace, user="")
+        return listed.model_copy(update={"user": self._user, "account": listed.account or self.account})
+
+    def connection(self, user: str) -> "Connection":
+        return Connection(user=user)
+
 
 class ProfileStatus(Model):
     slurm_version: str | None = None
@@ -154,14 +192,18 @@ class SlurmProfile(Resource):
 
 
 class Connection(Model):
-    slurm: Slurm
-    """The endpoint and its credentials."""
+    slurm: Slurm | None = None
+    """The endpoint and its credentials. Absent without Kubernetes, where Slurm's commands run as the caller."""
     user: str
     """The Slurm user."""
 
+    @property
+    def url(self) -> str | None:
+        return self.slurm.url if self.slurm else None
+
     def is_like(self, other: "Connection") -> bool:
         """The same user on the same cluster, whatever the credentials."""
-        return (self.slurm.url, self.user) == (other.slurm.url, other.user)
+        return (self.url, self.user) == (other.url, other.user)
 
     def __hash__(self) -> int:
-        return hash((self.slurm.url, self.user))
+        return hash((self.url, self.user))

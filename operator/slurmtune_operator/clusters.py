@@ -16,7 +16,7 @@ from slurmtune_operator.ports import Key, Kubernetes
 from slurmtune_operator.slurm.circuit_breaker import with_circuit_breaker
 from slurmtune_operator.slurm.credentials import Credentials
 from slurmtune_operator.slurm.native import PyslurmClient
-from slurmtune_operator.slurm.protocol import SlurmClient
+from slurmtune_operator.slurm.protocol import UNKNOWN_CONNECTION, OutageError, SlurmClient
 from slurmtune_operator.slurm.rest import RestClient, new_session
 
 log = logging.getLogger(__name__)
@@ -72,6 +72,8 @@ class SlurmClusters:
                 await asyncio.sleep(interval_seconds)
 
     def _cluster(self, connection: Connection) -> _Cluster:
+        if not connection.slurm:  # only a forged status names it. Slurm's commands would run as the operator itself
+            raise OutageError(UNKNOWN_CONNECTION, "The job's record names no Slurm that the operator can reach.")
         if connection not in self._clusters:
             credentials = Credentials(self._kubernetes, connection)
             client = with_circuit_breaker(self._measured(self._new_client(connection, credentials)))
@@ -81,6 +83,7 @@ class SlurmClusters:
 
     def _new_client(self, connection: Connection, credentials: Credentials) -> SlurmClient:
         slurm = connection.slurm
+        assert slurm
         if slurm.backend == "pyslurm":
             native = PyslurmClient(connection.user, credentials.token)
             self._closing.push_async_callback(native.close)

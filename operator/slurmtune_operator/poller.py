@@ -27,8 +27,15 @@ class Poller:
     """For one user on one endpoint, since Slurm may show users only their own jobs."""
 
     def __init__(
-        self, client: SlurmClient, kubernetes: Kubernetes, wake: Callable[[Key], None], clock: Callable[[], datetime]
+        self,
+        client: SlurmClient,
+        kubernetes: Kubernetes,
+        wake: Callable[[Key], None],
+        clock: Callable[[], datetime],
+        *,
+        polls_once: bool = False,
     ) -> None:
+        self._polls_once = polls_once  # it cannot watch a held job age, so it goes by Slurm's clock
         self.followed: dict[Key, Followed] = {}
         self._client, self._kubernetes, self._wake, self._clock = client, kubernetes, wake, clock
         self._turns: Counter[str] = Counter()
@@ -73,7 +80,7 @@ class Poller:
             if not (job and source):
                 self._harmless.add(job_id)
                 continue
-            since = self._suspects.setdefault(job_id, self._clock())
+            since = self._suspects.setdefault(job_id, job.submit_time if self._polls_once else self._clock())
             try:
                 run = await workload(self._kubernetes, source.run)
             except PermissionError:  # that namespace is another operator's

@@ -84,6 +84,9 @@ class Kubernetes(Protocol):
 
 
 class Network(Protocol):
+    has_services: bool
+    """Without them, clients go to the job's own address."""
+
     async def find(self, host: str, port: int, job: str) -> Address | None:
         """The address at which that job, and no other, answers the health probe."""
 

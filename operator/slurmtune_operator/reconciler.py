@@ -19,13 +19,12 @@ from slurmtune_operator.run.observe import is_ours, live_job
 from slurmtune_operator.run.site import Site
 from slurmtune_operator.run.summary import events
 from slurmtune_operator.run.workloads import behavior_of
-from slurmtune_operator.slurm.protocol import OutageError
+from slurmtune_operator.slurm.protocol import UNKNOWN_CONNECTION, OutageError
 from slurmtune_operator.status import store_status
 from slurmtune_operator.submission import FINALIZER, Submitter
 from slurmtune_operator.work_queue import RequeueLimiter
 
 _SECONDS_FOR_SLURM_TO_ACT = 1.0
-_UNKNOWN_CONNECTION = "UnknownConnection"
 
 
 class Reconciler:
@@ -68,14 +67,14 @@ class Reconciler:
         was_under_way = not has_ended(before) or isinstance(decision.action, Submit)
         if isinstance(decision.action, Submit):
             run, decision = await self._submitter.submit(run, decision, decision.action)
-        status = with_mail_due(run, profile, decision.status, was_under_way, self._clock())
+        status = with_mail_due(run, profile, self._exposure.with_url(decision.status), was_under_way, self._clock())
 
         # The order is the guarantee: a job is acted on, and so released, only once a stored status names it.
         run = await store_status(self._kubernetes, run, before, status, events)
         self._on_stored(key.namespace, before, run.status)
         self._admission.observe(key, run)
         job, wake = live_job(run.status), decision.wake_after_seconds
-        is_forged = isinstance(seen, OutageError) and seen.note.reason == _UNKNOWN_CONNECTION
+        is_forged = isinstance(seen, OutageError) and seen.note.reason == UNKNOWN_CONNECTION
         self._follow(key, run, profile, None if is_forged else job)
         if job and decision.action and not isinstance(decision.action, Submit):
             wake = await self._act(job, decision.action)
@@ -132,7 +131,7 @@ class Reconciler:
             return
         if job.open.seal != await self._clusters.seal(job.open.connection, run.metadata.namespace):
             problem = "The profile no longer names the job's endpoint and user, and their Secret has been replaced."
-            raise OutageError(_UNKNOWN_CONNECTION, f"{problem} Put the earlier profile back until the job has ended.")
+            raise OutageError(UNKNOWN_CONNECTION, f"{problem} Put the earlier profile back until the job has ended.")
 
     def _follow(self, key: Key, run: Workload, profile: SlurmProfile | None, job: JobRecord | None) -> None:
         if job and job.open:

@@ -5,6 +5,8 @@ from slurmtune_operator.ports import Address
 
 
 class ModelNetwork:
+    has_services = True
+
     def __init__(self, world, slurm):
         self._world, self._slurm = world, slurm
         self.leads_to = None

@@ -592,12 +592,11 @@ spec:
                         connection:
                           description: Where and as whom the job was submitted, so that no edit can orphan it.
                           required:
-                          - slurm
                           - user
                           type: object
                           properties:
                             slurm:
-                              description: The endpoint and its credentials.
+                              description: The endpoint and its credentials. Absent without Kubernetes, where Slurm's commands run as the caller.
                               type: object
                               properties:
                                 backend:

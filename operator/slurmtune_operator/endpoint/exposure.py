@@ -1,8 +1,8 @@
 """Probes an endpoint's job, and points its Service at the job's address."""
 
-from slurmtune_api.endpoint import FineTuneEndpoint
+from slurmtune_api.endpoint import EndpointStatus, FineTuneEndpoint
 from slurmtune_api.report import read_report
-from slurmtune_api.status import JobRecord, Note
+from slurmtune_api.status import JobRecord, Note, WorkloadStatus
 from slurmtune_operator.ports import Address, Clusters, Key, Network
 from slurmtune_operator.run.decide import Observation
 from slurmtune_operator.run.observe import live_job
@@ -34,6 +34,11 @@ class Exposure:
             return Note(reason="ServiceRefused", message=f"The Service cannot be kept up to date. {error}")
         return found
 
+    def with_url(self, status: WorkloadStatus) -> WorkloadStatus:
+        if self._network.has_services or not isinstance(status, EndpointStatus):
+            return status
+        return status.model_copy(update={"url": status.address and f"http://{status.address}/v1"})
+
     async def _probe(self, key: Key, job: JobRecord, seen: Observation) -> Address | Note | None:
         assert job.open
         if key in self._verified:
@@ -47,6 +52,8 @@ class Exposure:
             self._verified[key] = job.name, address
             return address
         message = f"Job {job.id} does not answer the operator at {host}, port {port}. Kubernetes needs a route there."
+        if not self._network.has_services:
+            message = f"Job {job.id} does not answer at {host}, port {port}. A firewall may close the nodes' ports."
         return Note(reason="NoAnswer", message=message)
 
 

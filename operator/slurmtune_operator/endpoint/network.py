@@ -18,6 +18,8 @@ _ANSWER_SECONDS = 5
 
 
 class ClusterNetwork:
+    has_services = True
+
     def __init__(self, kubernetes: KubernetesApi) -> None:
         self._request = kubernetes.request
 

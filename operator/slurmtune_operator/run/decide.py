@@ -177,7 +177,8 @@ def _why_stop(run: Workload, status: WorkloadStatus, job: JobRecord, seen: Slurm
         return _Stop() if why_never(job, seen) else None
     if never := why_never(job, seen):
         return _Stop(unschedulable=never)
-    seconds_left = budget.seconds_left(run.spec, status, job.gpus)
+    # A stage that needs no GPU goes on when the budget is spent, also where Slurm made it take one.
+    seconds_left = budget.seconds_left(run.spec, status, gpus_of(run.spec, status.work, job.stage) and job.gpus)
     if budget.was_lowered(run.spec, job) and seconds_left <= _SECONDS_TO_STOP:
         return _Stop(spent_budget=run.spec.budget.limit)
     is_outdated = job.stage in behavior_of(run).stopped_by_evaluation_edit and wanted.evaluation != done.evaluation

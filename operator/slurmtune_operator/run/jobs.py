@@ -8,7 +8,7 @@ from typing import TypeVar
 from slurmtune_api.base import Model
 from slurmtune_api.endpoint import EndpointSpec
 from slurmtune_api.kinds import Workload
-from slurmtune_api.placement import JobResources, Scheduling
+from slurmtune_api.placement import JobResources, Placement, Scheduling
 from slurmtune_api.profile import ProfileSpec, StagePlacement
 from slurmtune_api.results import Stage
 from slurmtune_api.run import RunSpec
@@ -135,7 +135,7 @@ def record_submission(status: WorkloadStatus, submission: Submission) -> None:
         status.log_path = f"{work.directory}/logs/{record.stage}-{record.id}.log"
 
 
-def placement_of(spec: RunSpec | EndpointSpec, profile: ProfileSpec, stage: Stage) -> tuple[JobResources, Scheduling]:
+def placement_of(spec: Placement | EndpointSpec, profile: ProfileSpec, stage: Stage) -> tuple[JobResources, Scheduling]:
     own = {"prepare": profile.prepare, "evaluate": profile.evaluate}.get(stage, StagePlacement())
     # The run's time limit is chosen for a stage that can resume. The others start over.
     resumes = stage in ("train", "serve")

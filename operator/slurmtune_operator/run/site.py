@@ -42,11 +42,11 @@ class Site:
 
     @property
     def connection(self) -> Connection:
-        return Connection(slurm=self.profile.slurm, user=self.tenant.user)
+        return self.profile.connection(self.tenant.user)
 
     @property
     def key(self) -> str:
-        return digest([self.profile.slurm.url, self.tenant.user, self.directory])
+        return digest([self.connection.url, self.tenant.user, self.directory])
 
     @property
     def namespace_folder(self) -> str:

@@ -45,12 +45,17 @@ def why_waiting(job: JobRecord) -> str:
     return f"The {job.stage} job {job.id} waits in Slurm's queue{f': {cause}' if cause else ''}.{start}"
 
 
+def never_starts(seen: SlurmJob) -> str | None:
+    """The cause, if a pending job's reason is one that will not pass."""
+    # With several partitions, Slurm shows the reason of one while another may still take the job.
+    of_one_partition = "," in seen.partition and re.fullmatch(_OF_ONE_PARTITION, seen.reason)
+    return None if of_one_partition else _look_up(_NEVER, seen.reason)
+
+
 def why_never(job: JobRecord, seen: SlurmJob) -> Note | None:
     if seen.state != "PENDING":
         return None
-    # With several partitions, Slurm shows the reason of one while another may still take the job.
-    of_one_partition = "," in seen.partition and re.fullmatch(_OF_ONE_PARTITION, seen.reason)
-    cause = None if of_one_partition else _look_up(_NEVER, seen.reason)
+    cause = never_starts(seen)
     if seen.gpu_limit is not None and job.gpus > seen.gpu_limit:
         cause = f"it needs {job.gpus} GPUs and its QoS allows {seen.gpu_limit}. Lower resources.gpus or change the QoS"
     return Note(reason=seen.reason, message=f"The {job.stage} job can never start: {cause}.") if cause else None

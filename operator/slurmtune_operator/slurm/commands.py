@@ -92,10 +92,23 @@ class CommandClient:
             return replace(job, failed_node=await _shown("FailedNode", "job", str(job_id)))
         return await job.with_canceller(self)
 
-    async def live_jobs(self, name: str) -> list[SlurmJob]:
-        """The caller's jobs of that name that have not ended, in one request."""
-        rows = await _own_jobs(columns.QUEUED, f"--name={name}")
+    async def jobs(self) -> list[SlurmJob]:
+        """All of the caller's, in one request. `job` may know more of one that has ended or waits for GPUs."""
+        rows = await _own_jobs(columns.QUEUED, "--states=all")
         return [columns.queued_job(row, datetime.now(UTC)) for row in rows]
+
+    async def partitions(self) -> list[str]:
+        """Those that are up."""
+        with suppress(RefusedError):
+            rows = [line.split() for line in (await call("sinfo", "--noheader", "--format=%R %a")).splitlines()]
+            return [row[0] for row in rows if row[1:] == ["up"]]
+        return []
+
+    async def requeue(self, job_id: int) -> bool:
+        with suppress(RefusedError):
+            await call("scontrol", "requeue", str(job_id))
+            return True
+        return False
 
     async def past_jobs(self, job_id: int) -> list[SlurmJob]:
         with suppress(OutageError, RefusedError):  # accounting is optional

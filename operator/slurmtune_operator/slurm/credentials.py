@@ -16,12 +16,13 @@ _REREAD_SECONDS = 5
 
 class Credentials:
     def __init__(self, kubernetes: Kubernetes, connection: Connection) -> None:
-        self._kubernetes, self._connection = kubernetes, connection
+        assert connection.slurm
+        self._kubernetes, self._connection, self._slurm = kubernetes, connection, connection.slurm
         self._value, self._read_at = Secret(b"", ""), -float("inf")
 
     async def token(self) -> str:
         secret = (await self._secret()).value
-        if self._connection.slurm.token_secret_ref:
+        if self._slurm.token_secret_ref:
             return "".join(secret.decode(errors="replace").split()).removeprefix("SLURM_JWT=")
         now = int(time.time()) // _SAME_TOKEN_SECONDS * _SAME_TOKEN_SECONDS
         return jwt.encode({"sun": self._connection.user, "iat": now, "exp": now + _TOKEN_SECONDS}, secret, "HS256")
@@ -34,7 +35,7 @@ class Credentials:
 
     async def _secret(self) -> Secret:
         if time.monotonic() - self._read_at > _REREAD_SECONDS:
-            reference = self._connection.slurm.jwt_key_secret_ref or self._connection.slurm.token_secret_ref
+            reference = self._slurm.jwt_key_secret_ref or self._slurm.token_secret_ref
             assert reference
             try:
                 self._value = await self._kubernetes.secret(reference.namespace, reference.name, reference.key)

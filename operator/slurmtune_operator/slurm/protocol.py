@@ -9,6 +9,7 @@ from slurmtune_api.status import Note
 
 # A job's Comment from its submission to its release, which clears it in the same request.
 AWAITING_RELEASE = "held by slurmtune until its id is recorded"
+UNKNOWN_CONNECTION = "UnknownConnection"
 _ALIVE = ("PENDING", "RUNNING", "SUSPENDED", "COMPLETING")
 
 

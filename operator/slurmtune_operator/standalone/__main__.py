@@ -1,0 +1,56 @@
+"""The controller's job: python -m slurmtune_operator.standalone STORE JOB_ID"""
+
+import asyncio
+import logging
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from slurmtune_operator.slurm.commands import CommandClient
+from slurmtune_operator.slurm.protocol import OutageError
+from slurmtune_operator.standalone.controller import PROFILE_RECORD, Controller
+from slurmtune_operator.standalone.controller_jobs import log_path
+from slurmtune_operator.standalone.profile import StandaloneProfile
+from slurmtune_operator.standalone.records import Records
+from slurmtune_operator.standalone.store import Store
+
+log = logging.getLogger(__name__)
+_RETRY_SECONDS = 20
+_LARGEST_LOG_BYTES = 2**20
+
+
+async def control(store: Store, job_id: int) -> None:
+    """While Slurm is down, no successor can be queued, so this job stays."""
+    slurm, task = CommandClient(), asyncio.current_task()
+    assert task
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)  # so that the lease is given back
+    controller = Controller(store, slurm, own_id=job_id)
+    while True:
+        for notice in await controller.make_pass():
+            log.warning("%s", notice)
+        if controller.must_requeue:
+            log.info("The queue has no place for a successor, so this job is requeued")
+            with suppress(OutageError):
+                if await slurm.requeue(job_id):
+                    return
+        elif controller.is_secured:
+            return
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+def main() -> None:
+    folder, job_id = Path(sys.argv[1]), int(sys.argv[2])
+    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s job {job_id}: %(message)s")
+    if not (saved := Records(folder).read(PROFILE_RECORD)):
+        raise SystemExit(f"{folder} holds no store on this node")
+    store = Store(StandaloneProfile.of(saved.content["profile"], saved.content["user"], strict=False))
+    with suppress(OSError):
+        if log_path(store).stat().st_size > _LARGEST_LOG_BYTES:
+            log_path(store).replace(log_path(store).with_suffix(".log.1"))
+    with suppress(asyncio.CancelledError):
+        asyncio.run(control(store, job_id))
+
+
+if __name__ == "__main__":
+    main()
