@@ -21,7 +21,7 @@ from slurmtune_cli.source import resolve_source
 from slurmtune_operator.sweep.grid import InvalidSweepError, Point, points
 from slurmtune_trainer.core.errors import InputError
 
-_MODEL_PATHS = ("source", "adapter", "tokenizer", "chatTemplate")
+MODEL_PATHS = ("source", "adapter", "tokenizer", "chatTemplate")
 _NO_ENDPOINT = {"backend": "pyslurm", "jwtKeySecretRef": dict.fromkeys(("namespace", "name", "key"), "unused")}
 Read = TypeVar("Read", bound=Model)
 
@@ -189,7 +189,7 @@ def anchor_paths(spec: Any, folder: Path) -> None:
     evaluation = spec.get("evaluation")
     places = [(dataset, "source") for part in (spec, evaluation) for dataset in _entries(part, "datasets")]
     places += [(dataset, "source") for dataset in _entries(spec.get("data"), "validation")]
-    for holder, field in places + [(spec.get("model"), field) for field in _MODEL_PATHS]:
+    for holder, field in places + [(spec.get("model"), field) for field in MODEL_PATHS]:
         if isinstance(holder, dict) and isinstance(source := holder.get(field), str) and source:
             holder[field] = resolve_source(source, folder)
     # These are never Hub ids.

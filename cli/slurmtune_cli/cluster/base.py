@@ -40,6 +40,10 @@ def kind_named(word: str) -> type[Subject] | None:
 class Cluster(ABC):
     """One namespace of a cluster."""
 
+    is_login_node = False
+    """Whether this machine is part of the cluster, with no operator."""
+    where_profiles_go: str
+
     def __init__(self, namespace: str | None, flags: list[str]) -> None:
         self._namespace = namespace
         self.flags = [*flags, *([f"--namespace={namespace}"] if namespace else [])]

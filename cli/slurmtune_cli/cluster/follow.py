@@ -1,6 +1,8 @@
 """Follows a run, sweep or endpoint until nothing more will happen by itself."""
 
 import math
+import shlex
+import socket
 import time
 from collections.abc import Iterable, Iterator
 
@@ -8,14 +10,14 @@ from rich.console import Console
 from rich.live import Live
 
 from slurmtune_api.base import Json
-from slurmtune_api.endpoint import FineTuneEndpoint
+from slurmtune_api.endpoint import SERVICE_PORT, FineTuneEndpoint
 from slurmtune_api.kinds import Subject
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_cli.cluster.base import Cluster
 from slurmtune_cli.cluster.errors import UnreachableError
 from slurmtune_cli.cluster.views import view
-from slurmtune_cli.output import print_message
+from slurmtune_cli.output import print_message, print_text
 
 _OUTAGE_SECONDS = 300
 
@@ -88,6 +90,21 @@ def show_lines(subjects: Iterable[Subject], prefix: str = "") -> Subject:
         if printed != (printed := f"{prefix}{subject.status.state or 'Pending'}: {subject.status.message or ''}"):
             print_message(printed)
     return subject
+
+
+def tunnel_to(cluster: Cluster, subject: Subject) -> str | None:
+    """The command that brings an endpoint to the user's own machine."""
+    if not (cluster.is_login_node and isinstance(subject, FineTuneEndpoint) and subject.status.address):
+        return None
+    site = cluster.site(subject.spec.profile)
+    host = (site.access and site.access.ssh) or f"{{user}}@{socket.gethostname()}"
+    forward = f"{SERVICE_PORT}:{subject.status.address}"
+    return shlex.join(["ssh", "-N", "-L", forward, host.replace("{user}", site.tenant.user)])
+
+
+def say_how_to_reach(cluster: Cluster, subject: Subject) -> None:
+    if tunnel := tunnel_to(cluster, subject):
+        print_text(f"To reach it at http://localhost:{SERVICE_PORT}/v1, run this on your own machine: {tunnel}")
 
 
 def status_fields(subject: Subject) -> Json:

@@ -28,6 +28,8 @@ def _last_error(stderr: str) -> str:
 
 
 class Kubectl(Cluster):
+    where_profiles_go = "It is the admin's, and kubectl apply takes it."
+
     def __init__(self, arguments: argparse.Namespace) -> None:
         given = {name: getattr(arguments, name) for name in ("context", "kubeconfig")}
         self.command = ["kubectl", *(f"--{name}={value}" for name, value in given.items() if value)]

@@ -7,7 +7,7 @@ import argparse
 from datetime import UTC, datetime
 
 from slurmtune_api.meta import RERUN_ANNOTATION, Resource
-from slurmtune_cli.cluster import connection
+from slurmtune_cli.cluster import connection, secrets
 from slurmtune_cli.cluster.base import ANY_KIND, KINDS, Cluster
 from slurmtune_cli.output import print_result
 
@@ -19,7 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     cluster = connection.connect(arguments)
-    mark = request_rerun(cluster, run := cluster.find(arguments.name, *KINDS))
+    run = cluster.find(arguments.name, *KINDS)
+    if cluster.is_login_node:  # a new token is a common reason to retry
+        for secret in secrets.as_documents(secrets.from_environment(cluster, run, {})):
+            cluster.apply(secret)
+    mark = request_rerun(cluster, run)
     cluster.advance()
     name, when = run.metadata.name, "once it is resumed" if run.spec.suspend else "now"
     print_result({"name": name, "rerun": mark}, arguments.output, f"{name} goes again {when}.")

@@ -7,7 +7,7 @@ import argparse
 
 from slurmtune_cli.cluster import connection
 from slurmtune_cli.cluster.base import ANY_KIND, KINDS
-from slurmtune_cli.cluster.follow import show_lines, show_live, status_fields, updates
+from slurmtune_cli.cluster.follow import say_how_to_reach, show_lines, show_live, status_fields, tunnel_to, updates
 from slurmtune_cli.cluster.views import view
 from slurmtune_cli.output import print_result, stdout_console
 
@@ -29,7 +29,10 @@ def execute(arguments: argparse.Namespace) -> int:
     else:
         subject = show_lines(updates(cluster, subject)) if arguments.watch else subject
         if arguments.output:
-            print_result(status_fields(subject), arguments.output)
+            tunnel = tunnel_to(cluster, subject)
+            print_result(status_fields(subject) | ({"tunnel": tunnel} if tunnel else {}), arguments.output)
         else:
             console.print(view(subject))
+    if not arguments.output:
+        say_how_to_reach(cluster, subject)
     return int(subject.status.state == "Failed")

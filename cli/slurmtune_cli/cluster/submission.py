@@ -1,5 +1,6 @@
 """Puts a manifest's documents on the cluster, with the files that they name."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
@@ -12,16 +13,19 @@ from slurmtune_api.recipe import Recipe
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_api.units import format_size
+from slurmtune_cli.cluster import secrets
 from slurmtune_cli.cluster.base import Cluster
 from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.cluster.follow import needed_runs
 from slurmtune_cli.cluster.push import Upload, push
 from slurmtune_cli.cluster.rerun import request_rerun
+from slurmtune_cli.cluster.shared_disk import is_private, is_worth_linking, link
 from slurmtune_cli.cluster.uploads import with_paths_placed
 from slurmtune_cli.manifest import ManifestError, points_of, refuse_foreign_settings, validated
 
 _KINDS = {kind.__name__: kind for kind in SHORT_NAMES.values()}
 Say = Callable[[str], None]
+_Placed = tuple[Cluster, Json]
 
 
 @dataclass(eq=False)
@@ -49,11 +53,13 @@ def submit(cluster: Cluster, documents: list[Json], file: Path, say: Say) -> lis
     entries = _in_order([_checked(cluster, one, file) for one in own], file)
     others = [one for one in documents if one.get("kind") not in (*_KINDS, "SlurmProfile")]
     if any(one.get("kind") == "SlurmProfile" for one in documents):
-        say("The SlurmProfile is left out, since it is the admin's. kubectl apply takes it.")
+        say(f"The SlurmProfile is left out. {cluster.where_profiles_go}")
+    other_places = [(cluster.within(_namespace(one)), one) for one in others]
+    if cluster.is_login_node:
+        other_places = _secrets(entries, other_places, file, say)
     pushed: dict[tuple[str, str, Upload], str] = {}
     for entry in entries:
         entry.document = _with_files_pushed(entry, file.absolute().parent, pushed, say)
-    other_places = [(cluster.within(_namespace(one)), one) for one in others]
     for place, document in [*other_places, *((entry.cluster, entry.document) for entry in entries)]:
         place.apply(document, dry_run=True)
     for place, document in other_places:
@@ -62,6 +68,7 @@ def submit(cluster: Cluster, documents: list[Json], file: Path, say: Say) -> lis
     for entry in entries:
         if _apply(entry, any(map(entry.needs, retrained)), say):
             retrained.append(entry)
+    cluster.advance()
     return entries
 
 
@@ -94,6 +101,27 @@ def _in_order(entries: list[Submitted], file: Path) -> list[Submitted]:
         raise ManifestError(f"{file}: model.fromRun leads in a circle through {name}") from error
 
 
+def _secrets(entries: list[Submitted], others: list[_Placed], file: Path, say: Say) -> list[_Placed]:
+    """The file's Secrets and the environment's. Any other kind is for Kubernetes."""
+    given: dict[str, secrets.Values] = defaultdict(dict)
+    placed = []
+    for place, document in others:
+        kind = str(document.get("kind"))
+        if kind == "Secret":
+            given[place.namespace] |= secrets.values_in(document)
+            placed.append((place, document))
+        elif kind.lower().startswith("finetune") or "kind" not in document:
+            raise ManifestError(f"{file}: a document has the kind {kind}. Write {' or '.join(_KINDS)}")
+        else:
+            say(f"The {kind} is left out, since it is for Kubernetes.")
+    for entry in entries:
+        entry.document = secrets.with_hub_token(entry.cluster, entry.subject, entry.document)
+        subject = _checked(entry.cluster, entry.document, file).subject
+        found = secrets.from_environment(entry.cluster, subject, given[entry.cluster.namespace])
+        placed += [(entry.cluster, document) for document in secrets.as_documents(found)]
+    return placed
+
+
 def _with_files_pushed(entry: Submitted, folder: Path, pushed: dict[tuple[str, str, Upload], str], say: Say) -> Json:
     subject, cluster = entry.subject, entry.cluster
     profile = (subject.spec.template if isinstance(subject, FineTuneSweep) else subject.spec).profile
@@ -101,13 +129,16 @@ def _with_files_pushed(entry: Submitted, folder: Path, pushed: dict[tuple[str, s
 
     def place(upload: Upload) -> str:
         if (key := (cluster.namespace, profile, upload)) not in pushed:
-            pushed[key], is_new = push(upload, cluster.files(site), site)
+            links = cluster.is_login_node and is_worth_linking(upload, site)
+            pushed[key], is_new = link(upload, site) if links else push(upload, cluster.files(site), site)
             if is_new:
                 count = f"{len(upload.files)} files, " if len(upload.files) > 1 else ""
-                say(f"Pushed {upload.name} ({count}{format_size(upload.size_bytes)})")
+                say(f"{'Linked' if links else 'Pushed'} {upload.name} ({count}{format_size(upload.size_bytes)})")
         return pushed[key]
 
-    return with_paths_placed(entry.document, folder, place)
+    return with_paths_placed(
+        entry.document, folder, place, lambda path: cluster.is_login_node and is_private(path, site)
+    )
 
 
 def _apply(entry: Submitted, is_parent_retrained: bool, say: Say) -> bool:

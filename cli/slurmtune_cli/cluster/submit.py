@@ -10,7 +10,15 @@ from slurmtune_api.kinds import Subject
 from slurmtune_api.run import FineTuneRun
 from slurmtune_cli.cluster import connection
 from slurmtune_cli.cluster.errors import UnreachableError
-from slurmtune_cli.cluster.follow import is_done, show_lines, show_live, status_fields, up_to_date, updates
+from slurmtune_cli.cluster.follow import (
+    is_done,
+    say_how_to_reach,
+    show_lines,
+    show_live,
+    status_fields,
+    up_to_date,
+    updates,
+)
 from slurmtune_cli.cluster.list import name_with_kind
 from slurmtune_cli.cluster.submission import Submitted, submit
 from slurmtune_cli.cluster.views import view
@@ -54,6 +62,8 @@ def _follow(entry: Submitted, needed: list[Submitted], output: str | None) -> No
         entry.subject = show_lines(subjects, prefix=f"{subject.metadata.name}: ")
         if not output:
             console.print(view(entry.subject))
+    if not output:
+        say_how_to_reach(entry.cluster, entry.subject)
 
 
 def _say_how_to_follow(entries: list[Submitted]) -> None:

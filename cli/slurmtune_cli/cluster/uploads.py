@@ -8,7 +8,7 @@ from typing import Any
 
 from slurmtune_api.base import Json
 from slurmtune_cli.cluster.push import Upload, files_of
-from slurmtune_cli.manifest import ManifestError, anchor_paths, anchored_value
+from slurmtune_cli.manifest import MODEL_PATHS, ManifestError, anchor_paths, anchored_value
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.data.sources.locations import is_glob, local_files
 from slurmtune_trainer.metrics.graders.local_imports import local_imports
@@ -16,8 +16,10 @@ from slurmtune_trainer.metrics.graders.local_imports import local_imports
 Place = Callable[[Upload], str]
 
 
-def with_paths_placed(document: Json, folder: Path, place: Place) -> Json:
-    """Relative paths start from `folder`. An absolute one is the cluster's, and stays."""
+def with_paths_placed(
+    document: Json, folder: Path, place: Place, is_private: Callable[[str], bool] = lambda _: False
+) -> Json:
+    """Relative paths start from `folder`. An absolute one is the cluster's, and stays, unless `is_private`."""
     document = deepcopy(document)
 
     def placed(given: Any, local: Any, fields: tuple[str, ...] = ()) -> Any:
@@ -28,6 +30,8 @@ def with_paths_placed(document: Json, folder: Path, place: Place) -> Json:
             return [placed(one, other, fields) for one, other in zip(given, local, strict=True)]
         if isinstance(given, str) and given != local and not given.startswith("/"):
             return place(_upload(Path(local), fields, folder))
+        if isinstance(given, str) and given.startswith("/") and fields[-1] in MODEL_PATHS and is_private(given):
+            return place(_upload(Path(local), fields, folder)) if is_glob(given) or Path(given).exists() else given
         return given
 
     holder, field = (document.get("spec"), "template") if document["kind"] == "FineTuneSweep" else (document, "spec")
