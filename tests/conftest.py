@@ -15,6 +15,8 @@ from support.tiny import alpaca_rows, make_model, pair_rows, text_rows, write_js
 os.environ["OMP_NUM_THREADS"] = "1"
 # A shell has its background jobs ignore Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# A profile file in the developer's home would send the commands to their own cluster.
+os.environ["XDG_CONFIG_HOME"] = str(Path(__file__).with_name("no-config"))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

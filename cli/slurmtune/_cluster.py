@@ -42,7 +42,7 @@ class Handle(Generic[StatusT]):
     def status(self) -> StatusT:
         """How it stands now. Until the operator has seen the last edit, that is Pending, with no result."""
         with public_errors():
-            return cast(StatusT, up_to_date(self._cluster.again(self._subject)).status)
+            return cast(StatusT, up_to_date(self._now()).status)
 
     def wait(self, timeout: float | None = None, *, progress: bool = True) -> StatusT:
         """Returns the status once it has succeeded, or serves. `progress` prints each change to standard error.
@@ -52,7 +52,7 @@ class Handle(Generic[StatusT]):
         """
         with public_errors():
             seconds = math.inf if timeout is None else timeout
-            subjects = updates(self._cluster, self._cluster.again(self._subject), seconds, gives_up=True)
+            subjects = updates(self._cluster, self._now(), seconds, gives_up=True)
             last = show_lines(subjects, f"{self.name}: ") if progress else deque(subjects, maxlen=1).pop()
         if not is_done(last):
             raise RunError(self.name, last.status)
@@ -61,7 +61,7 @@ class Handle(Generic[StatusT]):
     def logs(self, *, all_jobs: bool = False) -> str:
         """The log of the newest job that has started, or of all. For a sweep, that of its best run."""
         with public_errors():
-            subject = self._cluster.again(self._subject)
+            subject = self._now()
             workload = self._cluster.run(self._reference) if isinstance(subject, FineTuneSweep) else subject
             return read_logs(self._cluster, workload, of_all_jobs=all_jobs)
 
@@ -80,9 +80,14 @@ class Handle(Generic[StatusT]):
         snapshot, and `fingerprint` an earlier result, as in `status().history`.
         """
         with public_errors():
+            self._cluster.advance()
             name = f"{self._reference}@{fingerprint}" if fingerprint else self._reference
             parts = Parts(model=model, no_answers=not answers, step=step)
             return pull(self._cluster, name, Path(to).expanduser() if to else None, parts)[0]
+
+    def _now(self) -> Subject:
+        self._cluster.advance()
+        return self._cluster.again(self._subject)
 
     @property
     def _reference(self) -> str:
@@ -100,7 +105,8 @@ def submit(
     """Pushes the files that relative paths name, applies the manifest, and returns at once.
 
     A changed manifest edits the run, and an unchanged one trains nothing again. Of a file with several documents it
-    applies all and returns the last, unless `name` picks one. The other arguments are kubectl's.
+    applies all and returns the last, unless `name` picks one. `context` and `kubeconfig` are kubectl's,
+    and mean Kubernetes also on a login node.
     """
     with public_errors():
         documents, file = documents_of(manifest, name)

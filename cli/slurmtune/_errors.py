@@ -24,7 +24,7 @@ class InputError(Error):
 
 
 class ClusterError(Error):
-    """Kubernetes or the cluster's files are out of reach, or do not have what was asked for."""
+    """The cluster or its files are out of reach, or do not have what was asked for."""
 
 
 class RunError(Error):

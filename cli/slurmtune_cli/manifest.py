@@ -18,6 +18,7 @@ from slurmtune_api.profile import Gpus, ProfileSpec, SlurmProfile, Storage
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_cli.source import resolve_source
+from slurmtune_operator.standalone.profile import profile_path
 from slurmtune_operator.sweep.grid import InvalidSweepError, Point, points
 from slurmtune_trainer.core.errors import InputError
 
@@ -99,6 +100,9 @@ def points_of(sweep: FineTuneSweep) -> list[Point]:
 
 
 def read_limits(path: Path, name: str, *, required: bool) -> ProfileLimits:
+    """On a login node they are its profile's, as for submit, unless the user chose the file."""
+    if not required and profile_path().exists():
+        path, required = profile_path(), True
     fields = _profile_spec(path, name, required=required)
     return validated(ProfileLimits, {key: fields[key] for key in ProfileLimits.model_fields if key in fields}, path)
 

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="a manifest; relative paths in it start from its folder")
-    parser.add_argument("--profile", type=Path, help="a SlurmProfile, for the GPUs and the quota (the one in FILE)")
+    parser.add_argument("--profile", type=Path, help="a SlurmProfile, for GPUs and quota (a login node's, or FILE's)")
     parser.add_argument("--show", type=int, default=0, metavar="N", help="print N rows, with trained text in ⟦ ⟧")
     parser.add_argument("--name", help="only this run or sweep of the file")
 

@@ -1,4 +1,4 @@
-"""Print one script for sbatch that does a whole run, for a cluster without Kubernetes.
+"""Print one script for sbatch that does a whole run, and keeps no record of it.
 
 Its first job has no GPU, and each job submits the next. Submit the same script again to go on after a failure.
 """
@@ -42,14 +42,14 @@ def execute(arguments: argparse.Namespace) -> int:
     if others:
         raise ManifestError(f"{arguments.file} holds several runs. Choose one with --name")
     if run.spec.model.from_run:
-        raise ManifestError("model.fromRun needs the operator. Give the parent's result as model.adapter instead")
+        raise ManifestError("model.fromRun needs slurmtune submit. Or give the parent's result as model.adapter")
     tenant = {"namespace": run.metadata.namespace, "user": arguments.user or getpass.getuser()}
     profile = read_profile(arguments.profile or arguments.file, run.spec.profile, tenant, bool(arguments.user))
     site = Site.of(run, profile)
     if isinstance(site, Note):
         raise ManifestError(site.message)
     if result_address(run, site):
-        problem = "RESULT in scheduling.mail.events needs the operator"
+        problem = "RESULT in scheduling.mail.events needs slurmtune submit"
         raise ManifestError(f"{problem}. Take it out of the run or the profile, or give the run END or FAIL")
     try:
         script = _script(run, site)

@@ -189,7 +189,7 @@ class Cluster(ABC):
     def wait_until_gone(self, subject: Resource, seconds: float) -> None:
         """By its uid, since a sweep may make a new run of that name."""
         name, deadline = subject.metadata.name, time.monotonic() + seconds
-        while (found := self.stored(type(subject), name)) and found["metadata"]["uid"] == subject.metadata.uid:
+        while (found := self.stored(type(subject), name)) and found["metadata"].get("uid") == subject.metadata.uid:
             if time.monotonic() > deadline:
                 raise CommandError(f"{name} is still there, since its job has yet to end. It goes once that has")
             self.pause()

@@ -10,7 +10,11 @@ from slurmtune_operator.run.site import Site
 _SLURM_CHECKS = ("operator", "url", "token", "user", "account", "partition")
 _NODE_CHECKS = ("storage", "caches", "sudo", "runtime", "hub", "gpus", "compiler", "all-reduce", "network")
 CHECKS = (*_SLURM_CHECKS, *_NODE_CHECKS, "access")
+# Nobody but the user can start a job there, so their rights are no risk.
+LOGIN_NODE_CHECKS = ("slurm", "controller", "account", "partition", *(one for one in _NODE_CHECKS if one != "sudo"))
 _NO_OPERATOR = "No operator has looked at it. See kubectl logs -n slurmtune deployment/slurmtune, and what it watches."
+_NO_PASS = "No pass has looked at the test run. The lines above say why."
+_STAND_INS = {"url": "slurm", "token": "slurm", "user": "account"}
 _BY_REASON = {
     "SlurmUnreachable": "url",
     "NoTenants": "user",
@@ -40,6 +44,12 @@ def of_profile(profile: SlurmProfile) -> dict[str, Check]:
         return checks | {"url": url, "token": ok(ready.message)}
     name = {"SlurmUnreachable": "url", "NoTenants": "user"}.get(ready.reason, "token")
     return checks | {name: failed(ready.message + (_URL_ADVICE if name == "url" else ""))}
+
+
+def on_a_login_node(checks: dict[str, Check]) -> dict[str, Check]:
+    """Moves a failure to the check that stands for it there."""
+    moved = {new: checks[old] for old, new in _STAND_INS.items() if old in checks and not checks[old].passed}
+    return checks | moved | ({"controller": failed(_NO_PASS)} if "operator" in checks else {})
 
 
 def of_run(run: FineTuneRun, site: Site | Note) -> dict[str, Check]:

@@ -1,6 +1,6 @@
 """Check a profile from end to end with two tiny jobs, and print the fix for what would stop or slow a run.
 
-It goes through the operator, as a run does. The first time, the managed runtime is built, which takes minutes.
+It takes the same way as a run. The first time, the managed runtime is built, which takes minutes.
 With --train, two more jobs train, resume and score small random models, by each method and layout.
 """
 
@@ -22,8 +22,10 @@ from slurmtune_api.status import Note
 from slurmtune_api.units import seconds
 from slurmtune_cli.cluster import connection, selftest
 from slurmtune_cli.cluster.base import Cluster
-from slurmtune_cli.cluster.diagnosis import CHECKS, of_profile, of_run
+from slurmtune_cli.cluster.controller_checks import of_login_node
+from slurmtune_cli.cluster.diagnosis import CHECKS, LOGIN_NODE_CHECKS, of_profile, of_run, on_a_login_node
 from slurmtune_cli.cluster.errors import CommandError
+from slurmtune_cli.cluster.login_node import LoginNode
 from slurmtune_cli.output import print_message, print_result
 from slurmtune_operator.run.site import Site
 from slurmtune_trainer.core.errors import InputError
@@ -58,20 +60,19 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.train and (arguments.file.is_dir() or not os.access(arguments.file.parent, os.W_OK)):
         raise InputError("FileNotWritable", f"cannot write {arguments.file}. Name another with --file")
     cluster, trained = connection.connect(arguments), None
-    profile, deadline = cluster.profile(arguments.profile), time.monotonic() + _OPERATOR_SECONDS
-    while profile.status.observed_generation != profile.metadata.generation and time.monotonic() < deadline:
-        cluster.pause()
-        profile = cluster.profile(arguments.profile)
-    checks = of_profile(profile)
+    checks = _way_to_slurm(cluster, arguments)
+    profile = cluster.profile(arguments.profile)
     if all(check.passed for check in checks.values()):
         gpus = arguments.nodes if arguments.gpus is None else arguments.gpus
-        run = _checkup(cluster, arguments, f"doctor-{arguments.profile}", gpus)
-        checks |= of_run(run, site := Site.of(run, profile))
+        run = _checkup(cluster, arguments, _run_name(cluster, "doctor", arguments.profile), gpus)
+        found = of_run(run, site := Site.of(run, profile))
+        checks |= on_a_login_node(found) if cluster.is_login_node else found
         if not isinstance(site, Note) and "runtime" in checks:
             checks["access"] = _access(cluster, site, run)
             if arguments.train and run.status.state == "Succeeded":
                 checks["training"], trained = _train(cluster, arguments, profile)
-    names = [name for name in CHECKS if name != "hub" or not arguments.no_hub] + ["training"] * arguments.train
+    names: tuple[str, ...] = LOGIN_NODE_CHECKS if cluster.is_login_node else CHECKS
+    names = (*(name for name in names if name != "hub" or not arguments.no_hub), *["training"] * arguments.train)
     levels = {name: level_of(checks[name]) if name in checks else "skipped" for name in names}
     details = {name: checks[name].detail.removeprefix(WARNING) if name in checks else "" for name in names}
     passed = "failed" not in levels.values()
@@ -88,10 +89,25 @@ def execute(arguments: argparse.Namespace) -> int:
     return int(not passed)
 
 
+def _way_to_slurm(cluster: Cluster, arguments: argparse.Namespace) -> dict[str, Check]:
+    if isinstance(cluster, LoginNode):
+        return of_login_node(cluster, arguments.timeout)
+    profile, deadline = cluster.profile(arguments.profile), time.monotonic() + _OPERATOR_SECONDS
+    while profile.status.observed_generation != profile.metadata.generation and time.monotonic() < deadline:
+        cluster.pause()
+        profile = cluster.profile(arguments.profile)
+    return of_profile(profile)
+
+
+def _run_name(cluster: Cluster, word: str, profile: str) -> str:
+    """Users of a login node may share a root, where a name is one user's."""
+    return f"{word}-{os.getuid() if cluster.is_login_node else profile}"
+
+
 def _train(cluster: Cluster, arguments: argparse.Namespace, profile: SlurmProfile) -> tuple[Check, SelfTest | None]:
     """Two GPUs on each of two nodes are the fewest that allow every layout."""
     gpus = arguments.nodes * min(2, profile.spec.gpus.per_node) if arguments.gpus is None else arguments.gpus
-    name = f"selftest-{arguments.profile}"
+    name = _run_name(cluster, "selftest", arguments.profile)
     if isinstance(site := Site.named(cluster.namespace, name, arguments.profile, profile), Note):
         return failed(site.message), None
     try:

@@ -26,7 +26,7 @@ def up_to_date(subject: Subject) -> Subject:
     """Until the operator has seen the last edit, status is about another spec, and so is left out."""
     if subject.is_seen:
         return subject
-    pending = type(subject.status)(state="Pending", message="The operator has yet to see this spec.")
+    pending = type(subject.status)(state="Pending", message="This spec has yet to be reconciled.")
     return subject.model_copy(update={"status": pending})
 
 

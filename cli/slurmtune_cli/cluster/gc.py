@@ -16,7 +16,7 @@ from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_api.units import format_size
 from slurmtune_cli.cluster import connection
-from slurmtune_cli.cluster.files import Files
+from slurmtune_cli.cluster.files import Files, LocalFiles
 from slurmtune_cli.cluster.reachable import paths_in, reachable
 from slurmtune_cli.output import print_result
 from slurmtune_trainer.core.errors import InputError
@@ -24,7 +24,8 @@ from slurmtune_trainer.core.errors import InputError
 _FINGERPRINT = "[0-9a-f]" * 16
 _NAME = re.compile("[a-z0-9][a-z0-9.-]*")
 _SIZES = f"""cd -- "$1" 2>/dev/null || exit 0
-for path in $2/{_FINGERPRINT}$3; do [ ! -d "$path" ] || du -sk -- "$path"; done"""
+for path in $2/{_FINGERPRINT}$3; do
+if [ -d "$path" ] && [ "$4" "${{path%%/*}}" ]; then du -sk -- "$path"; fi; done"""
 _RESULTS = f"""cd -- "$1" || exit
 for path in */{_FINGERPRINT}; do [ ! -f "$path/recipe.json" ] || echo "$path"; done"""
 # A job writes its ledger twice a minute. This also sees jobs from `slurmtune render`, and those of a deleted run.
@@ -146,6 +147,9 @@ def _may_go_on(run: FineTuneRun) -> bool:
 
 
 def _folders(files: Files, base: str, runs: str, *, is_result: bool) -> list[Folder]:
-    lines = files.output(_SIZES, base, runs, "" if is_result else "/checkpoints").decode(errors="replace").splitlines()
+    # On a login node, another user's folder belongs to a run in that user's store.
+    is_ours = "-O" if isinstance(files, LocalFiles) else "-d"
+    sizes = files.output(_SIZES, base, runs, "" if is_result else "/checkpoints", is_ours)
+    lines = sizes.decode(errors="replace").splitlines()
     found = (re.fullmatch(rf"(\d+)\t(({_NAME.pattern})/({_FINGERPRINT})(/checkpoints)?)", line) for line in lines)
     return [Folder(f"{base}/{one[2]}", one[3], one[4], 1024 * int(one[1]), is_result) for one in found if one]

@@ -119,7 +119,7 @@ class Kubectl(Cluster):
         try:
             done = subprocess.run([*self.command, *arguments], input=text, capture_output=True, encoding="utf-8")
         except FileNotFoundError:
-            raise CommandError("this needs kubectl on PATH") from None
+            raise CommandError("this needs kubectl on PATH. On a login node, run slurmtune init first") from None
         if not done.returncode:
             return done.stdout
         error = _last_error(done.stderr) or f"kubectl exited with {done.returncode}"

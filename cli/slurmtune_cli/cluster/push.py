@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from slurmtune_api.base import digest
 from slurmtune_cli.cluster import connection
-from slurmtune_cli.cluster.files import Files
+from slurmtune_cli.cluster.files import Files, LocalFiles
 from slurmtune_cli.output import print_result
 from slurmtune_operator.run.site import Site
 from slurmtune_trainer.core.errors import InputError
@@ -68,6 +68,7 @@ def push(upload: Upload, files: Files, site: Site) -> Pushed:
         raise InputError("InvalidData", f"{odd!r} has a backslash or a control character in its name. Rename it")
     sums, links = {name: _sha256(path) for name, path in paths.items()}, _links_among(paths)
     folder = f"{site.namespace_folder}/{PUSHED}/{digest([sums, links] if links else sums)}"
+    folder = own_folder(folder, site) if isinstance(files, LocalFiles) else folder
     if is_new := not files.is_folder(folder):
         listing = "".join(f"{checksum}  {name}\n" for name, checksum in sums.items()).encode()
         with files.open(_RECEIVE, folder, writes=True) as (stream, _), tarfile.open(fileobj=stream, mode="w|") as tar:
@@ -79,6 +80,12 @@ def push(upload: Upload, files: Files, site: Site) -> Pushed:
                     with path.open("rb") as file:
                         tar.addfile(_entry(name, path.stat().st_size), file)
     return Pushed(f"{folder}/{upload.name}", is_new)
+
+
+def own_folder(folder: str, site: Site) -> str:
+    """Under a shared root, another user may have pushed the same, and could change or remove it."""
+    is_taken = os.path.lexists(folder) and os.lstat(folder).st_uid != os.geteuid()
+    return f"{folder}-{site.tenant.user}" if is_taken else folder
 
 
 def files_of(source: Path) -> tuple[Path, ...]:

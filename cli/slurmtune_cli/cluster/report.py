@@ -1,6 +1,7 @@
 """Fetch a run's report, or make a sweep's, and open it in a browser."""
 
 import argparse
+import os
 import sys
 import webbrowser
 from pathlib import Path
@@ -37,6 +38,7 @@ def execute(arguments: argparse.Namespace) -> int:
     with atomic_write(target) as draft:
         draft.write_bytes(content)
     print_result({"path": str(target), "source": source}, arguments.output, str(target))
-    if sys.stdout.isatty() and not (arguments.no_open or arguments.output):
+    has_screen = not cluster.is_login_node or os.getenv("DISPLAY") or os.getenv("BROWSER")
+    if sys.stdout.isatty() and has_screen and not (arguments.no_open or arguments.output):
         webbrowser.open(target.as_uri())
     return 0

@@ -54,7 +54,7 @@ def find_outcome(cluster: Cluster, reference: str) -> tuple[FineTuneRun, Outcome
     run = cluster.run(name)
     if not is_earlier:
         if not run.is_seen and run.status.fingerprint:
-            print_message(f"Warning: the operator has yet to see the last edit of {name}. This is the earlier result.")
+            print_message(f"Warning: the last edit of {name} has yet to take effect. This is the earlier result.")
         return run, run.status
     outcomes = {one.fingerprint: one for one in [*run.status.history, run.status] if one.fingerprint}
     if len(listed := [one for fingerprint, one in outcomes.items() if start and fingerprint.startswith(start)]) == 1:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from slurmtune_api.base import digest
-from slurmtune_cli.cluster.push import PUSHED, Pushed, Upload
+from slurmtune_cli.cluster.push import PUSHED, Pushed, Upload, own_folder
 from slurmtune_operator.run.site import Site
 from slurmtune_trainer.core.files import atomic_write
 
@@ -30,7 +30,7 @@ def link(upload: Upload, site: Site) -> Pushed:
     """The path follows from sizes and dates, so a changed file is still an edit."""
     targets = {str(file.relative_to(upload.base)): file.resolve() for file in upload.files}
     stamps = {name: [str(file), file.stat().st_size, file.stat().st_mtime_ns] for name, file in targets.items()}
-    folder = Path(site.namespace_folder, PUSHED, digest(stamps))
+    folder = Path(own_folder(f"{site.namespace_folder}/{PUSHED}/{digest(stamps)}", site))
     if is_new := not folder.is_dir():
         with atomic_write(folder) as draft:
             for name, target in targets.items():

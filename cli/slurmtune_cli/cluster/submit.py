@@ -84,6 +84,8 @@ def _conclude(entry: Submitted) -> None:
 def _advice(entry: Submitted) -> str:
     status, rerun = entry.subject.status, entry.cluster.hint("rerun", name_with_kind(entry.subject))
     if status.reason in ("DatasetNotFound", "ModelNotFound") and " /" in f" {status.message}":
+        if entry.cluster.is_login_node:
+            return " The compute nodes must have an absolute path. A relative one is copied to the shared disk."
         return " Only a relative path is pushed: an absolute one is the cluster's."
     if status.state == "Failed" and status.reason != "GateFailed":
         return f" Edit the file and submit it again, or retry: {rerun}"

@@ -34,7 +34,7 @@ def view(subject: Subject) -> RenderableType:
         _add_run(facts, subject)
     cost = "" if status.cost is None else f", cost {status.cost:,.2f}"
     facts.add_row("GPU hours", f"{status.display.gpu_hours or 0}{cost}")
-    message = escape_controls(status.message or "No operator has seen this yet.")
+    message = escape_controls(status.message or "This has yet to be reconciled.")
     parts: list[RenderableType] = [title, Text(message), Text(), facts]
     if isinstance(subject, FineTuneSweep):
         return Group(*parts, Text(), _leaderboard(subject))
