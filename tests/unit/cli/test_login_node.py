@@ -1,4 +1,4 @@
-"""The commands over a real store, on a login node whose Slurm is out of reach. tests/e2e/test_login_node.py has Slurm."""
+"""The commands over a real store, on a login node whose Slurm is out of reach."""
 
 import json
 import os
