@@ -62,6 +62,12 @@ class LoginNode:
         (self.home / name).write_text("\n---\n".join(map(json.dumps, documents)))
         return name
 
+    def statuses(self):
+        """Read from the store's files, since a command would make a pass."""
+        markers = self.root.glob(".slurmtune-*/finetune*/default/*/current/*")
+        stored = [json.loads((one.parents[1] / f"{one.name}.json").read_text())["object"] for one in markers]
+        return {one["metadata"]["name"]: one["status"] for one in stored}
+
     def queue(self):
         return self.slurm("squeue", "--noheader", "--all", "--format=%i %j %T").splitlines()
 
