@@ -34,7 +34,7 @@ class LoginNode:
         self.home.mkdir()
         shutil.chown(self.home, JOB_USER, JOB_USER)
         machine.run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", self.home, machine.PROJECT)
-        for command in (["python3", "-m", "venv", "env"], ["pip", "install", "--no-compile", *self.home.glob("*.whl")]):
+        for command in (["python3", "-m", "venv", "env"], ["pip", "install", *self.home.glob("*.whl")]):
             assert (done := self.shell(*command)).code == 0, done.err
 
     def init(self):
