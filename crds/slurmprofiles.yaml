@@ -339,7 +339,7 @@ spec:
                     - message: must be an absolute path with no colon, backslash or control character
                       rule: self.matches(r'^(/[^\x00-\x1f\\:]*)$')
                   image:
-                    description: 'An image with those packages, which srun starts through pyxis: REGISTRY#NAME:TAG, or the path of a .sqsh file.'
+                    description: 'An image with those packages: REGISTRY#NAME:TAG, docker://REGISTRY/NAME:TAG, or the path of a .sqsh or .sif file. pyxis starts it where srun has that, and otherwise Apptainer. A .sif always goes to Apptainer.'
                     maxLength: 512
                     type: string
                     x-kubernetes-validations:
@@ -548,6 +548,9 @@ spec:
                     rule: self.matches(r'^(/[^\x00-\x1f\\:]*)$')
                 maxItems: 16
                 type: array
+              offline:
+                description: 'Compute nodes have no network. Jobs never try it, and read what `slurmtune fetch` has put in storage.cache. Default: false.'
+                type: boolean
               prepare:
                 description: Placement of the prepare stage, which needs no GPU.
                 type: object

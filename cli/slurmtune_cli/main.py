@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from slurmtune_api.exits import Exit
-from slurmtune_cli import chat, compare, convert, plan, render, run, score
+from slurmtune_cli import chat, compare, convert, fetch, init, plan, render, run, score
 from slurmtune_cli.cluster import (
     delete,
     doctor,
@@ -32,8 +32,8 @@ from slurmtune_trainer.core.garbage import collect_rarely
 
 # Each module has `add_arguments` and `execute`. The first group imports the training libraries, but only in `execute`.
 _WITH_THE_TRAINER = [chat, compare, run, plan, convert, score]
-_WITHOUT_THE_TRAINER = [submit, list_command, status, logs, report, pull, push, finish, suspend, resume, rerun]
-_WITHOUT_THE_TRAINER += [delete, gc, doctor, render]
+_WITHOUT_THE_TRAINER = [init, submit, list_command, status, logs, report, pull, push, finish, suspend, resume, rerun]
+_WITHOUT_THE_TRAINER += [delete, gc, doctor, fetch, render]
 
 
 def parser() -> argparse.ArgumentParser:

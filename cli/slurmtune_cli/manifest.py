@@ -13,6 +13,8 @@ from ruamel.yaml.error import YAMLError
 
 from slurmtune_api.advice import explain_error, foreign_settings
 from slurmtune_api.base import Model, without_nulls
+from slurmtune_api.endpoint import FineTuneEndpoint
+from slurmtune_api.kinds import Workload
 from slurmtune_api.meta import Metadata
 from slurmtune_api.profile import Gpus, ProfileSpec, SlurmProfile, Storage
 from slurmtune_api.run import FineTuneRun
@@ -58,6 +60,24 @@ def runs_among(documents: list[dict[str, Any]], path: Path) -> list[FineTuneRun]
         return [by_name[str(name)] for name in TopologicalSorter(parents).static_order()]
     except CycleError as error:
         raise ManifestError(f"{path}: model.fromRun leads in a circle through {error.args[1][0]}") from error
+
+
+def read_workloads(path: Path) -> list[Workload]:
+    """Every run and endpoint, and the runs of every sweep."""
+    documents, found = read_documents(path), list[Workload]()
+    for document in documents:
+        if (kind := document.get("kind")) == "FineTuneRun":
+            found.append(_run(document, path))
+        elif kind == "FineTuneSweep":
+            sweep = _sweep(document, path)
+            found += [FineTuneRun(metadata=sweep.metadata, spec=point.spec) for point in points_of(sweep)]
+        elif kind == "FineTuneEndpoint":
+            anchor_paths(document.get("spec"), path.absolute().parent)
+            found.append(validated(FineTuneEndpoint, _as_written(document), path))
+    if not found:
+        refuse_foreign_settings(documents, path)
+        raise ManifestError(f"{path} must hold a document with `kind: FineTuneRun`, FineTuneSweep or FineTuneEndpoint")
+    return found
 
 
 def refuse_foreign_settings(documents: list[dict[str, Any]], path: Path) -> None:

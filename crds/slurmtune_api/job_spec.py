@@ -90,6 +90,7 @@ class JobSpec(Model):
     cache: str
     node_local: str | None = None
     quota_bytes: int | None = None
+    offline: bool = False
 
     hardware: Hardware = Hardware()
     gpus: int = 0

@@ -116,6 +116,8 @@ class ProfileSpec(Model):
     source_files: list[ClusterPath] = Field([], max_length=16)
     """Files on the nodes that bash sources in order as each job starts, such as the site's NCCL setup, or a file with
     `module load`. {user} is filled in."""
+    offline: bool = False
+    """Compute nodes have no network. Jobs never try it, and read what `slurmtune fetch` has put in storage.cache."""
     prepare: StagePlacement = StagePlacement()
     """Placement of the prepare stage, which needs no GPU."""
     evaluate: StagePlacement = StagePlacement()

@@ -42,7 +42,8 @@ class Runtime(Model):
     image: (
         Annotated[str, Field(max_length=512), matching(r"[^\s\x00]+", "must be an image as pyxis takes it")] | None
     ) = None
-    """An image with those packages, which srun starts through pyxis: REGISTRY#NAME:TAG, or the path of a .sqsh file."""
+    """An image with those packages: REGISTRY#NAME:TAG, docker://REGISTRY/NAME:TAG, or the path of a .sqsh or .sif file.
+    pyxis starts it where srun has that, and otherwise Apptainer. A .sif always goes to Apptainer."""
     mounts: list[ClusterPath] = Field([], max_length=32)
     """Folders that the image needs besides the profile's storage and the paths in a run. {user} is filled in."""
     vllm_python: ClusterPath | None = None

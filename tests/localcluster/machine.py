@@ -20,6 +20,7 @@ PROJECT = Path(__file__).resolve().parents[2]
 # Not in the checkout: jobs run as another user, who may be unable to enter it.
 HOME = Path(os.getenv("SLURMTUNE_LOCAL", "/opt/slurmtune-local"))
 KUBERNETES_BIN = HOME / "kubernetes/bin"
+APPTAINER_BIN = HOME / "apptainer/bin"
 TOOLS = HOME / "tools"
 JOBS_PYTHON = HOME / "jobs-env/bin/python"
 JOB_USER = "slurmtune-job"
@@ -145,6 +146,13 @@ def install_kubernetes():
     packages = ["kubernetes-server", "kubernetes-client", "kubernetes-helm", "etcd", "actionlint"]
     create = ["micromamba", "create", "--yes", "--prefix", KUBERNETES_BIN.parent, "--channel", "conda-forge"]
     _once("kubernetes", "3", lambda: run(*create, *packages))
+
+
+def install_apptainer():
+    """Only its tests need it."""
+    create = ["micromamba", "create", "--yes", "--prefix", APPTAINER_BIN.parent, "--channel", "conda-forge"]
+    with exclusively():
+        _once("apptainer", "1", lambda: run(*create, "apptainer"))
 
 
 def _unpack_tools():

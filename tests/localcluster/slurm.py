@@ -13,7 +13,7 @@ from localcluster.daemons import wait_until
 from localcluster.machine import JOB_USER, OTHER_USER, REST_USER, ClusterError, host_address, run, slurm_home
 
 NODES = ["node1", "node2"]
-DAEMONS = ["slurmrestd", "slurmrestd-bare", *NODES, "slurmctld", "slurmdbd", "mariadb", "munged"]
+DAEMONS = ["slurmrestd", "slurmrestd-bare", *NODES, "slurmctld", "slurmdbd", "mariadb", "munged", "network"]
 _ACCOUNTING = [
     ("cluster", "local"),
     ("qos", "low", "Priority=1"),
@@ -37,8 +37,22 @@ class Slurm:
         self.url_without_accounting = f"http://127.0.0.1:{ports['slurmrestd-bare']}"
         self._environment = {"PATH": f"{self.bin}:/usr/sbin:/usr/bin:/sbin:/bin", "SLURM_CONF": str(self.conf)}
 
+    def cut_off(self):
+        """Before `start`, with no accounting: Slurm and its jobs get a network that has only its own loopback."""
+
+        def has_begun():
+            return Path(f"/proc/{self._daemons.pid('network')}/comm").read_text() == "sleep\n"
+
+        command = ["unshare", "--net", "sh", "-c", "ip link set lo up && exec sleep infinity"]
+        self._daemons.start("network", command, has_begun)
+
+    @property
+    def inside(self):
+        """What goes before a command that has to reach Slurm."""
+        return ["/usr/bin/nsenter", f"--net=/proc/{pid}/ns/net"] if (pid := self._daemons.pid("network")) else []
+
     def command(self, name, *arguments, **options):
-        return run(self.bin / name, *arguments, env=self._environment, **options)
+        return run(*self.inside, self.bin / name, *arguments, env=self._environment, **options)
 
     def commands_as(self, user=JOB_USER):
         """A folder for PATH, whose commands reach this cluster as that user."""
@@ -159,7 +173,7 @@ class Slurm:
         self._daemons.start(name, command, listens, env=self._environment | {"SLURM_JWT": "daemon"}, **identity)
 
     def _launch(self, name, command, ready=lambda: True):
-        self._daemons.start(name, command, ready, env=self._environment)
+        self._daemons.start(name, [*self.inside, *command], ready, env=self._environment)
 
     def _nodes_respond(self):
         states = self.command("sinfo", "--noheader", "--Node", "--partition=main", "--format=%t").split()

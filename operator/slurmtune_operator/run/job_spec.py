@@ -43,6 +43,7 @@ def job_spec_of(
         cache=site.cache,
         node_local=site.node_local,
         quota_bytes=size_bytes(quota) if quota else None,
+        offline=site.profile.offline,
         hardware=Hardware.of(run.spec, site.profile.gpus),
         gpus=job.gpus,
         ranks=max(job.gpus, 1) if job.stage == "train" else 1,

@@ -23,8 +23,8 @@ from slurmtune_operator.run.workloads import behavior_of, inputs_of
 from slurmtune_operator.slurm.protocol import JobRequest
 
 _KEPT_JOBS = 20
-_DEFAULT_CPUS, _DEFAULT_MEMORY, _DEFAULT_MINUTES = 4, "16Gi", 24 * 60
-_PREPARE_CPUS, _PREPARE_MEMORY = 2, "10Gi"  # what a worker with 2 CPUs and 16 GB has left for jobs
+DEFAULT_CPUS, DEFAULT_MEMORY, _DEFAULT_MINUTES = 4, "16Gi", 24 * 60
+PREPARE_CPUS, PREPARE_MEMORY = 2, "10Gi"  # what a worker with 2 CPUs and 16 GB has left for jobs
 _STRIKES_TO_EXCLUDE = 2
 # The launcher times its own save. Slurm's --signal covers a limit that is lowered later; it may come a minute early.
 _WARNING_SECONDS, _SHORTEST_WARNED_MINUTES = 60, 10
@@ -75,8 +75,8 @@ def plan_submission(
     record.open.recovers = recovers is not None
     code = code_digest() if stage == "prepare" or not work.code else work.code
     is_small = placed_as == "prepare"
-    cpus = resources.cpus_per_gpu or (_PREPARE_CPUS if is_small else _DEFAULT_CPUS)
-    memory = resources.memory_per_gpu or (_PREPARE_MEMORY if is_small else _DEFAULT_MEMORY)
+    cpus = resources.cpus_per_gpu or (PREPARE_CPUS if is_small else DEFAULT_CPUS)
+    memory = resources.memory_per_gpu or (PREPARE_MEMORY if is_small else DEFAULT_MEMORY)
     shares = 1 if stage == "train" else max(gpus, 1)  # its one task has all its GPUs
     job_spec = job_spec_of(run, status, site, record, cpus * shares, recovers)
     request = JobRequest(

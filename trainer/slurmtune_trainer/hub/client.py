@@ -23,6 +23,7 @@ from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-d
 from slurmtune_api.exits import Exit
 from slurmtune_api.units import SEND_IT
 from slurmtune_trainer.core.errors import InputError, StageError, as_stage_error, first_line
+from slurmtune_trainer.core.offline import IF_NO_NETWORK, not_fetched, offline_copies
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -94,16 +95,15 @@ def _as_stage_error(kind: str, source: str, error: Exception) -> StageError:
         usual = f" Check the name. If it is private, {_TOKEN_ADVICE}. A path must be absolute: see slurmtune submit."
         problem = f"The Hub has no {kind.lower()} {source} that this run may read."
         return InputError(f"{kind}NotFound", problem + (if_a_path or usual))
+    if offline_copies() and not if_a_path:
+        return not_fetched(f"The {kind.lower()} {source}")
     if os.getenv("HF_HUB_OFFLINE", "0") != "0":
         problem = f"{source} is not in the cache, and HF_HUB_OFFLINE is set."
         return InputError(f"{kind}NotFound", problem + (if_a_path or " Download it."))
     if isinstance(error, ValueError) or type(error).__module__.startswith("datasets"):
         return InputError(f"Invalid{kind}", f"{source}: {' '.join(str(error).split())[:400]}")
-    return StageError(
-        Exit.CRASHED,
-        f"Could not get {source} from the Hub: {first_line(causes[-1])}. Check the network of the node.{if_a_path}",
-        reason="HubUnreachable",
-    )
+    problem = f"Could not get {source} from the Hub: {first_line(causes[-1])}. Check the network of the node."
+    return StageError(Exit.CRASHED, problem + (if_a_path or f" {IF_NO_NETWORK}"), reason="HubUnreachable")
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

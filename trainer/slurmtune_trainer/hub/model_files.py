@@ -1,6 +1,7 @@
 """Finds or downloads a run's model, adapter, tokenizer and chat template."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from slurmtune_trainer.hub.client import model_snapshot
 
 SETTINGS_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_WEIGHTS = ["*.safetensors", "pytorch_model*.bin"]
 _SETTINGS = [f"*{suffix}" for suffix in SETTINGS_SUFFIXES]
 
 
@@ -30,7 +32,7 @@ class ModelFiles:
 def find(spec: BaseModelSpec, pinned_commit: str | None = None) -> ModelFiles:
     """Fetches everything but the weights, so that a mistake in the data shows before a long download."""
     assert spec.source
-    patterns = [*_SETTINGS, "*.py"] if spec.trust_remote_code else _SETTINGS
+    patterns = _patterns(spec)
     model = _folder("source", spec.source, patterns, pinned_commit or spec.revision)
     if not (model / "config.json").exists():
         is_adapter = (model / "adapter_config.json").exists()
@@ -52,11 +54,28 @@ def fetch_weights(spec: BaseModelSpec, files: ModelFiles) -> None:
         _fetch(str(spec.adapter), files.adapter, ADAPTER_WEIGHTS)
         if not (files.adapter / ADAPTER_WEIGHTS).exists():
             raise InputError("InvalidModel", f"{spec.adapter} has no {ADAPTER_WEIGHTS}. Check model.adapter.")
-    for pattern in ("*.safetensors", "pytorch_model*.bin"):
+    for pattern in _WEIGHTS:
         _fetch(spec.source, files.model, pattern)
         if weight_files(files.model):
             return
     raise InputError("InvalidModel", f"{spec.source} has no safetensors or PyTorch weights. Check model.source.")
+
+
+def download(spec: BaseModelSpec, say: Callable[[str], None]) -> None:
+    """All that `find` and `fetch_weights` would take from the Hub. It passes over paths."""
+    weights = {"adapter": [ADAPTER_WEIGHTS], "source": [] if spec.from_scratch else _WEIGHTS}
+    for field in ("tokenizer", "chat_template", "adapter", "source"):
+        if is_hub_id(source := getattr(spec, field)):
+            say(f"fetching the model {source}")
+            folder = model_snapshot(source, spec.revision if field == "source" else None, _patterns(spec))
+            for pattern in weights.get(field, []):
+                _fetch(source, folder, pattern)
+                if weight_files(folder):
+                    break
+
+
+def _patterns(spec: BaseModelSpec) -> list[str]:
+    return [*_SETTINGS, "*.py"] if spec.trust_remote_code else _SETTINGS
 
 
 def check_result(folder: Path) -> None:

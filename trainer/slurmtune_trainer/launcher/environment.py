@@ -5,6 +5,7 @@ import pwd
 from pathlib import Path
 
 from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.core.offline import offline_variables
 from slurmtune_trainer.launcher.channel import Message
 
 # Each variable's folder in storage.cache. torch, pip, uv, vLLM and enroot follow XDG's.
@@ -42,7 +43,8 @@ def task_environment(spec: Message) -> dict[str, str]:
     forced = {"HOME": home}
     if not spec["gpus"] or spec["hardware"].get("emulated"):
         forced["NVIDIA_VISIBLE_DEVICES"] = "void"  # with an image's "all", enroot fails on a node with no driver
-    return rank_defaults(spec) | {"USER": user} | _caches(spec["cache"], home) | dict(os.environ) | forced
+    offline = offline_variables(spec["cache"]) if spec.get("offline") else {}
+    return rank_defaults(spec) | offline | {"USER": user} | _caches(spec["cache"], home) | dict(os.environ) | forced
 
 
 def rank_defaults(spec: Message) -> dict[str, str]:

@@ -23,6 +23,7 @@ from pathlib import Path
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.core.errors import InputError, StageError, is_disk_full
 from slurmtune_trainer.core.files import PARTIAL, file_lock, remove, write_text
+from slurmtune_trainer.core.offline import IF_NO_NETWORK, not_fetched, offline_copies
 from slurmtune_trainer.launcher.channel import Message
 from slurmtune_trainer.launcher.rank import notify_launcher, run_and_exit
 
@@ -31,7 +32,7 @@ _THREADS = 16  # on a network file system, the time goes to round trips
 _PYPI_CUDA = "13.0"  # the CUDA version of PyPI's torch wheel, which has no +cu suffix
 _TORCH_WHEELS = "https://download.pytorch.org/whl/{}/torch/"
 _ABANDONED_AFTER_SECONDS = 6 * 3600
-_TEMPORARY = "tmp"  # only an environment that is being built has this folder
+TEMPORARY = "tmp"  # only an environment that is being built has this folder
 BENCHMARKS_LOCK = "requirements-benchmarks.txt"  # only what lm-eval adds
 _NO_VENV = "The nodes' Python needs its venv module. Install python3-venv there."
 
@@ -109,7 +110,7 @@ def ensure(link: Path, fill: Callable[[Path], None]) -> None:
     with file_lock(link):
         if is_intact(link):
             return
-        for unfinished in link.parent.glob(f"{link.name}-*/{_TEMPORARY}"):
+        for unfinished in link.parent.glob(f"{link.name}-*/{TEMPORARY}"):
             if time.time() - unfinished.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
                 remove(unfinished.parent)
         folder = link.with_name(f"{link.name}-{uuid.uuid4().hex[:8]}")
@@ -141,14 +142,18 @@ def build_over(base: Path, pins: list[str], folder: Path) -> None:
 
 def install(rounds: list[list[str]], folder: Path) -> None:
     """Uses pip, since a site's index, proxy and certificates are configured for it."""
+    if offline_copies():
+        raise not_fetched(f"The environment for {os.path.realpath(sys.executable)}")
     if not find_spec("ensurepip"):
         raise InputError("PackageMissing", _NO_VENV)
     print(f"Building the environment {folder}", flush=True)
     _run([sys.executable, "-m", "venv", str(folder)], _NO_VENV)
-    (temporary := folder / _TEMPORARY).mkdir()  # a node's /tmp is often too small for CUDA's libraries
+    (temporary := folder / TEMPORARY).mkdir()  # a node's /tmp is often too small for CUDA's libraries
     # Python compiles what it imports. That is a small part, and compiling all would take longer than installing.
     pip = [str(folder / "bin/python"), "-m", "pip", "install", "--no-compile", "--no-cache-dir", "--progress-bar=off"]
-    advice = "Set the site's index or proxy in pip.conf or in the profile's env, or use another runtime."
+    advice = (
+        f"Set the site's index or proxy in pip.conf or in the profile's env, or use another runtime. {IF_NO_NETWORK}"
+    )
     for arguments in rounds:
         _run([*pip, *arguments], advice, TMPDIR=str(temporary))
     remove(temporary)

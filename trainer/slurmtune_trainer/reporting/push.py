@@ -17,6 +17,7 @@ from slurmtune_api.evaluation import HubTarget
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.core.errors import InputError, StageError, as_stage_error
 from slurmtune_trainer.core.files import MANIFEST, size_of
+from slurmtune_trainer.core.offline import offline_copies
 from slurmtune_trainer.core.redact import describe
 
 log = logging.getLogger(__name__)
@@ -132,6 +133,8 @@ def _as_stage_error(target: HubTarget, error: Exception) -> StageError:
     status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
     cause = describe(getattr(error, "server_message", None) or error)
     if isinstance(error, OfflineModeIsEnabled):
+        if offline_copies():
+            return InputError("HubRefused", "output.hub cannot push, since the profile is offline. Leave it out.")
         return InputError("HubRefused", "output.hub cannot push while HF_HUB_OFFLINE is set. Remove one of them.")
     if isinstance(error, HFValidationError):
         return InputError("HubRefused", f"{target.repo} is no valid name on the Hub: {cause}. Change output.hub.repo.")

@@ -44,7 +44,9 @@ def before_gpus(job: Job) -> None:
         "caches": check_caches(),
         "sudo": check_sudo(),
         "runtime": check_runtime(needs_venv=not job.spec.runtime.vllm_python),
-        "hub": _check_hub(str(job.spec.recipe.model.source)),
+        "hub": ok("not tried: the profile is offline")
+        if job.spec.offline
+        else _check_hub(str(job.spec.recipe.model.source)),
     }
     job.reporter.report(Report(checks=checks, fingerprint=_FINGERPRINT, next="train"))
 

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -15,12 +15,14 @@ from tempfile import TemporaryDirectory
 from slurmtune_api.recipe import Dataset, is_hub_id
 from slurmtune_api.text import escape_controls
 from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.core.offline import offline_copies
 from slurmtune_trainer.core.records import RowKind
 from slurmtune_trainer.core.redact import public_name
 from slurmtune_trainer.data.examples import Example, Json, MalformedRowError, UnusableRowError
 from slurmtune_trainer.data.formats.advice import SourceError
 from slurmtune_trainer.data.formats.row_reader import RowReader
 from slurmtune_trainer.data.formats.row_template import columns_named
+from slurmtune_trainer.data.sources.copies import Copier, copied_files
 from slurmtune_trainer.data.sources.findings import Findings
 from slurmtune_trainer.data.sources.locations import DataFile, hub_files, local_files
 from slurmtune_trainer.data.sources.readers import LocatedRow, read_rows
@@ -86,16 +88,29 @@ def stamp_of(dataset: Dataset) -> str | None:
     return hashlib.sha256(json.dumps(versions).encode()).hexdigest()
 
 
+def copy_for_offline(dataset: Dataset, copies: Path, say: Callable[[str], None]) -> None:
+    """Of a slice with an end, only the files that it reaches, since the whole source may be terabytes."""
+    copier = Copier(dataset, _files_of(dataset), copies)
+    say(f"fetching the data set {public_name(dataset.source)}, {dataset.split}, which has {len(copier.files)} files")
+    if len(copier.files) > 1 and (stop := re.search(r"\[\d*:(\d+)]$", dataset.split)):
+        sum(1 for _ in islice(_rows_in(copier.files, dataset), min(max(int(stop[1]), _SAMPLED_ROWS), sys.maxsize)))
+    else:
+        for file in copier.files:
+            file.fetch(copies)
+    copier.publish()
+
+
+def _rows_in(files: list[DataFile], dataset: Dataset, keep_empty: bool = False) -> Iterator[LocatedRow]:
+    named = [*dataset.columns.values(), *columns_named(dataset.template)]
+    for file in files:
+        with TemporaryDirectory(prefix="slurmtune-") as scratch:
+            yield from read_rows(file.fetch(Path(scratch, "download")), file.name, named, keep_empty=keep_empty)
+
+
 def rows_of(dataset: Dataset, *, keep_empty: bool = False) -> Iterator[LocatedRow]:
     bounds = dataset.split.removesuffix("]").partition("[")[2]
     start, _, stop = bounds.partition(":")
-    files, named = _files_of(dataset), [*dataset.columns.values(), *columns_named(dataset.template)]
-
-    def rows() -> Iterator[LocatedRow]:
-        for file in files:
-            with TemporaryDirectory(prefix="slurmtune-") as scratch:
-                yield from read_rows(file.fetch(Path(scratch, "download")), file.name, named, keep_empty=keep_empty)
-
+    rows = partial(_rows_in, _files_of(dataset), dataset, keep_empty)
     # Only a percentage or a negative index needs the row count, and with it a second pass.
     total = sum(1 for _ in rows()) if re.search("[%-]", bounds) else 0
     return islice(rows(), _position(start, total), _position(stop, total))
@@ -110,6 +125,8 @@ def _position(bound: str, total: int) -> int | None:
 
 def _files_of(dataset: Dataset) -> list[DataFile]:
     source, split = dataset.source, dataset.split.partition("[")[0]
+    if not source.startswith("/") and (copies := offline_copies()):
+        return copied_files(dataset, public_name(source), copies)
     if is_hub_id(source):
         return hub_files(dataset, split)
     if dataset.config:

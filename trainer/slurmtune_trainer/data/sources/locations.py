@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from slurmtune_api.recipe import Dataset
 from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.core.offline import IF_NO_NETWORK
 from slurmtune_trainer.data.sources.readers import ENDINGS, kind_of
 
 log = logging.getLogger(__name__)
@@ -146,7 +147,8 @@ def hub_files(dataset: Dataset, split: str) -> list[DataFile]:
     load = partial(load_dataset_builder, dataset.source, dataset.config, revision=dataset.revision)
     splits = call_hub("Dataset", dataset.source, load).config.data_files
     if not splits:  # `datasets` fell back on its cache, which lists no files
-        raise InputError("DatasetNotFound", f"The Hub did not list the files of {dataset.source}. Give their path.")
+        message = f"The Hub did not list the files of {dataset.source}. Give their path. {IF_NO_NETWORK}"
+        raise InputError("DatasetNotFound", message)
     if split not in splits:
         names = ", ".join(map(str, splits))
         raise InputError("InvalidDataset", f"{dataset.source} has no split {split}. It has {names}.")

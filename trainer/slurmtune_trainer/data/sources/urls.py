@@ -10,6 +10,7 @@ import httpx2
 
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.core.errors import InputError, StageError, as_stage_error
+from slurmtune_trainer.core.offline import IF_NO_NETWORK
 from slurmtune_trainer.core.redact import describe, public_name
 from slurmtune_trainer.data.sources.locations import DataFile, check_no_splits, files_of_split, is_glob, may_hold_rows
 
@@ -105,4 +106,5 @@ def _failure(name: str, error: Exception) -> StageError:
     is_free_of_the_url = isinstance(error, httpx2.ConnectError | httpx2.RemoteProtocolError)
     why = f"HTTP {status}" if status else describe(error) if is_free_of_the_url else type(error).__name__
     advice = f"Could not download {name}: {why}. Check the server, and the network of the node."
+    advice += "" if status else f" {IF_NO_NETWORK}"
     return StageError(Exit.CRASHED, advice, reason="DatasetUnreachable")

@@ -19,13 +19,13 @@ if TYPE_CHECKING:
     from slurmtune_trainer.engine.engine import Engine
 
 
-def fetch(benchmark: Benchmark, cache: Path, set_activity: Callable[[str], None]) -> str:
+def fetch(benchmark: Benchmark, cache: Path, set_activity: Callable[[str], None], *, for_offline: bool = False) -> str:
     """Copies the questions to the cache, and tries the task with no model. Returns the key of all that it asks."""
     _check_installed()
     from slurmtune_trainer.metrics.benchmarks.dry_run import take_snapshot
 
     set_activity(f"fetching the benchmark {benchmark.task}")
-    return take_snapshot(benchmark, cache)
+    return take_snapshot(benchmark, cache, for_offline)
 
 
 def is_fetched(key: str, cache: Path) -> bool:

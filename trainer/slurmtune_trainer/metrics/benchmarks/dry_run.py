@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import uuid
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from slurmtune_api.base import Json, digest
 from slurmtune_api.benchmarks import Benchmark
 from slurmtune_trainer.core.errors import InputError, as_stage_error, first_line, raised_at
 from slurmtune_trainer.core.files import atomic_write, remove, temporary_path
+from slurmtune_trainer.core.offline import copies_in
 from slurmtune_trainer.metrics.benchmarks import definitions, harness, scores
 from slurmtune_trainer.metrics.benchmarks.rows import save_rows
 from slurmtune_trainer.metrics.benchmarks.snapshot import Contents, Snapshot
@@ -26,11 +28,11 @@ _GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1, "min_new
 _HARMLESS = ("until", "max_gen_toks", "temperature", "top_p", "top_k", "min_p")  # the last four need do_sample
 
 
-def take_snapshot(benchmark: Benchmark, cache: Path) -> str:
+def take_snapshot(benchmark: Benchmark, cache: Path, for_offline: bool = False) -> str:
     draft = Snapshot(temporary_path(Snapshot.under(cache, benchmark.task).folder, uuid.uuid4().hex))
     draft.folder.mkdir(parents=True)
     try:
-        key = _fill(draft, benchmark, cache)
+        key = _fill(draft, benchmark, cache, for_offline)
         with atomic_write(Snapshot.under(cache, key).folder, with_manifest=True) as target:
             draft.folder.rename(target)
         return key
@@ -43,10 +45,11 @@ def take_snapshot(benchmark: Benchmark, cache: Path) -> str:
         remove(draft.folder)
 
 
-def _fill(draft: Snapshot, benchmark: Benchmark, cache: Path) -> str:
+def _fill(draft: Snapshot, benchmark: Benchmark, cache: Path, for_offline: bool) -> str:
+    save = partial(save_rows, copies=copies_in(cache.absolute()) if for_offline else None)
     definition = definitions.find(benchmark)
     with harness.session(benchmark, cache, heartbeat=lambda: None):
-        loaded = harness.load(benchmark, definition, draft, save_rows)
+        loaded = harness.load(benchmark, definition, draft, save)
         for task in loaded.tasks.values():
             _check_task(task)
         results = harness.evaluate(benchmark, loaded, _StandIn(loaded.tasks))
