@@ -1,4 +1,4 @@
-"""python -m simulation COUNT"""
+"""python -m simulation COUNT [kubernetes|store|standalone]"""
 
 import logging
 import sys
@@ -6,12 +6,13 @@ from collections import Counter
 from multiprocessing import Pool
 
 from simulation.kinds import KINDS
+from simulation.standalone import WORLDS
 
 
 def play(seed):
     kind = list(KINDS)[seed % len(KINDS)]
     try:
-        history = KINDS[kind](seed).play()
+        history = KINDS[kind](seed, parts=WORLDS[(*sys.argv[2:], "kubernetes")[0]]).play()
     except AssertionError as error:
         print(f"{kind}, seed {seed}: {error}", flush=True)
         return Counter(violations=1)

@@ -25,13 +25,14 @@ class History:
     KEY, BUDGETS = RUN, (None, 0.03, 0.09)
     BREAKABLE = "task"  # a field in which a wrong value makes the spec unreadable
 
-    def __init__(self, seed, reconciler=Reconciler):
+    def __init__(self, seed, reconciler=Reconciler, parts=(ModelKubernetes, ModelSlurm, Operator)):
         self.world, self.reconciler = World(seed), reconciler
-        self.kubernetes = ModelKubernetes(self.world, self._tell_operators)
-        self.slurm = ModelSlurm(self.world, self._check_release)
+        kubernetes, slurm, self._operator = parts
+        self.kubernetes = kubernetes(self.world, self._tell_operators)
+        self.slurm = slurm(self.world, self._check_release)
         self.network = ModelNetwork(self.world, self.slurm)
         self.budget = self.world.random.choice(self.BUDGETS)
-        self._operators = [Operator(self) for _ in range(self.world.random.choice([1, 1, 2]))]
+        self._operators = [self._operator(self) for _ in range(self.world.random.choice([1, 1, 2]))]
         self._dead_until, self._last_seen_hours = 0, {}
         self._wants_mail, self._states, self._endings = seed % 2, {}, defaultdict(list)
         if self._wants_mail:
@@ -51,7 +52,7 @@ class History:
             self.slurm.tick()
             if world.mishap(0.01):
                 self._dead_until = world.seconds + world.random.randint(60, 400)
-                self._operators = [Operator(self) for _ in self._operators]
+                self._operators = list(map(self._restarted, self._operators))
             for _ in range(world.random.randint(0, 14) if world.seconds > self._dead_until else 0):
                 self.take_turn()
             if world.mishap(0.08):
@@ -121,13 +122,17 @@ class History:
     def take_turn(self):
         index = self.world.random.randrange(len(self._operators))
         if self.world.mishap(0.02):
-            self._operators[index] = Operator(self)
+            self._operators[index] = self._restarted(self._operators[index])
         if self.kubernetes.served_stale:  # a stale cache is followed by the event that refreshes it
             self.kubernetes.served_stale = set()
             for operator in self._operators:
                 for key in self.kubernetes.stored:
                     operator.wake(key)
         self._operators[index].take_turn()
+
+    def _restarted(self, operator):
+        operator.kill()
+        return self._operator(self)
 
     def _tell_operators(self, subject, is_gone):
         found, jobs = subject.wire(), getattr(subject.status, "jobs", [])
@@ -162,7 +167,7 @@ class History:
         def is_settled(subject):
             return subject.is_at_rest and not (subject.metadata.finalizers or subject.metadata.deletion_timestamp)
 
-        has_jobs = any(map(self.slurm.is_alive, self.slurm.jobs.values()))
+        has_jobs = self.slurm.has_live_jobs()
         return all(map(is_settled, self.kubernetes.stored.values())) and not has_jobs
 
     def _check_release(self, job):

@@ -1,4 +1,4 @@
-"""One operator process, woken only as the real one is. Dropping it is kill -9."""
+"""One operator process, woken only as the real one is."""
 
 from math import inf
 
@@ -21,6 +21,9 @@ class Operator:
 
     def on_event(self, key, found, is_gone):
         self._router.route(key, found, is_gone, self.wake)
+
+    def kill(self):
+        """It is never given another turn."""
 
     def wake(self, key):
         self._due[key] = 0

@@ -49,6 +49,9 @@ class ModelSlurm:
     def is_alive(self, job):
         return job.ended is None or self._world.seconds <= job.completing_until
 
+    def has_live_jobs(self):
+        return any(map(self.is_alive, self.jobs.values()))
+
     def gpu_hours(self, job):
         held = 0 if job.started is None else (self._world.seconds if job.ended is None else job.ended) - job.started
         return job.request.gpus * held / 3600
@@ -163,17 +166,16 @@ class ModelSlurm:
 
     async def submit_held(self, request):
         late = self._world.mishap(0.04)
-
-        def create():
-            now = self._world.seconds
-            job = ModelJob(len(self.jobs) + 1, request, now, now + 50 * late, request.time_limit_minutes)
-            self.jobs[job.id] = job
-            return job.id
-
-        job_id = await self._exchange(create)
+        job_id = await self._exchange(lambda: self._create(request, late))
         if late:
             raise OutageError("SlurmUnreachable", "timed out, and the job shows up later")
         return job_id
+
+    def _create(self, request, late):
+        now = self._world.seconds
+        job = ModelJob(len(self.jobs) + 1, request, now, now + 50 * late, request.time_limit_minutes)
+        self.jobs[job.id] = job
+        return job.id
 
     async def release(self, job_id, time_limit_minutes):
         def release(job):

@@ -2,6 +2,7 @@
 
 from slurmtune_api.kinds import KINDS
 from slurmtune_api.profile import SlurmProfile
+from slurmtune_operator.standalone.profile import StandaloneProfile
 
 KEY_REF = {"namespace": "slurm", "name": "jwt", "key": "key"}
 
@@ -59,3 +60,8 @@ def an_endpoint(**spec):
 
 def a_profile(**spec):
     return SlurmProfile.model_validate(profile_manifest(**spec))
+
+
+def a_standalone_profile(root, **spec):
+    least = {"storage": {"root": str(root)}, "runtime": {"python": "/env/bin/python"}}
+    return StandaloneProfile.of({"spec": least | spec}, "tuner")

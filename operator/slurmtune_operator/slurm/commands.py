@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 
 from slurmtune_operator.slurm import columns
 from slurmtune_operator.slurm.errors import AGAINST_POLICY, UNKNOWN_JOB, ErrorMapper, RefusedError
+from slurmtune_operator.slurm.gpu_minimum import GpuMinimum, read_gpu_minimum
 from slurmtune_operator.slurm.programs import call, outage, sacct, sacctmgr, squeue
 from slurmtune_operator.slurm.protocol import (
     AWAITING_RELEASE,
@@ -103,6 +104,9 @@ class CommandClient:
             rows = [line.split() for line in (await call("sinfo", "--noheader", "--format=%R %a")).splitlines()]
             return [row[0] for row in rows if row[1:] == ["up"]]
         return []
+
+    async def gpu_minimum(self, account: str | None) -> GpuMinimum:
+        return await read_gpu_minimum(caller(), account)
 
     async def requeue(self, job_id: int) -> bool:
         with suppress(RefusedError):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from slurmtune_operator.slurm.commands import CommandClient
 from slurmtune_operator.slurm.protocol import OutageError
-from slurmtune_operator.standalone.controller import PROFILE_RECORD, Controller
-from slurmtune_operator.standalone.controller_jobs import log_path
+from slurmtune_operator.standalone.controller import PROFILE_RECORD, Controller, Sleep
+from slurmtune_operator.standalone.controller_request import log_path
 from slurmtune_operator.standalone.profile import StandaloneProfile
 from slurmtune_operator.standalone.records import Records
 from slurmtune_operator.standalone.store import Store
@@ -20,12 +20,8 @@ _RETRY_SECONDS = 20
 _LARGEST_LOG_BYTES = 2**20
 
 
-async def control(store: Store, job_id: int) -> None:
+async def control(controller: Controller, slurm: CommandClient, job_id: int, sleep: Sleep) -> None:
     """While Slurm is down, no successor can be queued, so this job stays."""
-    slurm, task = CommandClient(), asyncio.current_task()
-    assert task
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)  # so that the lease is given back
-    controller = Controller(store, slurm, own_id=job_id)
     while True:
         for notice in await controller.make_pass():
             log.warning("%s", notice)
@@ -36,7 +32,7 @@ async def control(store: Store, job_id: int) -> None:
                     return
         elif controller.is_secured:
             return
-        await asyncio.sleep(_RETRY_SECONDS)
+        await sleep(_RETRY_SECONDS)
 
 
 def main() -> None:
@@ -48,8 +44,10 @@ def main() -> None:
     with suppress(OSError):
         if log_path(store).stat().st_size > _LARGEST_LOG_BYTES:
             log_path(store).replace(log_path(store).with_suffix(".log.1"))
-    with suppress(asyncio.CancelledError):
-        asyncio.run(control(store, job_id))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the lease is given back
+    slurm = CommandClient()
+    with suppress(KeyboardInterrupt):
+        asyncio.run(control(Controller(store, slurm, own_id=job_id), slurm, job_id, asyncio.sleep))
 
 
 if __name__ == "__main__":

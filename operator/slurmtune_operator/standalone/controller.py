@@ -149,7 +149,7 @@ class _Pass:
         self._store, self._network, self._sleep, self._is_job = store, network, sleep, own_id is not None
         self._lease, self._memory, self._notices = lease, lease.memory, notices
         self.jobs = ControllerJobs(store, slurm, lease.memory, own_id)
-        self._queue = QueueView(slurm, store.profile.spec.min_gpus, self._guard, notices)
+        self._queue = QueueView(slurm, store.profile.spec.min_gpus, self.jobs.needs_gpu, self._guard, notices)
         self._is_guarded = self._is_at_limit = False
         self.listing: Listing
 

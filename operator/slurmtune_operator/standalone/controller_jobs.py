@@ -1,43 +1,31 @@
-"""The controller's jobs in Slurm: what they run, where they go, and what starts them."""
+"""The controller's jobs in Slurm: finding, guarding, placing and cancelling them."""
 
-import os
-import sys
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
-from pathlib import Path
+from typing import TypeVar
 
 from slurmtune_api.base import digest
-from slurmtune_api.placement import Placement, Scheduling
-from slurmtune_operator.run.jobs import placement_of
 from slurmtune_operator.run.waiting import never_starts
 from slurmtune_operator.slurm.commands import CommandClient
 from slurmtune_operator.slurm.protocol import JobRequest, NotedError, NotYetError, RejectedError, SlurmJob
+from slurmtune_operator.standalone.controller_request import (
+    controller_python,
+    controller_request,
+    job_name,
+    log_path,
+    placements,
+)
 from slurmtune_operator.standalone.memory import Memory
 from slurmtune_operator.standalone.store import Store
 from slurmtune_operator.standalone.triggers import Trigger
 
-# Slurm fails a job whose log it cannot open, as on a full disk, so the script opens it.
-_SCRIPT = """#!/bin/sh
-true 2>/dev/null >>"$SLURMTUNE_STORE/controller.log" && exec >>"$SLURMTUNE_STORE/controller.log" 2>&1
-exec "$SLURMTUNE_CONTROLLER_PYTHON" -P -m slurmtune_operator.standalone "$SLURMTUNE_STORE" "$SLURM_JOB_ID"
-"""
-# What starts this Python and finds Slurm's commands. The caller's other variables may hold secrets.
-_SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
-_VARIABLES = ("HOME", "USER", "PYTHONHOME", "PYTHONUSERBASE", "SLURM_CONF", "SLURM_CONF_SERVER")
-_MEMORY_MIB, _MINUTES = 512, 10
 GUARD = timedelta(minutes=2)
 _HELD = ("JobHeldUser", "JobHeldAdmin", "DependencyNeverSatisfied")
 _CLOSED = ("PartitionDown", "PartitionInactive")
-
-
-def log_path(store: Store) -> Path:
-    return store.records.folder / "controller.log"
-
-
-def job_name(store: Store) -> str:
-    return f"slurmtune-controller-{digest(str(store.records.folder))[:8]}"
+_ADVICE = "Meanwhile runs move on only while a slurmtune command runs. See controller.scheduling in the profile."
+_Result = TypeVar("_Result")
 
 
 class ControllerJobs:
@@ -63,11 +51,14 @@ class ControllerJobs:
             del memory.jobs[job_id]
         self.pending = self.pending_among(jobs.values())
         self.is_running = any(job.alive and job.state != "PENDING" for job in jobs.values())
-        launch = digest([self._python(), repr(self._first_request())])
+        launch = digest([controller_python(self._store), repr(controller_request(self._store))])
         for job in [jobs[job_id] for job_id in self.pending]:
             is_misplaced = job.reason in _CLOSED or bool(never_starts(job))
             if is_misplaced or job.reason in _HELD or " held" in job.reason:
                 self.troubles.append(f"The controller's job {job.id} could not start ({job.reason}).")
+                if is_misplaced and not job.comment:  # no better place is known
+                    self.notices.append(f"{self.troubles.pop()} {_ADVICE}")
+                    continue
                 memory.avoided += [job.comment] * is_misplaced
             elif launch == memory.launch:
                 continue
@@ -108,37 +99,55 @@ class ControllerJobs:
                 return
         for job_id in spare:
             await self._cancel(job_id)
-
-    async def submit(self, trigger: Trigger) -> int:
-        refusals: list[NotedError] = []
-        options = [f"--begin={trigger.begin(self._store.clock())}", "--requeue"]
-        options += [f"--dependency={trigger.dependency}"] * bool(trigger.dependency)
-        async for request in self._requests(refusals):
-            try:
-                job_id = await self._slurm.submit(request, *options, f"--comment={_placement(request)}")
-            except (NotYetError, RejectedError) as refusal:
-                refusals.append(refusal)
-                if "Submit" in str(refusal):  # a limit on queued jobs, which the work has to share
-                    raise
-                continue
-            if request.gpus and not self._store.profile.spec.min_gpus:
-                self.notices.append(
-                    "No partition takes a job without a GPU, so the controller's job briefly holds one."
-                )
-            return job_id
-        self._memory.avoided = []
-        raise refusals[0] if refusals else RejectedError("JobRejected", "It can start in no partition.")
+        if not wanted:
+            self._memory.avoided, self._memory.gpu_minimum = [], None
 
     async def check(self) -> JobRequest:
         """The request that Slurm would take. Raises its first refusal if there is none."""
+        return (await self._place(self._slurm.check))[0]
+
+    async def needs_gpu(self, request: JobRequest) -> bool:
+        """As far as can be known before it is submitted."""
+        if not self._memory.gpu_minimum:
+            self._memory.gpu_minimum = await self._slurm.gpu_minimum(request.account)
+        return self._memory.gpu_minimum.applies_to(request.scheduling)
+
+    async def _submit(self, trigger: Trigger) -> int:
+        options = [f"--begin={trigger.begin(self._store.clock())}", "--requeue"]
+        options += [f"--dependency={trigger.dependency}"] * bool(trigger.dependency)
+        request, job_id = await self._place(
+            lambda request: self._slurm.submit(request, *options, f"--comment={self._label(request)}")
+        )
+        if request.gpus and not self._store.profile.spec.min_gpus:
+            self.notices.append("Slurm starts no job there without a GPU, so the controller's job briefly holds one.")
+        return job_id
+
+    async def _place(self, attempt: Callable[[JobRequest], Awaitable[_Result]]) -> tuple[JobRequest, _Result]:
+        """Without a GPU anywhere, or else with one. The last resort is a place where it could not start before."""
         refusals: list[NotedError] = []
-        async for request in self._requests(refusals):
+        first = controller_request(self._store)
+
+        async def candidates() -> AsyncIterator[JobRequest]:
+            async for request in placements(self._store, self._slurm):
+                if self._label(request) and (request.gpus or not await self.needs_gpu(request)):
+                    yield request
+            if self._label(first) and not any(isinstance(refusal, NotYetError) for refusal in refusals):
+                yield replace(first, gpus=1)
+            if not self._label(first):
+                yield first
+
+        async for request in candidates():
             try:
-                await self._slurm.check(request)
-                return request
+                return request, await attempt(request)
             except (NotYetError, RejectedError) as refusal:
+                if "Submit" in str(refusal):  # a limit on queued jobs
+                    raise
                 refusals.append(refusal)
-        raise refusals[0] if refusals else RejectedError("JobRejected", "It can start in no partition.")
+        raise refusals[0]
+
+    def _label(self, request: JobRequest) -> str:
+        """The job's Comment, which says where it was placed. Empty for the last resort."""
+        return "" if (label := digest(request.scheduling.choices())) in self._memory.avoided else label
 
     async def _set(self, job_id: int | None, trigger: Trigger) -> None:
         settings = f"Dependency={trigger.dependency}", f"StartTime={trigger.begin(self._store.clock())}"
@@ -146,7 +155,7 @@ class ControllerJobs:
             self.pending.remove(job_id)  # it has started, or was cancelled
             job_id = None
         if not job_id:
-            self.pending.append(job_id := await self.submit(trigger))
+            self.pending.append(job_id := await self._submit(trigger))
             self.has_submitted = True
         self._memory.jobs[job_id] = trigger
 
@@ -156,79 +165,20 @@ class ControllerJobs:
             await self._slurm.update(self._own_id, f"Dependency={watch.dependency}")
             self._memory.jobs[self._own_id], self.must_requeue = watch, True
         elif not self.is_running:
-            self.notices.append(
-                f"The controller's job cannot be queued. {str(refusal).removesuffix(' The run will try again.')} "
-                "Until it can, runs move on only while a slurmtune command runs. The profile's controller.scheduling "
-                "says where it goes."
-            )
+            cause = str(refusal).removesuffix(" The run will try again.")
+            self.notices.append(f"The controller's job cannot be queued. {cause} {_ADVICE}")
 
     async def _cancel(self, job_id: int) -> None:
         await self._slurm.cancel(job_id)
         self.pending.remove(job_id)
         self._memory.jobs.pop(job_id, None)
 
-    async def _requests(self, refusals: list[NotedError]) -> AsyncIterator[JobRequest]:
-        """To try in turn. One with a GPU comes last, and not while a refusal may pass."""
-        first, spec, tried = self._first_request(), self._store.profile.spec, list(self._memory.avoided)
-
-        async def candidates() -> AsyncIterator[JobRequest]:
-            yield first
-            if not spec.controller.scheduling:
-                anywhere = Scheduling(exclude=spec.scheduling.exclude)
-                yield replace(first, scheduling=anywhere)
-                for partition in await self._slurm.partitions():
-                    for base in (first.scheduling, anywhere):
-                        yield replace(first, scheduling=base.model_copy(update={"partitions": [partition]}))
-            if not any(isinstance(refusal, NotYetError) for refusal in refusals[:1]):
-                yield replace(first, gpus=1)
-
-        async for request in candidates():
-            if _placement(request) not in tried:
-                tried.append(_placement(request))
-                yield replace(request, environment=self._environment())
-
-    def _first_request(self) -> JobRequest:
-        spec = self._store.profile.spec
-        scheduling = spec.controller.scheduling or placement_of(Placement(), spec, "prepare")[1]
-        accounts = [spec.tenant("default").account, *(tenant.account for tenant in spec.tenants)]
-        return JobRequest(
-            name=job_name(self._store),
-            script=_SCRIPT,
-            environment={},
-            log_pattern="/dev/null",
-            account=next(filter(None, accounts), None),
-            gpus=0 if spec.controller.scheduling else spec.min_gpus,
-            nodes=1,
-            tasks=1,
-            cpus_per_task=1,
-            memory_per_cpu_mib=_MEMORY_MIB,
-            time_limit_minutes=_MINUTES,
-            warning_seconds=None,
-            scheduling=scheduling.model_copy(update={"mail": None}),
-        )
-
-    def _python(self) -> str:
-        chosen = self._store.profile.spec.controller.python
-        return chosen.replace("{user}", self._store.profile.user) if chosen else sys.executable
-
-    def _environment(self) -> dict[str, str]:
-        environment = {name: os.environ[name] for name in (*_SEARCH_PATHS, *_VARIABLES) if os.getenv(name)}
-        for name in environment.keys() & _SEARCH_PATHS:  # the job starts in another folder
-            environment[name] = ":".join(str(Path(one).absolute()) for one in environment[name].split(":") if one)
-        if self._python() != sys.executable:
-            environment = {name: value for name, value in environment.items() if not name.startswith("PYTHON")}
-        own = {"SLURMTUNE_STORE": str(self._store.records.folder), "SLURMTUNE_CONTROLLER_PYTHON": self._python()}
-        return environment | own
-
     def _ending(self, job_id: int, job: SlurmJob | None) -> str:
         if job and job.state == "CANCELLED":
             return f"The controller's job {job_id} was cancelled."
         if job and job.state == "FAILED":
-            advice = f"The nodes must be able to run {self._python()}, or set controller.python in the profile"
+            python = controller_python(self._store)
+            advice = f"If the nodes cannot run {python}, set controller.python in the profile"
             return f"The controller's job {job_id} failed. {advice}. Its log is {log_path(self._store)}."
         how = f"ended as {job.state}" if job else "was cancelled, or failed,"
         return f"The controller's job {job_id} {how} before it did its work. Its log is {log_path(self._store)}."
-
-
-def _placement(request: JobRequest) -> str:
-    return digest([request.scheduling.choices(), request.gpus])

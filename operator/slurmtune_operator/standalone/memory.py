@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from slurmtune_api.base import Model
 from slurmtune_operator.ports import ConflictError
+from slurmtune_operator.slurm.gpu_minimum import GpuMinimum
 from slurmtune_operator.standalone.records import DamagedError
 from slurmtune_operator.standalone.store import Store
 from slurmtune_operator.standalone.triggers import Trigger
@@ -52,6 +53,8 @@ class Memory(Model):
     """A digest of how those jobs start."""
     avoided: list[str] = []
     """Digests of the placements in which one could never start."""
+    gpu_minimum: GpuMinimum | None = None
+    """This and `avoided` are found anew after each time at rest."""
 
 
 class LeaseLostError(Exception):

@@ -1,7 +1,6 @@
 """Slurm as one pass sees it. A single listing of the caller's jobs answers the poller and most reconciles."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -20,15 +19,25 @@ from slurmtune_operator.slurm.protocol import (
 )
 
 _ACTIONS = ("release", "release_with_mail", "shorten", "ask_to_stop", "cancel")
+_HOLDS_A_GPU = (
+    "Slurm starts no job there without a GPU, so stages that need none hold one. If another partition takes them, "
+    "name it in the profile's prepare.scheduling.partitions."
+)
 
 
 class QueueView:
     """It is both the reconcilers' `Clusters` and the one client in there."""
 
     def __init__(
-        self, slurm: CommandClient, min_gpus: int, before_submit: Callable[[], Awaitable[None]], notices: list[str]
+        self,
+        slurm: CommandClient,
+        min_gpus: int,
+        needs_gpu: Callable[[JobRequest], Awaitable[bool]],
+        before_submit: Callable[[], Awaitable[None]],
+        notices: list[str],
     ) -> None:
-        self._slurm, self._min_gpus, self._before_submit, self._notices = slurm, min_gpus, before_submit, notices
+        self._slurm, self._min_gpus, self._needs_gpu = slurm, min_gpus, needs_gpu
+        self._before_submit, self._notices = before_submit, notices
         self.jobs: dict[int, SlurmJob] = {}
         self.submitted: set[int] = set()
         """Since the listing, as is `acted_on`."""
@@ -84,19 +93,20 @@ class QueueView:
         return job_id
 
     async def _submit(self, request: JobRequest) -> int:
-        try:
+        if request.gpus:
             return await self._guarded.submit_held(request)
-        except RejectedError:
-            # Sites refuse a job without a GPU in their own words, so only a second try can tell.
-            with suppress(RejectedError):
-                if not request.gpus:
-                    job_id = await self._guarded.submit_held(replace(request, gpus=1))
-                    self._notices.append(
-                        "Slurm refuses a job without a GPU there, so stages that need none hold one. If another "
-                        "partition takes them, name it in the profile's prepare.scheduling.partitions."
-                    )
-                    return job_id
-            raise
+        refusal = None
+        if not await self._needs_gpu(request):
+            try:
+                return await self._guarded.submit_held(request)
+            except RejectedError as error:  # a site's plugin says so in its own words, so only a second try can tell
+                refusal = error
+        try:
+            job_id = await self._guarded.submit_held(replace(request, gpus=1))
+        except RejectedError as error:
+            raise refusal or error from None
+        self._notices.append(_HOLDS_A_GPU)
+        return job_id
 
     def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
         async def call(subject: Any, *arguments: Any) -> Any:
