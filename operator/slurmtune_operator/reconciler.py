@@ -6,6 +6,7 @@ from datetime import datetime
 
 from slurmtune_api.kinds import Workload
 from slurmtune_api.profile import SlurmProfile
+from slurmtune_api.report import Report
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.status import JobRecord, WorkloadStatus
 from slurmtune_operator.admission import Admission
@@ -14,8 +15,8 @@ from slurmtune_operator.mail.due import has_ended, with_mail_due
 from slurmtune_operator.mail.mailer import Mailer
 from slurmtune_operator.ports import Clusters, Key, Kubernetes, Network, workload
 from slurmtune_operator.run import decide as decisions
-from slurmtune_operator.run.decide import JobAction, Observation, Submit, decide, needs_finalizer
-from slurmtune_operator.run.observe import is_ours, live_job
+from slurmtune_operator.run.decide import Decision, JobAction, Observation, Submit, decide, needs_finalizer
+from slurmtune_operator.run.observe import is_ours, live_job, settle_from_ledger
 from slurmtune_operator.run.site import Site
 from slurmtune_operator.run.summary import events
 from slurmtune_operator.run.workloads import behavior_of
@@ -36,7 +37,10 @@ class Reconciler:
         clock: Callable[[], datetime],
         wake: Callable[[Key], None] = lambda _: None,
         on_stored: Callable[[str, WorkloadStatus, WorkloadStatus], None] = lambda *_: None,
+        read_ledger: Callable[[str, str], Report | None] = lambda *_: None,
     ) -> None:
+        """`read_ledger` takes a run's folder and a job's name, where the cluster's files are in reach."""
+        self._read_ledger = read_ledger
         self._kubernetes, self._clusters, self._clock, self._on_stored = kubernetes, clusters, clock, on_stored
         self._admission, self._exposure = Admission(kubernetes, wake), Exposure(network, clusters)
         self._limiter = RequeueLimiter()
@@ -64,6 +68,8 @@ class Reconciler:
         seen = await self._observe(run, profile)
         probe = await self._exposure.sync(endpoint, seen) if (endpoint := behavior_of(run).needs_service()) else None
         decision = decide(run, profile, seen, self._clock(), runs, probe)
+        if recovered := self._recovered(run, decision):
+            decision = decide(recovered, profile, None, self._clock(), runs, probe)
         was_under_way = not has_ended(before) or isinstance(decision.action, Submit)
         if isinstance(decision.action, Submit):
             run, decision = await self._submitter.submit(run, decision, decision.action)
@@ -84,6 +90,17 @@ class Reconciler:
             others = [name for name in run.metadata.finalizers if name != FINALIZER]
             run = await self._kubernetes.write_finalizers(run, others)
         return run, wake
+
+    def _recovered(self, run: Workload, decision: Decision) -> Workload | None:
+        """The run with its lost job settled, if that takes no recovery job."""
+        if not (isinstance(submit := decision.action, Submit) and submit.recovers):
+            return None
+        if not ((report := self._read_ledger(submit.site.directory, submit.recovers.name)) and report.recovered):
+            return None
+        status = decision.status.model_copy(deep=True)
+        status.conditions = run.status.conditions  # the decision's own were never stored
+        settle_from_ledger(run, status, report, self._clock())
+        return run.model_copy(update={"status": status})
 
     async def _dependencies(self, run: Workload) -> dict[str, FineTuneRun]:
         """For a run that waits, also the runs that its parent waits for, to detect a fromRun cycle."""

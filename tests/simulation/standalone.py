@@ -1,5 +1,6 @@
 """No operator: passes are made only by the user's commands, and by the controller's jobs when Slurm starts them."""
 
+import json
 import re
 from dataclasses import dataclass
 from math import inf
@@ -13,6 +14,7 @@ from slurmtune_operator.slurm.gpu_minimum import GpuMinimum
 from slurmtune_operator.slurm.protocol import NotYetError, SlurmJob
 from slurmtune_operator.standalone.__main__ import control
 from slurmtune_operator.standalone.controller import Controller
+from slurmtune_trainer.launcher.ledger import write_entry
 
 _FIRST_ID, _REQUEUE_SECONDS, _STEPS_IN_A_TURN = 100_000, 120, 4
 _UNTIL_THE_NEXT_COMMAND = 120
@@ -62,6 +64,12 @@ class CommandSlurm(ModelSlurm):
         self._check_limit()
         return super()._create(request, late)
 
+    def _end(self, job, *how):
+        super()._end(job, *how)
+        if job.trainer:
+            (entry, report), job_spec = self.disk.ledger[job.request.name], job.request.environment["SLURMTUNE_ORDER"]
+            write_entry(json.loads(job_spec), 0, entry.seconds, entry.exit_code, report.wire())
+
     async def listing(self):
         def look():
             now = self._world.now()
@@ -110,7 +118,7 @@ class CommandSlurm(ModelSlurm):
         return self._world.seconds + int(text.removeprefix("now+"))
 
 
-class _Client:
+class Client:
     """The model's `jobs` is its table, and a client's is a request."""
 
     def __init__(self, slurm):
@@ -160,7 +168,7 @@ class Host:
 
     def _start(self, job, has_edited=False):
         store = self._kubernetes.open()
-        store.edits, client = int(has_edited), _Client(self._slurm)
+        store.edits, client = int(has_edited), Client(self._slurm)
         controller = Controller(store, client, self._network, self._sleep, job and job.id)
         work = control(controller, client, job.id, self._sleep) if job else self._command(controller)
         self._processes.append((job, store, work))

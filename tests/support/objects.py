@@ -62,6 +62,6 @@ def a_profile(**spec):
     return SlurmProfile.model_validate(profile_manifest(**spec))
 
 
-def a_standalone_profile(root, **spec):
+def a_standalone_profile(root, user="tuner", **spec):
     least = {"storage": {"root": str(root)}, "runtime": {"python": "/env/bin/python"}}
-    return StandaloneProfile.of({"spec": least | spec}, "tuner")
+    return StandaloneProfile.of({"spec": least | spec}, user)

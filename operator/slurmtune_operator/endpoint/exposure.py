@@ -52,7 +52,7 @@ class Exposure:
             self._verified[key] = job.name, address
             return address
         message = f"Job {job.id} does not answer the operator at {host}, port {port}. Kubernetes needs a route there."
-        if not self._network.has_services:
+        if not job.open.connection.slurm:
             message = f"Job {job.id} does not answer at {host}, port {port}. A firewall may close the nodes' ports."
         return Note(reason="NoAnswer", message=message)
 

@@ -65,6 +65,16 @@ def abandon_recovery(run: Workload, status: WorkloadStatus, lost: JobRecord, now
     settle(run, status, lost, Ending("LOST", _exit_code(lost, None)), now)
 
 
+def settle_from_ledger(run: Workload, status: WorkloadStatus, report: Report, now: datetime) -> None:
+    lost, entry = unexplained_job(status), report.recovered
+    assert lost and lost.open and entry
+    if lost.state in ("LOST", "REQUEUED") and lost.gpus:
+        # A tenant can forge the ledger: it cannot go below what was seen, or above what was possible.
+        possible = min((now - lost.submit_time).total_seconds(), (lost.open.time_limit_minutes + 1) * 60)
+        charge(status, lost, max(lost.gpu_hours * 3600 / lost.gpus, min(entry.seconds, possible)))
+    settle(run, status, lost, Ending("LOST", _exit_code(lost, entry.exit_code), report=report), now)
+
+
 def _exit_code(lost: JobRecord, in_ledger: int | None) -> int | None:
     """Slurm's exit code comes first: on a full disk, the ledger never got the job's end."""
     assert lost.open
@@ -121,12 +131,8 @@ def _end_recovery(run: Workload, status: WorkloadStatus, job: JobRecord, seen: S
     job.outcome = "Completed" if entry else "NoReport" if had_its_chance else "Interrupted"
     job.open = None
     assert lost and lost.open
-    if entry:
-        if lost.state in ("LOST", "REQUEUED") and lost.gpus:
-            # A tenant can forge the ledger: it cannot go below what was seen, or above what was possible.
-            possible = min((now - lost.submit_time).total_seconds(), (lost.open.time_limit_minutes + 1) * 60)
-            charge(status, lost, max(lost.gpu_hours * 3600 / lost.gpus, min(entry.seconds, possible)))
-        settle(run, status, lost, Ending("LOST", _exit_code(lost, entry.exit_code), report=report), now)
+    if report and entry:
+        settle_from_ledger(run, status, report, now)
         return
     tries = [later.outcome for later in status.jobs if later.sequence > lost.sequence]
     if tries.count("NoReport") >= _RECOVERY_TRIES or len(tries) >= _INTERRUPTED_RECOVERY_TRIES:

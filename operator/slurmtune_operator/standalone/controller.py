@@ -156,8 +156,8 @@ class _Pass:
     async def make(self, listing: Listing) -> str:
         """Returns the inputs that it has dealt with."""
         memory, queue, now = self._memory, self._queue, self._store.clock()
-        if not memory.inputs and memory.changed_at:
-            memory.orphans_until = memory.orphans_until or now + _ORPHAN_AGE
+        if not memory.inputs and memory.changed_at:  # the last pass was cut short, maybe in the midst of a request
+            memory.orphans_until, memory.jobs = memory.orphans_until or now + _ORPHAN_AGE, dict.fromkeys(memory.jobs)
         memory.changed_at = memory.changed_at if memory.inputs in ("", listing.inputs) and memory.changed_at else now
         await queue.refresh()
         await self.jobs.survey(queue.jobs.values())
@@ -220,7 +220,7 @@ class _Pass:
             memory.orphans_until = now + _LATE_SUBMIT
         elif memory.orphans_until and memory.orphans_until <= now:
             memory.orphans_until = None
-        wakes = [poll] if has_problems or queue.held else []
+        wakes = [poll] if has_problems or queue.held or self._store.may_recover else []
         wakes += [memory.orphans_until] if memory.orphans_until else []
         running = {job.id: job.start_time for job in queue.jobs.values() if job.state == "RUNNING" and job.start_time}
         wanted = triggers(list(self.listing.subjects.values()), queue.alive, running, wakes, poll, now)

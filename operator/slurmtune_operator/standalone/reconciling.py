@@ -15,6 +15,7 @@ from slurmtune_operator.ports import ConflictError, Key, Network
 from slurmtune_operator.reconciler import Reconciler
 from slurmtune_operator.run.observe import live_job
 from slurmtune_operator.slurm.protocol import OutageError
+from slurmtune_operator.standalone.ledger import read_ledger
 from slurmtune_operator.standalone.memory import LeaseLostError
 from slurmtune_operator.standalone.queue_view import QueueView
 from slurmtune_operator.standalone.store import Store
@@ -72,7 +73,8 @@ class Reconciling:
         self._store, self._api, self._queue, self._heartbeat = store, StoreApi(store), queue, heartbeat
         self._due: dict[Key, None] = {}
         self._turns: Counter[Key] = Counter()
-        self._reconciler, self._router = Reconciler(self._api, queue, network, store.clock, self.wake), EventRouter()
+        self._reconciler = Reconciler(self._api, queue, network, store.clock, self.wake, read_ledger=read_ledger)
+        self._router = EventRouter()
         for key, found in listing.documents.items():
             self._router.route(key, found, False, lambda _: None)
 

@@ -32,9 +32,9 @@ class StoreError(OSError):
 class DamagedError(StoreError):
     """One record cannot be read. It can still be deleted."""
 
-    def __init__(self, message: str, version: str = "") -> None:
+    def __init__(self, message: str, version: str = "", *, may_pass: bool = False) -> None:
         super().__init__(message)
-        self.version = version
+        self.version, self.may_pass = version, may_pass
 
 
 class Record(NamedTuple):
@@ -71,7 +71,8 @@ class Records:
                     return Record(version, _content(self._texts[name][1]))
             raise ValueError("its current version is missing")
         except (OSError, ValueError) as error:
-            raise DamagedError(f"{path} cannot be read: {_cause(error)}", version or "") from error
+            may_pass = not isinstance(error, ValueError | PermissionError | IsADirectoryError)
+            raise DamagedError(f"{path} cannot be read: {_cause(error)}", version or "", may_pass=may_pass) from error
 
     def write(self, name: str, content: Json, replaces: str) -> str:
         """Returns the new version. `replaces` is the one that was read, or empty for a new record."""
@@ -135,9 +136,8 @@ class Records:
         try:
             self.update(name, lambda _: None)
         except DamagedError as damaged:
-            if not damaged.version:
-                raise
-            self.delete(name, damaged.version)
+            for version in [damaged.version] if damaged.version else self.names(f"{name}/current"):
+                self.delete(name, version)
 
     def create(self) -> None:
         with self._explained("write"):
@@ -185,7 +185,7 @@ class _ReplacedError(Exception):
 
 
 def _current(path: Path) -> str | None:
-    for _ in range(_READS):
+    for attempt in range(_READS):
         try:
             # NFS and file managers leave hidden files.
             versions = [one for one in os.listdir(path / "current") if one[0] != "."]  # noqa: PTH208
@@ -195,7 +195,12 @@ def _current(path: Path) -> str | None:
                 (path / "current").rmdir()
                 return None
         except (FileNotFoundError, NotADirectoryError):
-            return None
+            if attempt:
+                return None
+            # NFS remembers that a name was missing, until its folder is opened.
+            for folder in (*reversed(path.parents[:3]), path):
+                with suppress(OSError):
+                    os.close(os.open(folder, os.O_RDONLY))
         except OSError as error:
             if error.errno not in (*_NOT_EMPTY, errno.ESTALE):
                 raise

@@ -44,6 +44,8 @@ class Store:
         self.profile, self.clock, self.records = profile, clock, Records(store_folder(profile))
         self.damaged: dict[Key, str] = {}
         """What listings have left out, and why."""
+        self.may_recover: set[Key] = set()
+        """Of those, the ones whose file system failed."""
         self.edits = 0
         """How many this process has made as a user."""
 
@@ -51,11 +53,13 @@ class Store:
         """Raises DamagedError if it is there and cannot be read."""
         key = Key(namespace, name, kind.__name__)
         self.damaged.pop(key, None)
+        self.may_recover.discard(key)
         try:
             record = self.records.read(_record_name(key)) if _is_possible(key) else None
             return record and _document(key, record.version, record.content)
         except DamagedError as error:
             self.damaged[key] = f"{error}. Restore it, or delete the {kind.__name__} {name}"
+            self.may_recover |= {key} if error.may_pass else set()
             raise DamagedError(self.damaged[key], error.version) from error
 
     def all(self, kind: type[Resource], namespace: str | None = None, sweep: str | None = None) -> list[Json]:
@@ -75,7 +79,9 @@ class Store:
         document = without_nulls(document)
         if (kind := KINDS.get(document.get("kind", ""))) not in SHORT_NAMES.values():
             raise InvalidObjectError("only a FineTuneRun, a FineTuneSweep or a FineTuneEndpoint can be stored")
-        given = {"namespace": namespace} | document.get("metadata", {})
+        if not isinstance(document.get("metadata"), dict):
+            raise InvalidObjectError(f"the {document['kind']} needs metadata with a name")
+        given = {"namespace": namespace} | document["metadata"]
         metadata = {part: given[part] for part in ("name", "namespace", "labels", "annotations") if part in given}
         wanted = document | {"apiVersion": document.get("apiVersion", API_VERSION), "metadata": metadata}
         wanted.pop("status", None)
@@ -118,6 +124,7 @@ class Store:
         except DamagedError:
             self.records.clear(_record_name(key))
             self.damaged.pop(key, None)
+            self.may_recover.discard(key)
         self.edits += 1
         if kind is FineTuneSweep:
             self.delete_ownerless(self.all(FineTuneRun, namespace))

@@ -9,7 +9,7 @@ from slurmtune_api.profile import SlurmProfile
 from slurmtune_api.run import FineTuneRun
 from slurmtune_operator.ports import ConflictError, Event, InvalidObjectError, Key, Secret
 from slurmtune_operator.slurm.protocol import NotYetError
-from slurmtune_operator.standalone.records import DamagedError
+from slurmtune_operator.standalone.records import DamagedError, StoreError
 from slurmtune_operator.standalone.store import Store, with_spec
 
 
@@ -26,7 +26,11 @@ class StoreApi:
         return None
 
     async def all(self, kind: type[Stored], namespace: str, sweep: str | None = None) -> list[Stored]:
-        return [read_stored(kind, found) for found in self._store.all(kind, namespace, sweep)]
+        documents = self._store.all(kind, namespace, sweep)
+        for key in self._store.may_recover:  # a sweep would take its run for deleted
+            if sweep and key.namespace == namespace and key.name.startswith(sweep):
+                raise StoreError(self._store.damaged[key])
+        return [read_stored(kind, found) for found in documents]
 
     async def profile(self, name: str) -> SlurmProfile | None:
         """By any name, so that a manifest that was written for Kubernetes runs as it is."""

@@ -2,8 +2,10 @@ import pytest
 
 from simulation.history import History
 from simulation.kinds import KINDS
+from simulation.standalone import WORLDS
 from slurmtune_operator.reconciler import Reconciler
 from slurmtune_operator.slurm.protocol import OutageError
+from slurmtune_operator.standalone import controller
 from slurmtune_operator.sweep import budgets
 
 pytestmark = pytest.mark.slow
@@ -14,6 +16,20 @@ def test_every_history_keeps_the_invariants(kind, count):
     subjects = [KINDS[kind](seed).play().subject for seed in range(count)]
     reasons = {subject and (subject.status.reason or subject.status.state) for subject in subjects}
     assert reasons >= {"Idle" if kind == "endpoint" else "Succeeded", "Suspended", "BudgetSpent", "Unreadable", None}
+
+
+@pytest.mark.parametrize("world", ["store", "standalone"])
+@pytest.mark.parametrize(("kind", "count"), [("run", 8), ("sweep", 3), ("endpoint", 3)])
+def test_so_do_those_over_the_store_on_files(kind, count, world):
+    for seed in range(count):
+        assert KINDS[kind](seed, parts=WORLDS[world]).play().slurm.jobs
+
+
+def test_a_controller_that_waits_for_no_job_is_caught(monkeypatch):
+    monkeypatch.setattr(controller, "triggers", lambda *_: [])
+    with pytest.raises(AssertionError, match="the run never ends"):
+        for seed in range(100):
+            History(seed, parts=WORLDS["standalone"]).play()
 
 
 def test_a_sweep_that_hands_out_its_budget_twice_is_caught(monkeypatch):
