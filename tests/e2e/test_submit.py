@@ -115,6 +115,21 @@ def test_the_spec_becomes_the_files_and_only_a_new_recipe_drops_finish(user):
     assert "finish" not in user.get("second")["spec"]
 
 
+def test_suspend_resume_and_delete(user):
+    user.submit(run_manifest("fourth"))
+    assert (slurmtune("suspend", "fourth").code, user.get("fourth")["spec"]["suspend"]) == (0, True)
+    assert (slurmtune("resume", "fourth").code, "suspend" in user.get("fourth")["spec"]) == (0, False)
+    user.report("fourth", state="Suspended", reason="BudgetSpent", message="Raise the budget.")
+    done = slurmtune("resume", "fourth")
+    assert (done.code, "Raise the budget" in done.err) == (1, True)
+    user.plane.kubectl("patch", "ftr/fourth", "--type=merge", '--patch={"metadata": {"finalizers": ["a.dev/job"]}}')
+    assert slurmtune("delete", "--no-wait", "--abandon", "fourth").code == 0
+    metadata = user.get("fourth")["metadata"]
+    assert metadata["deletionTimestamp"] and metadata["annotations"]["slurmtune.dev/abandon"] == "true"
+    user.submit(run_manifest("fifth"))
+    assert (slurmtune("delete", "fifth").code, "spec" in user.get("fifth")) == (0, False)
+
+
 @pytest.mark.extended
 def test_a_child_follows_its_parent_and_is_not_waited_for_once_that_has_failed(user):
     child = run_manifest("child", model={"fromRun": "parent"})

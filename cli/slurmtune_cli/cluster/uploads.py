@@ -30,7 +30,7 @@ def with_paths_placed(
             return [placed(one, other, fields) for one, other in zip(given, local, strict=True)]
         if isinstance(given, str) and given != local and not given.startswith("/"):
             return place(_upload(Path(local), fields, folder))
-        if isinstance(given, str) and given.startswith("/") and fields[-1] in MODEL_PATHS and is_private(given):
+        if isinstance(given, str) and given.startswith("/") and is_private(given) and fields[-1] in MODEL_PATHS:
             return place(_upload(Path(local), fields, folder)) if is_glob(given) or Path(given).exists() else given
         return given
 
