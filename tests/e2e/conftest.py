@@ -8,6 +8,7 @@ from localcluster import machine
 from localcluster.cluster import Cluster
 from support.bench import Bench
 from support.installs import install_outside_checkout
+from support.login_node import LoginNode
 
 
 def pytest_itemcollected(item):
@@ -44,6 +45,28 @@ def cluster_without_accounting(worker_id):
     try:
         cluster.start_slurm()
         yield cluster
+    finally:
+        cluster.down()
+
+
+@pytest.fixture(scope="package")
+def user(worker_id, model, alpaca, pairs):
+    """On the login node of a cluster that has only Slurm."""
+    if problem := machine.obstacle():
+        (pytest.fail if os.getenv("CI") else pytest.skip)(problem)
+    name = f"{os.getenv('CLUSTER_NAME', 'test')}-{worker_id}-login"
+    Cluster(name).destroy()
+    cluster = Cluster(name, os.getenv("SLURM_RELEASE", "24.11"))
+    try:
+        cluster.start_slurm()
+        (user := LoginNode(cluster)).install()
+        user.init()
+        shutil.copytree(model, user.home / "model").chmod(0o755)
+        shutil.copytree(Path(__file__).with_name("faults"), user.home / "faults")
+        for data in (alpaca, pairs):
+            shutil.copyfile(data, user.home / data.name)
+        assert not cluster.daemons.pid("apiserver") and not cluster.daemons.pid("slurmrestd")
+        yield user
     finally:
         cluster.down()
 

@@ -1,44 +1,19 @@
 """From the wheel to results, as an unprivileged user of a Slurm cluster that has no Kubernetes and no slurmrestd."""
 
 import json
-import os
-import shutil
 from pathlib import Path
 
 import pytest
 
 from localcluster import machine
-from localcluster.cluster import Cluster
 from localcluster.daemons import wait_until
 from localcluster.machine import JOB_USER, OTHER_USER
 from support.bench import PATIENCE_SECONDS
 from support.endpoints import KEY, client_of
-from support.login_node import LoginNode
 from support.objects import endpoint_manifest, run_manifest, sweep_manifest
 from support.tiny import assert_same_weights
 
 BRIEF = {"maxSteps": 8, "batchSize": 2, "learningRate": 1e-2}
-
-
-@pytest.fixture(scope="module")
-def user(worker_id, model, alpaca, pairs):
-    if problem := machine.obstacle():
-        (pytest.fail if os.getenv("CI") else pytest.skip)(problem)
-    name = f"{os.getenv('CLUSTER_NAME', 'test')}-{worker_id}-login"
-    Cluster(name).destroy()
-    cluster = Cluster(name, os.getenv("SLURM_RELEASE", "24.11"))
-    try:
-        cluster.start_slurm()
-        (user := LoginNode(cluster)).install()
-        user.init()
-        shutil.copytree(model, user.home / "model").chmod(0o755)
-        shutil.copytree(Path(__file__).with_name("faults"), user.home / "faults")
-        for data in (alpaca, pairs):
-            shutil.copyfile(data, user.home / data.name)
-        assert not cluster.daemons.pid("apiserver") and not cluster.daemons.pid("slurmrestd")
-        yield user
-    finally:
-        cluster.down()
 
 
 def spec_of(**changes):

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from slurmtune_operator.slurm.commands import CommandClient
 from slurmtune_operator.slurm.protocol import OutageError
-from slurmtune_operator.standalone.controller import PROFILE_RECORD, Controller, Sleep
+from slurmtune_operator.standalone.controller import Controller
 from slurmtune_operator.standalone.controller_request import log_path
-from slurmtune_operator.standalone.profile import StandaloneProfile
+from slurmtune_operator.standalone.one_pass import Sleep
+from slurmtune_operator.standalone.profile import saved_profile
 from slurmtune_operator.standalone.records import Records
 from slurmtune_operator.standalone.store import Store
 
@@ -38,9 +39,9 @@ async def control(controller: Controller, slurm: CommandClient, job_id: int, sle
 def main() -> None:
     folder, job_id = Path(sys.argv[1]), int(sys.argv[2])
     logging.basicConfig(level=logging.INFO, format=f"%(asctime)s job {job_id}: %(message)s")
-    if not (saved := Records(folder).read(PROFILE_RECORD)):
-        raise SystemExit(f"{folder} holds no store on this node")
-    store = Store(StandaloneProfile.of(saved.content["profile"], saved.content["user"], strict=False))
+    if not (profile := saved_profile(Records(folder))):
+        raise SystemExit(f"This node finds no readable store in {folder}")
+    store = Store(profile)
     with suppress(OSError):
         if log_path(store).stat().st_size > _LARGEST_LOG_BYTES:
             log_path(store).replace(log_path(store).with_suffix(".log.1"))

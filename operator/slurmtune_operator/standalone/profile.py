@@ -1,6 +1,7 @@
 """The profile file, whose presence makes the commands use Slurm directly."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -10,6 +11,9 @@ from ruamel.yaml.error import YAMLError
 from slurmtune_api.base import Json, describe_error, without_nulls
 from slurmtune_api.profile import SlurmProfile, StandaloneSpec
 from slurmtune_operator.slurm.commands import caller
+from slurmtune_operator.standalone.records import DamagedError, Records
+
+_RECORD = "profile"
 
 
 class ProfileError(Exception):
@@ -55,3 +59,20 @@ def load_profile(path: Path | None = None) -> StandaloneProfile:
         return StandaloneProfile.of(without_nulls(documents[0]), caller())
     except ValidationError as error:
         raise ProfileError(f"{path}: {describe_error(error.errors()[0])}") from None
+
+
+def save_profile(records: Records, profile: StandaloneProfile) -> None:
+    """For the controller's job, whose node may not have the user's home."""
+    content = {"profile": profile.choices(), "user": profile.user}
+    try:
+        records.update(_RECORD, lambda _: content)
+    except DamagedError:
+        records.clear(_RECORD)
+        records.update(_RECORD, lambda _: content)
+
+
+def saved_profile(records: Records) -> StandaloneProfile | None:
+    with suppress(DamagedError, LookupError, ValidationError):
+        if saved := records.read(_RECORD):
+            return StandaloneProfile.of(saved.content["profile"], saved.content["user"], strict=False)
+    return None

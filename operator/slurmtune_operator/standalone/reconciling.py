@@ -38,7 +38,7 @@ class Listing:
             self.subjects[key] = earlier.subjects[key] if earlier and is_known else read_stored(_KINDS[key.kind], found)
         parts = ("uid", "generation", "annotations", "deletionTimestamp")
         edits = [[found["metadata"].get(part) for part in parts] for found in self.documents.values()]
-        self.inputs = digest([profile_document(store), edits])
+        self.inputs = digest([store.profile.choices(), edits])
 
     def jobs(self) -> dict[Key, Followed]:
         live = {key: live_job(one.status) for key, one in self.subjects.items() if not isinstance(one, FineTuneSweep)}
@@ -47,10 +47,6 @@ class Listing:
     def waiting(self) -> list[Key]:
         """Those that have something to do, even if no job has changed."""
         return [key for key, subject in self.subjects.items() if _is_waiting(subject)]
-
-
-def profile_document(store: Store) -> Json:
-    return {"metadata": {"name": store.profile.metadata.name}, "spec": store.profile.spec.choices()}
 
 
 def _version(document: Json) -> str:
@@ -139,5 +135,9 @@ class Reconciling:
         for key, found in self.listing.documents.items():
             if self.listing.subjects[key] is not before.subjects.get(key):
                 self._router.route(key, found, False, self.wake)
-        for key in before.documents.keys() - self.listing.documents.keys():
+        gone = before.documents.keys() - self.listing.documents.keys()
+        for key in gone:
             self._router.route(key, before.documents[key], True, self.wake)
+        for key in self.listing.documents if gone else ():
+            if key.kind == FineTuneSweep.__name__:  # it may have waited for that name
+                self.wake(key)

@@ -98,8 +98,7 @@ class Records:
                     raise ConflictError from None
                 raise
             with suppress(FileNotFoundError):
-                _sync(path / "current")
-                _sync(path)
+                _sync(path / "current" if replaces else path)
             _remove(file for file in earlier if replaces and file.stem != version)
         return version
 

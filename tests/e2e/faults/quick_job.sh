@@ -1,6 +1,8 @@
 #!/bin/sh
-# Stands in for a job's Python, for tests of the controller alone: each stage says at once that it is done.
+# Stands in for a job's Python, in tests of the controller's job: a stage is done once the file GATE is gone.
 [ "$1" = -c ] && exit 0
 case $SLURM_JOB_NAME in *_prepare-*) next=train ;; *) next=done ;; esac
-while [ -e "$GATE" ]; do sleep 0.2; done
+trap '' USR2
+while [ -e "$GATE" ]; do sleep 0.5; done
+sleep "${SECONDS_A_STAGE:-0}"
 scontrol update "JobId=$SLURM_JOB_ID" "Comment={\"final\":true,\"next\":\"$next\",\"fingerprint\":\"0123456789abcdef\"}"

@@ -5,7 +5,7 @@ from simulation.kinds import KINDS
 from simulation.standalone import WORLDS
 from slurmtune_operator.reconciler import Reconciler
 from slurmtune_operator.slurm.protocol import OutageError
-from slurmtune_operator.standalone import controller
+from slurmtune_operator.standalone import one_pass
 from slurmtune_operator.sweep import budgets
 
 pytestmark = pytest.mark.slow
@@ -26,7 +26,7 @@ def test_so_do_those_over_the_store_on_files(kind, count, world):
 
 
 def test_a_controller_that_waits_for_no_job_is_caught(monkeypatch):
-    monkeypatch.setattr(controller, "triggers", lambda *_: [])
+    monkeypatch.setattr(one_pass, "triggers", lambda *_: [])
     with pytest.raises(AssertionError, match="the run never ends"):
         for seed in range(100):
             History(seed, parts=WORLDS["standalone"]).play()

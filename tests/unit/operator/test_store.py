@@ -14,6 +14,7 @@ import pytest
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_operator.ports import ConflictError, Event, InvalidObjectError, Key
+from slurmtune_operator.standalone.profile import saved_profile
 from slurmtune_operator.standalone.records import DamagedError, Records, StoreError
 from slurmtune_operator.standalone.store import Store, now
 from slurmtune_operator.standalone.store_api import StoreApi
@@ -122,6 +123,29 @@ def test_the_format_is_as_stated(store):
     assert files_in(store.records.folder) == [f"{folder}/{version}.json", f"{folder}/current/{version}"]
     content = json.loads(version_file(store).read_text())
     assert (content["format"], content["object"]["spec"]) == (1, run_manifest()["spec"])
+
+
+def test_format_1_as_first_written_is_read(store):
+    """These texts never change."""
+    records = {
+        "finetuneruns/default/run": '{"format": 1, "applied": {}, "object": {"kind": "FineTuneRun", "status": {}, '
+        '"metadata": {"name": "run", "namespace": "default", "uid": "u", "generation": 2}, '
+        '"spec": {"model": {"source": "a/b"}, "datasets": [{"source": "/d"}]}}}',
+        "secrets/default/hub": '{"format": 1, "data": {"token": "YQ=="}}',
+        "events/u": '{"format": 1, "events": [{"reason": "Submitted"}]}',
+        "profile": '{"format": 1, "user": "ada", "profile": {"spec": {"storage": {"root": "/r"}}}}',
+    }
+    for name, text in records.items():
+        (folder := store.records.folder / name / "current").mkdir(parents=True)
+        (folder / "7-ab").touch()
+        folder.with_name("7-ab.json").write_text(text)
+    (run,) = asyncio.run(StoreApi(store).all(FineTuneRun, "default"))
+    assert (run.unreadable, run.metadata.resource_version, store.events(run)[0]["reason"]) == (
+        None,
+        "7-ab",
+        "Submitted",
+    )
+    assert (store.secret("default", "hub", "token"), saved_profile(store.records).user) == (b"a", "ada")
 
 
 def test_writers_at_once_lose_no_update_and_readers_always_find_one(tmp_path):
