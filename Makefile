@@ -60,7 +60,7 @@ freeze: .venv/.all  ## Add the set of fixtures NAME to tests/frozen
 	PYTHONPATH=tests $(BIN)/python -m frozen.freeze $(or $(NAME),$(error Name the release: make freeze NAME=0.2.0))
 
 simulate: .venv/.all  ## 10,000 seeded histories of crashes, edits and outages
-	PYTHONPATH=tests $(BIN)/python -m simulation 10000
+	PYTHONPATH=tests $(BIN)/python -m simulation 10000 $(WORLD)
 
 bench: .venv/.all  ## Training beside TRL, scoring beside generate, and each optimization, in about 50 minutes
 	for program in training scoring optimizations; do PYTHONPATH=tests $(BIN)/python benchmarks/$$program.py || exit; done

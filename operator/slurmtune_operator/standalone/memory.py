@@ -64,12 +64,13 @@ class LeaseLostError(Exception):
 class Lease:
     def __init__(self, store: Store) -> None:
         self._store, self._version, self.memory = store, "", Memory()
+        self._is_damaged = False
         try:
             if record := store.records.read(_RECORD):
                 self._version = record.version
                 self.memory = Memory.model_validate(record.content)
         except DamagedError as error:  # it is all found again in the statuses and in Slurm
-            self._version = error.version
+            self._version, self._is_damaged = error.version, not error.version
         except ValidationError:
             pass
 
@@ -77,7 +78,9 @@ class Lease:
         """Until `release` gives them again, the stored inputs say that a pass was cut short."""
         if self.memory.holder and not self.memory.holder.is_gone(self._store.clock()):
             return False
-        with suppress(LeaseLostError):
+        with suppress(LeaseLostError, ConflictError):
+            if self._is_damaged:
+                self._store.records.clear(_RECORD)
             self._hold()
             return True
         return False
