@@ -1,6 +1,7 @@
 """The controller's job on the real Slurm. Stages are stand-ins here; test_login_node.py has real ones."""
 
 import json
+import re
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -55,8 +56,8 @@ class Site:
     def allocations(self):
         """Of this test's controllers: the partition, and what each that started was given."""
         rows = self.slurm("sacct", "-aXnPD", "-S", "now-1day", "-o", "JobIDRaw,Partition,AllocTRES").splitlines()
-        log = (self.store / "controller.log").read_text()
-        return [row.split("|")[1:] for row in rows if f" job {row.partition('|')[0]}: " in log]
+        logged = re.findall(r"(?m)^\S+ \S+ job (\d+): ", (self.store / "controller.log").read_text())
+        return [row.split("|")[1:] for row in rows if row.partition("|")[0] in logged]
 
     @contextmanager
     def changed(self, *entity, **settings):
@@ -96,7 +97,7 @@ def test_a_cancelled_controller_is_replaced_and_takes_a_sweep_through_a_short_qu
 def test_with_room_for_two_jobs_the_controller_requeues_itself(site):
     def is_over():
         for job in site.controllers("%i %r"):  # Slurm would have it wait two minutes each time
-            if job.endswith("BeginTime"):
+            if job.endswith("BeginTime") and not site.controllers(states="RUNNING"):
                 with suppress(ClusterError):
                     site.slurm("scontrol", "update", f"JobId={job.split()[0]}", "StartTime=now")
         return not site.user.queue()
@@ -106,7 +107,7 @@ def test_with_room_for_two_jobs_the_controller_requeues_itself(site):
         site.submit(sweep_manifest([1e-4, 2e-4, 3e-4, 4e-4], maxParallel=4))
         wait_until(is_over, 3 * PATIENCE_SECONDS, site.user.queue)
     site.ends_unattended(count=5)
-    assert (site.store / "controller.log").read_text().count("is requeued") > 5, "Slurm's MaxBatchRequeue"
+    assert (site.store / "controller.log").read_text().count("is requeued") > 5
 
 
 @pytest.mark.extended
@@ -144,10 +145,9 @@ def test_a_controller_that_cannot_start_is_named_and_replaced(site):
 
     site.gate.touch()
     site.configure(prepare={"scheduling": {"partitions": ["paused"]}})
-    site.submit(run_manifest("other", suspend=True), run_manifest(retries=1, training={"seed": 1}))
-    wait_until(lambda: "could not start (PartitionDown)" in site("list") or "main" in site.controllers("%P"), 120)
-    site.configure()
-    site("list")
+    site.submit(run_manifest("other"))
+    wait_until(lambda: "could not start (PartitionDown)" in site("list"), PATIENCE_SECONDS)
+    assert set(site.controllers("%P")) == {"main"}
     site.slurm("scontrol", "hold", ",".join(site.controllers()))
     assert "could not start (JobHeldAdmin)" in site("list")
     assert "JobHeldAdmin" not in site.controllers("%r")

@@ -60,9 +60,10 @@ class ControllerJobs:
                     self.notices.append(f"{self.troubles.pop()} {_ADVICE}")
                     continue
                 memory.avoided += [job.comment] * is_misplaced
-            elif launch == memory.launch:
-                continue
-            await self._cancel(job.id)
+                await self._cancel(job.id)
+        for job_id in list(self.pending):  # a dependency hides the other one's reason
+            if launch != memory.launch or jobs[job_id].comment in memory.avoided:
+                await self._cancel(job_id)
         if launch != memory.launch:
             memory.launch, memory.avoided = launch, []
 
@@ -176,7 +177,7 @@ class ControllerJobs:
     def _ending(self, job_id: int, job: SlurmJob | None) -> str:
         if job and job.state == "CANCELLED":
             return f"The controller's job {job_id} was cancelled."
-        if job and job.state == "FAILED":
+        if job and job.state == "FAILED" and not job.signal:
             python = controller_python(self._store)
             advice = f"If the nodes cannot run {python}, set controller.python in the profile"
             return f"The controller's job {job_id} failed. {advice}. Its log is {log_path(self._store)}."
