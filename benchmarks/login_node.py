@@ -1,6 +1,6 @@
 """`slurmtune list` on a login node with many runs in the store: ended ones, and queued ones.
 
-    PYTHONPATH=tests python benchmarks/login_node.py [RUNS]
+PYTHONPATH=tests python benchmarks/login_node.py [RUNS]
 """
 
 import json

@@ -43,7 +43,9 @@ class Slurm:
         def has_begun():
             return Path(f"/proc/{self._daemons.pid('network')}/comm").read_text() == "sleep\n"
 
-        command = ["unshare", "--net", "sh", "-c", "ip link set lo up && exec sleep infinity"]
+        # With only 127.0.0.1, the C library resolves no name for Slurm.
+        setup = "ip link set lo up && ip address add 127.0.0.2/8 dev lo && exec sleep infinity"
+        command = ["unshare", "--net", "sh", "-c", setup]
         self._daemons.start("network", command, has_begun)
 
     @property

@@ -2,6 +2,8 @@ import json
 import os
 import shutil
 import sys
+from functools import partial
+from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 
 import lm_eval.tasks
@@ -11,12 +13,13 @@ from huggingface_hub import constants
 from slurmtune_api.benchmarks import Benchmark
 from slurmtune_api.exits import Exit
 from slurmtune_trainer.core.errors import InputError, StageError
+from slurmtune_trainer.core.offline import offline_variables
 from slurmtune_trainer.engine.engine import Engine
 from slurmtune_trainer.metrics import benchmarks
 from slurmtune_trainer.metrics.benchmarks import definitions
 from support.benchmark_tasks import ANSWER, CHOICE, metrics, question_rows, write_group, write_task
 from support.engines import tiny_model
-from support.hub import hub_handler, pointing_at
+from support.hub import hub_handler, pointing_at, serving
 from support.tiny import make_tokenizer, write_jsonl
 
 
@@ -167,3 +170,17 @@ def test_a_python_without_lm_eval_is_told_what_to_install(fetch, monkeypatch):
     with pytest.raises(InputError, match="benchmarks extra") as raised:
         fetch(None, "gsm8k")
     assert raised.value.reason == "PackageMissing"
+
+
+def test_an_offline_job_asks_the_questions_that_were_fetched(cache, fetch, tmp_path, monkeypatch):
+    rows = write_jsonl(tmp_path / "rows.jsonl", question_rows())
+    with serving(partial(SimpleHTTPRequestHandler, directory=tmp_path)) as url:
+        task = write_task(tmp_path, **CHOICE, dataset_kwargs={"data_files": {"test": f"{url}/{rows.name}"}})
+        key = benchmarks.fetch(Benchmark(task="trips", source=str(task)), cache, print, for_offline=True)
+    for name, value in offline_variables(str(cache)).items():
+        monkeypatch.setenv(name, value)
+    shutil.rmtree(cache / "benchmarks")
+    assert fetch(task) == key
+    next(cache.glob("fetched/*/test/*.arrow")).unlink()
+    with pytest.raises(InputError, match="slurmtune fetch"):
+        fetch(task)
