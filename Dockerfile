@@ -1,4 +1,4 @@
-# Two targets: operator, which has no torch, and trainer, for runtime.image through pyxis.
+# Two targets: operator, which has no torch, and trainer, for runtime.image.
 ARG BASE=docker.io/library/python:3.12-slim
 
 FROM $BASE AS operator-packages
