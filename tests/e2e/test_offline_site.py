@@ -150,7 +150,8 @@ def test_an_image_is_pulled_once_on_the_login_node_and_its_job_saves_when_told_t
 
 def test_a_sif_is_unpacked_by_prepare(user, model, alpaca):
     with serving(registry_handler({"PATH": f"{JOBS_PYTHON.parent}:/usr/bin"}, [])) as url:
-        done = user.shell("apptainer", "pull", "trainer.sif", f"docker{url.removeprefix('http')}/team/trainer:1")
+        reference = f"docker{url.removeprefix('http')}/team/trainer:1"
+        done = user.shell("apptainer", "pull", "--no-https", "trainer.sif", reference)
         assert done.code == 0, done
     runtime = {"image": str(user.home / "trainer.sif"), "mounts": ["/usr", str(JOBS_PYTHON.parents[1])]}
     shutil.copytree(model, user.home / "model").chmod(0o755)

@@ -177,7 +177,8 @@ class CommandClient:
             with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
                 file.write("".join(f"{name}={value}\0" for name, value in variables.items()).encode())
                 file.seek(0)
-                given.append(f"--export-file={file.fileno()}")
+                # Slurm 26.05 drops the file's variables unless --export is given. With a file, ALL adds none.
+                given += ["--export=ALL", f"--export-file={file.fileno()}"]
                 return await call("sbatch", *given, stdin=request.script.encode(), pass_fds=[file.fileno()])
         except OSError as error:
             raise outage(f"no temporary file can be written for sbatch: {error.strerror}") from error

@@ -1,6 +1,7 @@
 """The command that starts a stage's tasks, in each kind of runtime."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +15,14 @@ from slurmtune_trainer.launcher.environment import CACHES
 from slurmtune_trainer.launcher.venvs import environments_for, is_intact
 
 _TASK = ["-m", "slurmtune_trainer.task"]
+_FILE_VARIABLES = (
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "AWS_CA_BUNDLE",
+    "PIP_CERT",
+    "HF_TOKEN_PATH",
+)
 _PATH_FIELDS = ("source", "adapter", "tokenizer", "chatTemplate")
 
 
@@ -54,7 +63,9 @@ def in_apptainer(spec: Message, environment: dict[str, str], on_unpacking: Calla
         {name: environment[name] for name in _overriding(spec, environment) if name in environment}
     )
     with_gpus = bool(spec["gpus"]) and not spec["hardware"].get("emulated")
-    return apptainer.command(root, _mounts(spec), environment["HOME"], with_gpus=with_gpus)
+    named = {environment.get(name, "") for name in _FILE_VARIABLES}
+    files = sorted(file for file in named if re.fullmatch("/[^,:]+", file) and os.access(file, os.R_OK))
+    return apptainer.command(root, _mounts(spec) + files, environment["HOME"], with_gpus=with_gpus)
 
 
 def _post_activity(activity: str) -> None:
