@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from slurmtune_api.exits import Exit
 from slurmtune_api.status import Standing
 from slurmtune_api.sweep import SweepStatus
-from slurmtune_cli.cluster.kubectl import CommandError
+from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_trainer.core.errors import as_stage_error
 
 
@@ -24,7 +24,7 @@ class InputError(Error):
 
 
 class ClusterError(Error):
-    """Kubernetes or the cluster's files are out of reach, or do not have what was asked for."""
+    """The cluster or its files are out of reach, or do not have what was asked for."""
 
 
 class RunError(Error):

@@ -13,15 +13,18 @@ from ruamel.yaml.error import YAMLError
 
 from slurmtune_api.advice import explain_error, foreign_settings
 from slurmtune_api.base import Model, without_nulls
+from slurmtune_api.endpoint import FineTuneEndpoint
+from slurmtune_api.kinds import Workload
 from slurmtune_api.meta import Metadata
 from slurmtune_api.profile import Gpus, ProfileSpec, SlurmProfile, Storage
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_cli.source import resolve_source
+from slurmtune_operator.standalone.profile import profile_path
 from slurmtune_operator.sweep.grid import InvalidSweepError, Point, points
 from slurmtune_trainer.core.errors import InputError
 
-_MODEL_PATHS = ("source", "adapter", "tokenizer", "chatTemplate")
+MODEL_PATHS = ("source", "adapter", "tokenizer", "chatTemplate")
 _NO_ENDPOINT = {"backend": "pyslurm", "jwtKeySecretRef": dict.fromkeys(("namespace", "name", "key"), "unused")}
 Read = TypeVar("Read", bound=Model)
 
@@ -57,6 +60,24 @@ def runs_among(documents: list[dict[str, Any]], path: Path) -> list[FineTuneRun]
         return [by_name[str(name)] for name in TopologicalSorter(parents).static_order()]
     except CycleError as error:
         raise ManifestError(f"{path}: fromRun leads in a circle through {error.args[1][0]}") from error
+
+
+def read_workloads(path: Path) -> list[Workload]:
+    """Every run and endpoint, and the runs of every sweep."""
+    documents, found = read_documents(path), list[Workload]()
+    for document in documents:
+        if (kind := document.get("kind")) == "FineTuneRun":
+            found.append(_run(document, path))
+        elif kind == "FineTuneSweep":
+            sweep = _sweep(document, path)
+            found += [FineTuneRun(metadata=sweep.metadata, spec=point.spec) for point in points_of(sweep)]
+        elif kind == "FineTuneEndpoint":
+            anchor_paths(document.get("spec"), path.absolute().parent)
+            found.append(validated(FineTuneEndpoint, _as_written(document), path))
+    if not found:
+        refuse_foreign_settings(documents, path)
+        raise ManifestError(f"{path} must hold a document with `kind: FineTuneRun`, FineTuneSweep or FineTuneEndpoint")
+    return found
 
 
 def refuse_foreign_settings(documents: list[dict[str, Any]], path: Path) -> None:
@@ -99,6 +120,9 @@ def points_of(sweep: FineTuneSweep) -> list[Point]:
 
 
 def read_limits(path: Path, name: str, *, required: bool) -> ProfileLimits:
+    """On a login node they are its profile's, as for submit, unless the user chose the file."""
+    if not required and profile_path().exists():
+        path, required = profile_path(), True
     fields = _profile_spec(path, name, required=required)
     return validated(ProfileLimits, {key: fields[key] for key in ProfileLimits.model_fields if key in fields}, path)
 
@@ -191,7 +215,7 @@ def anchor_paths(spec: Any, folder: Path) -> None:
     places += [(dataset, "source") for dataset in _entries(spec.get("data"), "validation")]
     if isinstance(distill := spec.get("distill"), dict):
         places += [(distill.get("teacher"), field) for field in ("source", "adapter")]
-    for holder, field in places + [(spec.get("model"), field) for field in _MODEL_PATHS]:
+    for holder, field in places + [(spec.get("model"), field) for field in MODEL_PATHS]:
         if isinstance(holder, dict) and isinstance(source := holder.get(field), str) and source:
             holder[field] = resolve_source(source, folder)
     # These are never Hub ids.

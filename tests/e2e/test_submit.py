@@ -13,7 +13,7 @@ import slurmtune as api
 from localcluster.machine import KUBERNETES_BIN
 from slurmtune_api.crd import definitions
 from slurmtune_api.meta import RERUN_ANNOTATION
-from slurmtune_cli.cluster import kubectl
+from slurmtune_cli.cluster import base
 from support.commands import slurmtune
 from support.objects import endpoint_manifest, profile_manifest, run_manifest, sweep_manifest
 from support.planes import control_plane
@@ -65,7 +65,7 @@ def user(plane, storage, tmp_path, monkeypatch):
     (tmp_path / "rows.jsonl").write_text("{}\n")
     monkeypatch.setenv("PATH", f"{tmp_path}:/usr/bin:/bin")
     monkeypatch.setenv("KUBECONFIG", str(plane.kubernetes.kubeconfig))
-    monkeypatch.setattr(kubectl, "POLL_SECONDS", 0.1)
+    monkeypatch.setattr(base, "POLL_SECONDS", 0.1)
     monkeypatch.chdir(tmp_path)
     return User(plane, tmp_path)
 
@@ -108,11 +108,26 @@ def test_the_spec_becomes_the_files_and_only_a_new_recipe_drops_finish(user):
     assert slurmtune("finish", "second").code == 0
     user.submit(run_manifest("second", output={"merge": True}))
     assert user.get("second")["spec"]["finish"]
-    assert "once spec.suspend is false" in slurmtune("finish", "second", "--undo").out
+    assert "once it is resumed" in slurmtune("finish", "second", "--undo").out
     assert "finish" not in user.get("second")["spec"]
     slurmtune("finish", "second")
     assert "no longer told to finish" in user.submit(run_manifest("second", training={"epochs": 2})).err
     assert "finish" not in user.get("second")["spec"]
+
+
+def test_suspend_resume_and_delete(user):
+    user.submit(run_manifest("fourth"))
+    assert (slurmtune("suspend", "fourth").code, user.get("fourth")["spec"]["suspend"]) == (0, True)
+    assert (slurmtune("resume", "fourth").code, "suspend" in user.get("fourth")["spec"]) == (0, False)
+    user.report("fourth", state="Suspended", reason="BudgetSpent", message="Raise the budget.")
+    done = slurmtune("resume", "fourth")
+    assert (done.code, "Raise the budget" in done.err) == (1, True)
+    user.plane.kubectl("patch", "ftr/fourth", "--type=merge", '--patch={"metadata": {"finalizers": ["a.dev/job"]}}')
+    assert slurmtune("delete", "--no-wait", "--abandon", "fourth").code == 0
+    metadata = user.get("fourth")["metadata"]
+    assert metadata["deletionTimestamp"] and metadata["annotations"]["slurmtune.dev/abandon"] == "true"
+    user.submit(run_manifest("fifth"))
+    assert (slurmtune("delete", "fifth").code, "spec" in user.get("fifth")) == (0, False)
 
 
 @pytest.mark.extended

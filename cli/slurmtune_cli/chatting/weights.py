@@ -5,8 +5,8 @@ from pathlib import Path
 from slurmtune_api.base import digest
 from slurmtune_api.recipe import BaseModelSpec
 from slurmtune_api.units import format_size
+from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.cluster.files import Files, LocalFiles
-from slurmtune_cli.cluster.kubectl import CommandError
 from slurmtune_cli.cluster.pull import fetch
 from slurmtune_cli.cluster.results import Result, names_in
 from slurmtune_cli.output import print_message
@@ -47,10 +47,11 @@ def _base(result: Result, prepared: Prepared, cache: Path) -> Path:
             print_message(f"The Hub does not give {model.source} to this machine.")
         else:
             return files.model
-    base = _here(result.files, start.model, cache, "the base model")
+    source = start.original or start.model  # the adapter holds the rows of any new tokens
+    base = _here(result.files, source, cache, "the base model")
     is_hashed_alone = not (start.adapter or model.from_scratch)
     if is_hashed_alone and weights_digest(ModelFiles(base, base), cache) != start.digest:
-        raise CommandError(f"{start.model} has changed since {result.name} was trained on it. Put it back, or rerun")
+        raise CommandError(f"{source} has changed since {result.name} was trained on it. Put it back, or rerun")
     return base
 
 

@@ -1,6 +1,6 @@
 """Check a profile from end to end with two tiny jobs, and print the fix for what would stop or slow a run.
 
-It goes through the operator, as a run does. The first time, the managed runtime is built, which takes minutes.
+It takes the same way as a run. The first time, the managed runtime is built, which takes minutes.
 With --train, two more jobs train, resume and score small random models, by each method and layout.
 """
 
@@ -20,17 +20,19 @@ from slurmtune_api.results import Check
 from slurmtune_api.run import CHECKUP_ANNOTATION, FineTuneRun
 from slurmtune_api.status import Note
 from slurmtune_api.units import seconds
-from slurmtune_cli.cluster import kubectl, selftest
-from slurmtune_cli.cluster.diagnosis import CHECKS, of_profile, of_run
-from slurmtune_cli.cluster.files import Files
-from slurmtune_cli.cluster.kubectl import CommandError, Kubectl
+from slurmtune_cli.cluster import connection, selftest
+from slurmtune_cli.cluster.base import Cluster
+from slurmtune_cli.cluster.controller_checks import of_login_node
+from slurmtune_cli.cluster.diagnosis import CHECKS, LOGIN_NODE_CHECKS, of_profile, of_run, on_a_login_node
+from slurmtune_cli.cluster.errors import CommandError
+from slurmtune_cli.cluster.login_node import LoginNode
 from slurmtune_cli.output import print_message, print_result
 from slurmtune_operator.run.site import Site
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.stages.selftest.results import SelfTest
 from slurmtune_trainer.stages.selftest.table import MARKS, table
 
-_OPERATOR_SECONDS = 45
+_OPERATOR_SECONDS, _DELETE_SECONDS = 45, 120
 _CHECKUP_MINUTES, _SELFTEST_SPARE_MINUTES = 10, 20  # the spare ones are for starting, and for cases that hang
 
 
@@ -45,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--file", type=Path, default="slurmtune-doctor.json", help="where --train writes its results (%(default)s)"
     )
-    kubectl.add_arguments(parser, with_profile=True)
+    connection.add_arguments(parser, with_profile=True)
 
 
 def _duration(text: str) -> int:
@@ -57,21 +59,20 @@ def _duration(text: str) -> int:
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.train and (arguments.file.is_dir() or not os.access(arguments.file.parent, os.W_OK)):
         raise InputError("FileNotWritable", f"cannot write {arguments.file}. Name another with --file")
-    cluster, trained = Kubectl(arguments), None
-    profile, deadline = cluster.profile(arguments.profile), time.monotonic() + _OPERATOR_SECONDS
-    while profile.status.observed_generation != profile.metadata.generation and time.monotonic() < deadline:
-        time.sleep(kubectl.POLL_SECONDS)
-        profile = cluster.profile(arguments.profile)
-    checks = of_profile(profile)
+    cluster, trained = connection.connect(arguments), None
+    checks = _way_to_slurm(cluster, arguments)
+    profile = cluster.profile(arguments.profile)
     if all(check.passed for check in checks.values()):
         gpus = arguments.nodes if arguments.gpus is None else arguments.gpus
-        run = _checkup(cluster, arguments, f"doctor-{arguments.profile}", gpus)
-        checks |= of_run(run, site := Site.of(run, profile))
+        run = _checkup(cluster, arguments, _run_name(cluster, "doctor", arguments.profile), gpus)
+        found = of_run(run, site := Site.of(run, profile))
+        checks |= on_a_login_node(found) if cluster.is_login_node else found
         if not isinstance(site, Note) and "runtime" in checks:
             checks["access"] = _access(cluster, site, run)
             if arguments.train and run.status.state == "Succeeded":
                 checks["training"], trained = _train(cluster, arguments, profile)
-    names = [name for name in CHECKS if name != "hub" or not arguments.no_hub] + ["training"] * arguments.train
+    names: tuple[str, ...] = LOGIN_NODE_CHECKS if cluster.is_login_node else CHECKS
+    names = (*(name for name in names if name != "hub" or not arguments.no_hub), *["training"] * arguments.train)
     levels = {name: level_of(checks[name]) if name in checks else "skipped" for name in names}
     details = {name: checks[name].detail.removeprefix(WARNING) if name in checks else "" for name in names}
     passed = "failed" not in levels.values()
@@ -88,10 +89,25 @@ def execute(arguments: argparse.Namespace) -> int:
     return int(not passed)
 
 
-def _train(cluster: Kubectl, arguments: argparse.Namespace, profile: SlurmProfile) -> tuple[Check, SelfTest | None]:
+def _way_to_slurm(cluster: Cluster, arguments: argparse.Namespace) -> dict[str, Check]:
+    if isinstance(cluster, LoginNode):
+        return of_login_node(cluster, arguments.timeout)
+    profile, deadline = cluster.profile(arguments.profile), time.monotonic() + _OPERATOR_SECONDS
+    while profile.status.observed_generation != profile.metadata.generation and time.monotonic() < deadline:
+        cluster.pause()
+        profile = cluster.profile(arguments.profile)
+    return of_profile(profile)
+
+
+def _run_name(cluster: Cluster, word: str, profile: str) -> str:
+    """Users of a login node may share a root, where a name is one user's."""
+    return f"{word}-{os.getuid() if cluster.is_login_node else profile}"
+
+
+def _train(cluster: Cluster, arguments: argparse.Namespace, profile: SlurmProfile) -> tuple[Check, SelfTest | None]:
     """Two GPUs on each of two nodes are the fewest that allow every layout."""
     gpus = arguments.nodes * min(2, profile.spec.gpus.per_node) if arguments.gpus is None else arguments.gpus
-    name = f"selftest-{arguments.profile}"
+    name = _run_name(cluster, "selftest", arguments.profile)
     if isinstance(site := Site.named(cluster.namespace, name, arguments.profile, profile), Note):
         return failed(site.message), None
     try:
@@ -105,7 +121,7 @@ def _train(cluster: Kubectl, arguments: argparse.Namespace, profile: SlurmProfil
 
 
 def _checkup(
-    cluster: Kubectl, arguments: argparse.Namespace, name: str, gpus: int, selftest_seconds: int = 0
+    cluster: Cluster, arguments: argparse.Namespace, name: str, gpus: int, selftest_seconds: int = 0
 ) -> FineTuneRun:
     """The run as it ended, or as it was when it got stuck. It is deleted either way."""
     minutes = selftest_seconds // 60 + _SELFTEST_SPARE_MINUTES if selftest_seconds else _CHECKUP_MINUTES
@@ -118,12 +134,15 @@ def _checkup(
     }
     kind = f"{SELFTEST_PREFIX}{selftest_seconds}" if selftest_seconds else "true"
     metadata = {"name": name, "annotations": {CHECKUP_ANNOTATION: kind}}
-    checkups = (run for run in cluster.all(FineTuneRun, skip_unreadable=True) if run.metadata.name == name)
-    if any(CHECKUP_ANNOTATION in run.metadata.annotations for run in checkups):
-        cluster("delete", kubectl.RUNS, name, "--ignore-not-found", "--timeout=2m")
+    if earlier := cluster.get(FineTuneRun, name):
+        if CHECKUP_ANNOTATION not in earlier.metadata.annotations:
+            raise CommandError(f"doctor needs the name {name}, which a run of yours has. Delete that first")
+        cluster.delete(FineTuneRun, name)
+        cluster.wait_until_gone(earlier, _DELETE_SECONDS)
     manifest = {"apiVersion": API_VERSION, "kind": "FineTuneRun", "metadata": metadata, "spec": spec}
-    cluster("create", "--filename=-", text=json.dumps(manifest))
+    cluster.apply(manifest)
     try:
+        cluster.advance()
         said, began = None, time.monotonic()
         while True:
             run, waited = cluster.run(name), time.monotonic() - began
@@ -133,14 +152,15 @@ def _checkup(
                 return run
             if run.status.message and said != (said := run.status.message):
                 print(said, file=sys.stderr, flush=True)
-            time.sleep(kubectl.POLL_SECONDS)
+            cluster.pause()
     finally:
-        cluster("delete", kubectl.RUNS, name, "--ignore-not-found", "--wait=false")
+        cluster.delete(FineTuneRun, name)
+        cluster.advance()
 
 
-def _access(cluster: Kubectl, site: Site, run: FineTuneRun) -> Check:
+def _access(cluster: Cluster, site: Site, run: FineTuneRun) -> Check:
     try:
-        Files(cluster, site).output('head -c 1 -- "$1" && : >>"$1"', str(run.status.log_path))
+        cluster.files(site).output('head -c 1 -- "$1" && : >>"$1"', str(run.status.log_path))
     except CommandError as error:
         return failed(f"{error}. logs, pull, push, report and gc need the profile's access.")
     return ok("this machine can read and write the run's files")

@@ -6,7 +6,8 @@ Its checkpoint is kept, so --undo goes on from there to the whole run's result.
 import argparse
 
 from slurmtune_api.run import FineTuneRun
-from slurmtune_cli.cluster import kubectl
+from slurmtune_cli.cluster import connection
+from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.cluster.follow import is_done
 from slurmtune_cli.output import print_result
 from slurmtune_trainer.core.errors import InputError
@@ -15,16 +16,17 @@ from slurmtune_trainer.core.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", help="the run")
     parser.add_argument("--undo", action="store_true", help="go on training a run that was finished early")
-    kubectl.add_arguments(parser)
+    connection.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    cluster = kubectl.Kubectl(arguments)
+    cluster = connection.connect(arguments)
     run = cluster.find(arguments.name, FineTuneRun)
     assert isinstance(run, FineTuneRun)
     finish, message = _undo(run) if arguments.undo else _finish(run)
     if finish != run.spec.finish:
         cluster.edit(run, {"spec": {"finish": finish or None}})
+        cluster.advance()
         message += f" Follow it with: {cluster.hint('status', run.metadata.name)}"
     print_result({"name": run.metadata.name, "finish": finish}, arguments.output, message)
     return 0
@@ -40,7 +42,7 @@ def _finish(run: FineTuneRun) -> tuple[bool, str]:
     if run.is_seen and not status.finished_step and (is_done(run) or status.adapter_path or status.model_path):
         return False, f"{name} has ended its training already."
     if not (status.work.checkpoint_step or (status.progress and status.progress.step)):
-        raise kubectl.CommandError(f"{name} has trained no step yet. To stop it, set spec.suspend, or delete it")
+        raise CommandError(f"{name} has trained no step yet. To stop it, suspend or delete it")
     return True, f"{name} ends its training now, and is then scored."
 
 
@@ -48,4 +50,4 @@ def _undo(run: FineTuneRun) -> tuple[bool, str]:
     name = run.metadata.name
     if not run.spec.finish:
         return False, f"{name} was not told to finish."
-    return False, f"{name} goes on {'once spec.suspend is false' if run.spec.suspend else 'now'}."
+    return False, f"{name} goes on {'once it is resumed' if run.spec.suspend else 'now'}."

@@ -1,6 +1,8 @@
 """Follows a run, sweep or endpoint until nothing more will happen by itself."""
 
 import math
+import shlex
+import socket
 import time
 from collections.abc import Iterable, Iterator
 
@@ -8,13 +10,14 @@ from rich.console import Console
 from rich.live import Live
 
 from slurmtune_api.base import Json
-from slurmtune_api.endpoint import FineTuneEndpoint
+from slurmtune_api.endpoint import SERVICE_PORT, FineTuneEndpoint
 from slurmtune_api.kinds import Subject
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep
-from slurmtune_cli.cluster import kubectl
+from slurmtune_cli.cluster.base import Cluster
+from slurmtune_cli.cluster.errors import UnreachableError
 from slurmtune_cli.cluster.views import view
-from slurmtune_cli.output import print_message
+from slurmtune_cli.output import print_message, print_text
 
 _OUTAGE_SECONDS = 300
 
@@ -23,7 +26,7 @@ def up_to_date(subject: Subject) -> Subject:
     """Until the operator has seen the last edit, status is about another spec, and so is left out."""
     if subject.is_seen:
         return subject
-    pending = type(subject.status)(state="Pending", message="The operator has yet to see this spec.")
+    pending = type(subject.status)(state="Pending", message="This spec has yet to be reconciled.")
     return subject.model_copy(update={"status": pending})
 
 
@@ -40,7 +43,7 @@ def needed_runs(subject: Subject) -> list[str]:
 
 
 def updates(
-    cluster: kubectl.Kubectl, subject: Subject, seconds: float = math.inf, *, gives_up: bool = False
+    cluster: Cluster, subject: Subject, seconds: float = math.inf, *, gives_up: bool = False
 ) -> Iterator[Subject]:
     """The last is at rest or serves. With `gives_up`, it may also wait for a run that has failed or is suspended.
 
@@ -56,16 +59,16 @@ def updates(
             if (left := deadline - time.monotonic()) <= 0:
                 state = up_to_date(subject).status.state
                 raise TimeoutError(f"{subject.metadata.name} is still {state} after {seconds:g} seconds. It goes on.")
-            time.sleep(min(kubectl.POLL_SECONDS, left))
+            cluster.pause(left)
             subject, answered = cluster.again(subject), time.monotonic()
-        except kubectl.UnreachableError:
+        except UnreachableError:
             if time.monotonic() > min(answered + _OUTAGE_SECONDS, deadline):
                 raise
-            time.sleep(kubectl.POLL_SECONDS)
+            cluster.pause()
         yield up_to_date(subject)
 
 
-def _waits_in_vain(cluster: kubectl.Kubectl, subject: Subject) -> bool:
+def _waits_in_vain(cluster: Cluster, subject: Subject) -> bool:
     if not (subject.is_seen and subject.status.reason == "WaitingForRun"):
         return False
     needed = (cluster.get(FineTuneRun, name) for name in needed_runs(subject))
@@ -87,6 +90,21 @@ def show_lines(subjects: Iterable[Subject], prefix: str = "") -> Subject:
         if printed != (printed := f"{prefix}{subject.status.state or 'Pending'}: {subject.status.message or ''}"):
             print_message(printed)
     return subject
+
+
+def tunnel_to(cluster: Cluster, subject: Subject) -> str | None:
+    """The command that brings an endpoint to the user's own machine."""
+    if not (cluster.is_login_node and isinstance(subject, FineTuneEndpoint) and subject.status.address):
+        return None
+    site = cluster.site(subject.spec.profile)
+    host = (site.access and site.access.ssh) or f"{{user}}@{socket.gethostname()}"
+    forward = f"{SERVICE_PORT}:{subject.status.address}"
+    return shlex.join(["ssh", "-N", "-L", forward, host.replace("{user}", site.tenant.user)])
+
+
+def say_how_to_reach(cluster: Cluster, subject: Subject) -> None:
+    if tunnel := tunnel_to(cluster, subject):
+        print_text(f"To reach it at http://localhost:{SERVICE_PORT}/v1, run this on your own machine: {tunnel}")
 
 
 def status_fields(subject: Subject) -> Json:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from slurmtune_api.base import digest
-from slurmtune_cli.cluster import kubectl
-from slurmtune_cli.cluster.files import Files, site_of
+from slurmtune_cli.cluster import connection
+from slurmtune_cli.cluster.files import Files, LocalFiles
 from slurmtune_cli.output import print_result
 from slurmtune_operator.run.site import Site
 from slurmtune_trainer.core.errors import InputError
@@ -50,14 +50,14 @@ class Pushed(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="a file or a folder")
-    kubectl.add_arguments(parser, with_profile=True)
+    connection.add_arguments(parser, with_profile=True)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     upload = Upload.of(Path(os.path.abspath(arguments.file)))  # noqa: PTH100 (resolving would follow a link)
-    cluster = kubectl.Kubectl(arguments)
-    site = site_of(cluster, arguments.profile)
-    target, is_new = push(upload, Files(cluster, site), site)
+    cluster = connection.connect(arguments)
+    site = cluster.site(arguments.profile)
+    target, is_new = push(upload, cluster.files(site), site)
     print_result({"path": target, "files": len(upload.files), "copied": is_new}, arguments.output, target)
     return 0
 
@@ -68,6 +68,7 @@ def push(upload: Upload, files: Files, site: Site) -> Pushed:
         raise InputError("InvalidData", f"{odd!r} has a backslash or a control character in its name. Rename it")
     sums, links = {name: _sha256(path) for name, path in paths.items()}, _links_among(paths)
     folder = f"{site.namespace_folder}/{PUSHED}/{digest([sums, links] if links else sums)}"
+    folder = own_folder(folder, site) if isinstance(files, LocalFiles) else folder
     if is_new := not files.is_folder(folder):
         listing = "".join(f"{checksum}  {name}\n" for name, checksum in sums.items()).encode()
         with files.open(_RECEIVE, folder, writes=True) as (stream, _), tarfile.open(fileobj=stream, mode="w|") as tar:
@@ -79,6 +80,12 @@ def push(upload: Upload, files: Files, site: Site) -> Pushed:
                     with path.open("rb") as file:
                         tar.addfile(_entry(name, path.stat().st_size), file)
     return Pushed(f"{folder}/{upload.name}", is_new)
+
+
+def own_folder(folder: str, site: Site) -> str:
+    """Under a shared root, another user may have pushed the same, and could change or remove it."""
+    is_taken = os.path.lexists(folder) and os.lstat(folder).st_uid != os.geteuid()
+    return f"{folder}-{site.tenant.user}" if is_taken else folder
 
 
 def files_of(source: Path) -> tuple[Path, ...]:
