@@ -2,4 +2,4 @@ apiVersion: v2
 name: finetune-run
 description: FineTuneRuns from values, for GitOps
 type: application
-version: 0.1.0
+version: 0.2.0

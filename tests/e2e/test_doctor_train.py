@@ -27,6 +27,7 @@ def assert_nothing_is_left(bench):
     assert not list(bench.storage.glob("scratch/*/selftest-*/*/checkpoints"))
 
 
+@pytest.mark.extended
 def test_a_short_self_test_passes_and_names_what_it_left_out(bench, tmp_path):
     done = bench.cli("doctor", "--train", "--no-hub", "--gpus=2", "--for=1s", cwd=tmp_path)
     assert done.code == 0, done

@@ -12,7 +12,7 @@ from localcluster.machine import JOB_USER, PROJECT
 from slurmtune_trainer.core.records import LossHistory, load
 from support.bench import condition
 from support.hub import Account, hub_handler, serving
-from support.tiny import alpaca_rows, logits_of
+from support.tiny import alpaca_rows, logits_of, write_jsonl
 
 pytestmark = pytest.mark.xdist_group("busy")
 FEW_STEPS = {"maxSteps": 12, "batchSize": 4, "learningRate": 5e-3}
@@ -100,3 +100,29 @@ def test_each_kind_of_run_succeeds(bench, model, alpaca, texts, pairs):
 
     sft.edit(training={"seed": 1}, budget={"gpuHours": 1e-6})
     assert len(dpo.until(lambda status: condition(status, "Stale"))["jobs"]) == 3
+
+
+@pytest.mark.extended
+def test_rewards_and_a_teacher_on_two_nodes(bench):
+    two_nodes = {"resources": {"gpus": 2, "nodes": 2}, "evaluation": {"prompts": 4, "maxNewTokens": 6}}
+    calls = PROJECT / "examples/home-assistant.jsonl"
+    apply(bench, "sft-then-rft.yaml", "calls-sft", calls, data={"holdoutRows": 0})
+    hopeless = apply(bench, "sft-then-rft.yaml", "calls-rft", calls, resources={"gpus": 1})
+    length = "def grade(sample, item):\n    return min(len(sample['output_text']) / 50, 1)"
+    rft = {"rewards": [{"name": "long", "type": "python", "source": length}], "maxNewTokens": 6}
+    prompts = write_jsonl(bench.storage / "prompts.jsonl", [{"prompt": row["input"]} for row in alpaca_rows()])
+    rows = {"datasets": [{"source": str(prompts)}], "data": {}, "training": FEW_STEPS} | two_nodes
+    rewarded = bench.apply("rewarded", task="rft", rft=rft, switches=["slow"], **rows)
+    distill = {"teacher": {"fromRun": "rewarded"}, "maxNewTokens": 6}
+    student = bench.apply("student", task="distill", distill=distill, **rows)
+
+    rewarded.trains()
+    rewarded.edit(suspend=True)
+    assert 0 < rewarded.reaches("Suspended")["progress"]["reward"] < 1
+    rewarded.edit(suspend=False)
+    scores = rewarded.succeeds()["scores"]
+    assert "loss" not in scores["tuned"] and scores["tuned"]["graders"]["long"] > scores["base"]["graders"]["long"]
+    scores = student.succeeds()["scores"]
+    assert scores["tuned"]["teacherKl"] < scores["base"]["teacherKl"]
+    assert "none of 32 prompts" in hopeless.reaches("Failed", "NoRewardSignal")["message"]
+    assert len(hopeless.outcomes()) == 1

@@ -46,7 +46,7 @@ def test_preemption_suspend_and_scancel_lose_no_step(bench, unbroken):
     run.assert_true_hours()
 
 
-@pytest.mark.xdist_group("busy")
+@pytest.mark.xdist_group("patient")
 def test_the_time_limit_loses_no_step_and_the_next_attempt_may_have_other_gpus(bench, unbroken):
     run = bench.apply("time-limit", switches=["slow"], resources={"gpus": 1, "timeLimit": "1m"}, retries=0)
     run.until(lambda status: "progress" in status and status["state"] == "Training")
@@ -64,6 +64,7 @@ def test_the_time_limit_loses_no_step_and_the_next_attempt_may_have_other_gpus(b
 
 
 @pytest.mark.xdist_group("busy")
+@pytest.mark.extended
 def test_a_crash_a_kill_in_mid_save_and_a_hang_each_name_their_rank(bench, unbroken):
     bench.secret("crash-token", key="hf_very_secret")
     token = {"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "crash-token", "key": "key"}}}

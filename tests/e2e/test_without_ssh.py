@@ -30,6 +30,7 @@ def offline(bench):
 
 
 @pytest.mark.xdist_group("patient")
+@pytest.mark.extended
 def test_doctor_push_helm_follow_and_pull(bench, alpaca, tmp_path):
     managed = {"cuda": "cpu"} | ({"torchWheels": links} if (links := os.getenv("PIP_FIND_LINKS")) else {})
     profile = bench.profile("managed", runtime={"managed": managed}, env=offline(bench))

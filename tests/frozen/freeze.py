@@ -8,11 +8,12 @@ import tarfile
 from pathlib import Path
 
 from localcluster.cluster import Cluster
-from localcluster.machine import PROJECT
+from localcluster.machine import JOB_USER, PROJECT
 from slurmtune_api.comment import REPORT_BYTES, packed
 from slurmtune_api.crd import definitions
 from support.bench import Bench, Run
-from support.objects import endpoint_manifest, sweep_manifest
+from support.login_node import LoginNode
+from support.objects import endpoint_manifest, run_manifest, sweep_manifest
 from support.tiny import alpaca_rows, make_model, write_jsonl
 
 TRAINING = {"maxSteps": 40, "batchSize": 2, "learningRate": 3e-3}
@@ -68,6 +69,22 @@ def work(bench, snapshot):
     snapshot("swept")
 
 
+def freeze_a_store(target, cluster):
+    """Of a login node: a finished run with a Secret, and a suspended sweep."""
+    (user := LoginNode(cluster)).install()
+    user.init()
+    spec = {"model": {"source": str(cluster.storage / "model")}, "data": {"holdoutRows": 0}}
+    spec |= {"datasets": [{"source": str(cluster.storage / "alpaca.jsonl")}], "training": TRAINING | {"maxSteps": 2}}
+    env = [{"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "mine", "key": "token"}}}]
+    documents = run_manifest("kept", **spec, env=env), sweep_manifest(template=spec | {"data": {}}, suspend=True)
+    assert (done := user("submit", "--detach", user.write("work.yaml", *documents), TOKEN="not a secret")).code == 0, (
+        done.err
+    )
+    user.wait_for_an_empty_queue()
+    with tarfile.open(target / "store.tar.xz", "w:xz") as archive:
+        archive.add(store := user.root / f".slurmtune-{JOB_USER}", store.name, filter=_without_logs_and_code)
+
+
 def freeze(target, cluster):
     def snapshot(name):
         found = json.loads(cluster.kubectl("get", "slurmtune", "--output=json"))["items"]
@@ -97,6 +114,8 @@ def freeze(target, cluster):
     with tarfile.open(target / "storage.tar.xz", "w:xz") as archive:
         for path in [*map(storage.joinpath, kept), *storage.glob("runs/.cache-*/tokens")]:
             archive.add(path, path.relative_to(storage), filter=_without_logs_and_code)
+    bench.tidy()
+    freeze_a_store(target, cluster)
 
 
 def _all_but_yaml(_folder, names):
@@ -104,7 +123,7 @@ def _all_but_yaml(_folder, names):
 
 
 def _without_logs_and_code(entry):
-    return None if Path(entry.name).name in ("logs", "code") else entry
+    return None if Path(entry.name).name in ("logs", "code", "controller.log") else entry
 
 
 if __name__ == "__main__":

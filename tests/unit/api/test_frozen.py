@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import pytest
 from ruamel.yaml import YAML
 
-from localcluster.machine import PROJECT
+from localcluster.machine import JOB_USER, PROJECT
 from slurmtune_api.comment import unpacked
 from slurmtune_api.crd import definitions
 from slurmtune_api.kinds import KINDS
@@ -20,6 +20,10 @@ from slurmtune_operator.ports import Address
 from slurmtune_operator.run.decide import decide
 from slurmtune_operator.run.observe import live_job
 from slurmtune_operator.slurm.protocol import SlurmJob
+from slurmtune_operator.standalone.memory import Lease
+from slurmtune_operator.standalone.profile import saved_profile
+from slurmtune_operator.standalone.records import Records
+from slurmtune_operator.standalone.store import Store
 from slurmtune_operator.sweep import decide as sweeps
 from support.schemas import narrowings, schema_of
 from support.stages import Stages
@@ -173,3 +177,22 @@ def test_a_distilled_student_is_found_done(unpacked_run):
     run, stages = unpacked_run("distilled")
     report = stages.run("prepare")
     assert (report.next, report.fingerprint, report.scores) == ("done", run.status.fingerprint, run.status.scores)
+
+
+@pytest.mark.parametrize("frozen", SINCE_0_2, indirect=True)
+def test_a_login_nodes_store_is_read_whole(frozen, tmp_path):
+    with tarfile.open(frozen / "store.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    (folder := tmp_path / f".slurmtune-{JOB_USER}").chmod(0o700)
+    profile = saved_profile(Records(folder))
+    profile.spec.storage.root = str(tmp_path)
+    store = Store(profile)
+    found = store.everything()
+    states = {key.name: document["status"]["state"] for key, document in found.items()}
+    assert states.items() >= {"kept": "Succeeded", "sweep": "Suspended"}.items() and not store.damaged
+    for key, document in found.items():
+        read = KINDS[key.kind].model_validate(document)
+        assert holds(read.wire(), {part: document[part] for part in ("spec", "status")})
+        assert key.name != "kept" or store.events(read)
+    assert store.secret("default", "mine", "token") == b"not a secret"
+    assert Lease(store).memory.passed_at
