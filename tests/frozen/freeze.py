@@ -17,7 +17,7 @@ from support.objects import endpoint_manifest, run_manifest, sweep_manifest
 from support.tiny import alpaca_rows, make_model, write_jsonl
 
 TRAINING = {"maxSteps": 40, "batchSize": 2, "learningRate": 3e-3}
-REWARD = "def grade(sample, item):\n    return len(sample['output_text']) / 1000 + (sample['output_text'] == item['output']) / 2"
+REWARD = "def grade(sample, item):\n    return len(sample['output_text']) / 1000"
 
 
 def work(bench, snapshot):
