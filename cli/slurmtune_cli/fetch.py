@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT, Popen
 
+from slurmtune_api.base import Json
 from slurmtune_api.endpoint import FineTuneEndpoint
 from slurmtune_api.exits import Exit
 from slurmtune_api.job_spec import JobSpec
@@ -75,6 +76,7 @@ def _profile(file: Path | None) -> SlurmProfile:
 
 
 def _job_spec(workload: Workload, site: Site, folder: str) -> JobSpec:
+    fields: Json
     if isinstance(workload, FineTuneEndpoint):
         fields = dict(zip(("recipe", "serving"), recipe_and_serving(workload, Work()), strict=True))
     else:

@@ -102,7 +102,7 @@ async def survey() -> Survey:
                 refusals.append(str(refusal).removesuffix(" The run will try again."))
         return None
 
-    identities = [(None, None), *((account, None) for account in accounts)]
+    identities: list[tuple[str | None, str | None]] = [(None, None), *((account, None) for account in accounts)]
     identities += [(account, qos) for account, names in accounts.items() for qos in names]
     with_gpus = [partition for partition in partitions if partition.node.gpus]
     main = await first_taken((Place(one, *identity) for identity, one in product(identities, with_gpus)), 1)

@@ -128,7 +128,8 @@ def test_an_image_is_pulled_once_on_the_login_node_and_its_job_saves_when_told_t
     own |= {"evaluation": {"prompts": 1}, "training": {"maxSteps": 60, "batchSize": 2}, "resources": {"gpus": 2}}
     with serving(registry_handler(image, requests)) as url:
         reference = f"{url.removeprefix('http://')}#team/trainer:1"
-        user.configure(runtime={"image": reference, "mounts": ["/usr", str(JOBS_PYTHON.parents[1])]}, offline=True)
+        mounts = ["/usr", str(JOBS_PYTHON.parents[1]), str(faults)]
+        user.configure(runtime={"image": reference, "mounts": mounts}, offline=True)
         assert user.outcome("contained", **own)["reason"] == "NotFetched"
         assert (done := user("fetch", "run.yaml", HF_TOKEN="hf_opens_it")).code == 0, done
         pulled = len(requests)

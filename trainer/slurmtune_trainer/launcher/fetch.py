@@ -1,17 +1,17 @@
-"""The entry point of `slurmtune fetch`. It makes the runtime as a job's launcher would, and starts again inside it."""
+"""The entry point of `slurmtune fetch`. It makes the runtime as a job's launcher would, and downloads inside it."""
 
 import json
-import logging
 import os
 import sys
+from collections.abc import Callable
 
-from slurmtune_trainer.core.errors import InputError, as_stage_error
+from slurmtune_trainer.core.errors import as_stage_error
 from slurmtune_trainer.core.redact import redacted, secrets_of
 from slurmtune_trainer.launcher import apptainer, runtimes, venvs
 from slurmtune_trainer.launcher.channel import Message
 from slurmtune_trainer.launcher.environment import task_environment
 
-_INSIDE = ["-m", "slurmtune_trainer.launcher.fetch", "inside"]
+_INSIDE = ["-m", "slurmtune_trainer.stages.fetch"]
 
 
 def say(activity: str) -> None:
@@ -38,29 +38,18 @@ def _enter_runtime(spec: Message) -> None:
     os.execvpe(python[0], [*python, *_INSIDE], environment)
 
 
-def _download() -> None:
-    logging.basicConfig(format="%(message)s")
-    try:
-        from slurmtune_trainer.stages.fetch import fetch
-    except ModuleNotFoundError as error:
-        message = f"{sys.executable} lacks {error.name}. Install slurmtune's trainer extra there."
-        raise InputError("PackageMissing", message) from error
-    fetch(say)
-
-
-def main() -> int:
+def run_and_exit(work: Callable[[Message], None]) -> None:
     spec = json.loads(os.environ["SLURMTUNE_ORDER"])
     try:
-        _download() if sys.argv[1:] == ["inside"] else _enter_runtime(spec)
+        work(spec)
     except KeyboardInterrupt:
-        return 1
+        sys.exit(1)
     except Exception as error:
         if not (known := as_stage_error(error)):
             raise
         print(redacted(str(known), secrets_of(spec)), flush=True)
-        return known.code
-    return 0
+        sys.exit(known.code)
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    run_and_exit(_enter_runtime)

@@ -1,21 +1,33 @@
 """`slurmtune fetch`, inside the jobs' runtime on a login node: downloads all that a job's spec names."""
 
-import os
-from collections.abc import Callable
+import logging
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
-from slurmtune_api.benchmarks import Benchmark
-from slurmtune_api.job_spec import JobSpec
-from slurmtune_api.recipe import BaseModelSpec
+from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.core.offline import copies_in
-from slurmtune_trainer.data.sources.dataset import copy_for_offline
-from slurmtune_trainer.hub import model_files
-from slurmtune_trainer.hub.downloads import downloads_of
-from slurmtune_trainer.metrics import benchmarks
+from slurmtune_trainer.launcher.channel import Message
+from slurmtune_trainer.launcher.fetch import run_and_exit, say
+
+_PACKAGES = ("pydantic", "huggingface_hub", "datasets", "safetensors")
 
 
-def fetch(say: Callable[[str], None]) -> None:
-    spec = JobSpec.model_validate_json(os.environ["SLURMTUNE_ORDER"])
+def fetch(order: Message) -> None:
+    if missing := ", ".join(name for name in _PACKAGES if not find_spec(name)):
+        raise InputError(
+            "PackageMissing", f"{sys.executable} lacks {missing}. Install slurmtune's trainer extra there."
+        )
+    from slurmtune_api.benchmarks import Benchmark
+    from slurmtune_api.job_spec import JobSpec
+    from slurmtune_api.recipe import BaseModelSpec
+    from slurmtune_trainer.data.sources.dataset import copy_for_offline
+    from slurmtune_trainer.hub import model_files
+    from slurmtune_trainer.hub.downloads import downloads_of
+    from slurmtune_trainer.metrics import benchmarks
+
+    logging.basicConfig(format="%(message)s")
+    spec = JobSpec.model_validate(order)
     cache = Path(spec.cache)
     for download in downloads_of(spec):
         if isinstance(download, BaseModelSpec):
@@ -28,3 +40,7 @@ def fetch(say: Callable[[str], None]) -> None:
         from slurmtune_trainer.serving import vllm
 
         vllm.program(spec, say)
+
+
+if __name__ == "__main__":
+    run_and_exit(fetch)
