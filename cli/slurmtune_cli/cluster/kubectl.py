@@ -125,6 +125,8 @@ class Kubectl(Cluster):
         error = _last_error(done.stderr) or f"kubectl exited with {done.returncode}"
         if "doesn't have a resource type" in error:
             raise CommandError("slurmtune is not installed on this cluster. Check kubectl's context")
+        if "current-context must exist" in error:
+            raise CommandError("kubectl has no current context. Set one, or on a login node run slurmtune init first")
         if any(words in error for words in _NO_CONNECTION):
             raise UnreachableError(f"cannot reach Kubernetes: {error.removeprefix('error: ')}")
         raise CommandError(f"kubectl: {error.removeprefix('error: ')}")
