@@ -49,6 +49,8 @@ def _check_values(values):
 def test_manifests_and_parts_of_specs_are_valid(block):
     document = YAML(typ="safe").load(block)
     anchor_paths(document.get("spec", document), PROJECT)  # as the command line does
+    if "runtime" in document:  # a part of a profile
+        document = profile_manifest(**document)
     _check(document if {"kind", "tenants", "runs", "profile"} & document.keys() else run_manifest(**document))
 
 
@@ -75,7 +77,7 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in [heading.lower().replace(" ", "-").replace("'", "") for heading in headings]
 
 
 def test_the_guide_builds_the_image_that_the_chart_asks_for():

@@ -65,12 +65,14 @@ def test_with_no_extra_a_command_works_or_names_what_it_needs(tmp_path, smallest
     write_jsonl(tmp_path / "rows.jsonl", text_rows(1))
     (file := tmp_path / "run.yaml").write_text(f"{json.dumps(run)}\n---\n{json.dumps(profile_manifest())}")
     arguments = {"score": [file, "--url=http://127.0.0.1/v1", "--model=m"], "gc": [], "doctor": []}
-    arguments |= {"list": [], "compare": ["first", "second"]}
+    arguments |= {"list": [], "init": [], "fetch": [], "compare": ["first", "second"]}
     arguments |= {name: [file] for name in ("render", "push", "submit", "plan", "run", "convert")}
     ends = run_all(smallest, [[name, *arguments.get(name, ["first"])] for name in COMMANDS])
     for name, (code, said) in zip(COMMANDS, ends, strict=True):
         if name == "render":
             assert (code, said) == (0, "")
+        elif name in ("init", "fetch"):
+            assert code and ("no sbatch" if name == "init" else "slurmtune init") in said, (name, said)
         elif name in NEED_THE_EXTRA:
             assert code == 2 and "pip install '.[trainer]'" in said, name
         else:
