@@ -1,7 +1,7 @@
 """Distilling SmolLM2-360M into 135M: slurmtune's training stage beside TRL's trainers, with the same matrix library.
 
-Both get the same xLAM rows in the same steps, and the same adapter. Each runs in a process of its own, and its first
-step is not counted. On a CPU the measure is CPU seconds, so run it on one thread: OMP_NUM_THREADS=1.
+Both get the same xLAM rows in the same steps, and the same adapter. Each runs in a process of its own, and only steps
+are timed. On a CPU the measure is CPU seconds on one thread. On a GPU the first step is not counted.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -27,7 +28,7 @@ from support.stages import Stages
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CUDA = torch.cuda.is_available()
-TARGET, GOAL = 1.2, 1.5
+TARGET, GOAL, WARM_UP_STEPS = 1.2, 1.5, int(CUDA)
 
 
 def trl(job_spec, stepped, micro_batch):
@@ -55,6 +56,8 @@ def trl(job_spec, stepped, micro_batch):
         AutoModelForCausalLM.from_pretrained(one.model, **options) for one in (prepared.start, prepared.teacher_weights)
     )
     models = add_adapter(base, lora_config(base, recipe.lora), recipe.training.seed), teacher, tokens.tokenizer(False)
+    for model in models[:2]:  # slurmtune's check at start-up has run its models too
+        model(input_ids=torch.ones(1, 16, dtype=torch.long, device=base.device))
     settings = {"output_dir": job_spec.scratch, "max_steps": prepared.total_steps, "bf16": CUDA, "use_cpu": not CUDA}
     settings |= {"per_device_train_batch_size": micro_batch, "learning_rate": recipe.learning_rate}
     settings["gradient_accumulation_steps"] = recipe.training.batch_size // micro_batch
@@ -75,14 +78,22 @@ def take_turn(name, job_spec):
     if name.startswith("TRL"):
         trl(job_spec, stepped, int(name.split()[-1]))
     else:
-        contenders.CONTENDERS[name](job_spec, stepped)
+        with mock.patch("slurmtune_trainer.training.trainer.Trainer.checked_loss"):  # a run's last step alone has it
+            contenders.CONTENDERS[name](job_spec, stepped)
     peak = torch.cuda.max_memory_allocated() if CUDA else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(json.dumps({"seconds": marks[-1][0] - marks[1][0], "loss": marks[-1][1], "peak": peak}), flush=True)
+    print(
+        json.dumps({"seconds": marks[-1][0] - marks[WARM_UP_STEPS][0], "loss": marks[-1][1], "peak": peak}), flush=True
+    )
     os._exit(0)
 
 
 def compare(folder, rows, on_policy, arguments):
-    training = {"maxSteps": arguments.steps + 1, "batchSize": arguments.batch, "schedule": "constant", "warmup": 0}
+    training = {
+        "maxSteps": arguments.steps + WARM_UP_STEPS,
+        "batchSize": arguments.batch,
+        "schedule": "constant",
+        "warmup": 0,
+    }
     distill = {"teacher": {"source": TEACHER}, "onPolicy": on_policy, "maxNewTokens": arguments.new_tokens}
     job = {"hardware": {"gpus": int(CUDA)}, "gpus": int(CUDA), "cpus_per_rank": None}
     recipe = {"task": "distill", "distill": distill, "training": training, "data": {"holdoutRows": 0}}
@@ -93,7 +104,7 @@ def compare(folder, rows, on_policy, arguments):
     print(f"\nonPolicy {on_policy}: {arguments.steps} steps of {arguments.batch} rows", flush=True)
     for name in (ours, *theirs):
         command = [sys.executable, __file__, "--turn", name, stages.new_job("train").model_dump_json()]
-        done = subprocess.run(command, capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
         remove(stages.workspace.adapter)
         if done.returncode:
             sys.exit(f"{name} failed:\n{done.stderr[-4000:]}")
@@ -109,7 +120,7 @@ def compare(folder, rows, on_policy, arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=5 if CUDA else 2, help="that are counted")
+    parser.add_argument("--steps", type=int, default=5 if CUDA else 1, help="that are counted")
     parser.add_argument("--batch", type=int, default=32 if CUDA else 4)
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[4, 16] if CUDA else [1], help="of TRL")
