@@ -121,7 +121,7 @@ def _resolve(job: Job, pinned: Prepared | None) -> Prepared:
     commit = pinned.teacher_weights.commit if pinned and pinned.teacher_weights else None
     teacher = find_teacher(recipe, files, spec.teacher, commit, cache)
     inputs, tokens = resolve.plan_inputs_of(recipe, files, cache, job.reporter.set_activity)
-    inputs = with_teacher(inputs, files, teacher, cache)
+    inputs = with_teacher(inputs, files, tokens, teacher, cache)
     # A download can take an hour, so all that can fail does so first.
     if not (resolve.has_weights(recipe, files) and has_weights(teacher)):
         _preflight(job, inputs, _pin_eval_set(job, inputs, tokens), trains=True)
@@ -135,7 +135,7 @@ def _resolve(job: Job, pinned: Prepared | None) -> Prepared:
     teacher_weights = None
     if teacher:
         teacher_weights, of_task["teacher"] = pin_teacher(teacher, recipe, files, weights, cache)
-        inputs = with_teacher(inputs, files, teacher, cache)
+        inputs = with_teacher(inputs, files, tokens, teacher, cache)
     if inputs.validation_path:
         of_task["validation"] = TokenizedData(Path(inputs.validation_path)).contents.digest
 

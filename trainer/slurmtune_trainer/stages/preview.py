@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,7 +52,8 @@ def preview(spec: JobSpec, show: int, *, stand_ins: bool = False) -> Preview:
     rows, eval_set = [], None
     if model_files.has_tokenizer(files.tokenizer) or show:
         inputs, tokens = resolve.plan_inputs_of(recipe, files, cache, log.info, sample)
-        inputs = with_teacher(inputs, files, teacher, cache)
+        # A stand-in lacks the tokens that its run will add.
+        inputs = with_teacher(inputs, replace(files, add_tokens=()) if stand_ins else files, tokens, teacher, cache)
         eval_set = pin_eval_set(spec.evaluation, inputs, tokens, cache, log.info)
         rewards = RewardChecks(inputs, cache, Reporter(lambda _: None), [], asks_judges=False)
         eval_set.sizes.warnings[:0] = rewards.run(tokens, eval_set)
@@ -63,7 +65,7 @@ def preview(spec: JobSpec, show: int, *, stand_ins: bool = False) -> Preview:
         log.warning("%s has no tokenizer, so tokens are guessed from the text. Set model.tokenizer.", files.tokenizer)
         sizes = guessed_sizes(without_validation(recipe), sample or math.inf, prompting_of(recipe))
         inputs = resolve.plan_inputs_from(recipe, resolve.shape_of(recipe, files, cache), sizes)
-        inputs = scored = with_teacher(inputs, files, teacher, cache)
+        inputs = scored = with_teacher(inputs, files, None, teacher, cache)
     check_training_fits(inputs, spec.hardware)
     check_scoring_fits(scored, spec.hardware)
     check_quota(inputs, spec)

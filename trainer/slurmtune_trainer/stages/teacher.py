@@ -11,6 +11,7 @@ from slurmtune_api.base import digest
 from slurmtune_api.recipe import Data, Recipe
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.core.records import InitialWeights, PlanInputs, TeacherInfo
+from slurmtune_trainer.data.store import TokenizedData
 from slurmtune_trainer.hub import fingerprint, model_files
 from slurmtune_trainer.hub.model_files import ModelFiles
 from slurmtune_trainer.stages import resolve
@@ -64,13 +65,15 @@ def _changes_its_base(adapter: Path | None) -> bool:
     return bool(rewrites or settings.get("bias", "none") != "none" or settings.get("layer_replication"))
 
 
-def with_teacher(inputs: PlanInputs, student: ModelFiles, teacher: FoundTeacher | None, cache: Path) -> PlanInputs:
-    """Refuses a teacher that cannot read the student's tokens."""
+def with_teacher(
+    inputs: PlanInputs, student: ModelFiles, data: TokenizedData | None, teacher: FoundTeacher | None, cache: Path
+) -> PlanInputs:
+    """Refuses a teacher that cannot read the student's tokens. Only a plan with no tokenizer has no `data`."""
     if not teacher:
         return inputs
     with _about_the_teacher():
-        shape = resolve.shape_of(teacher.recipe, teacher.files, cache)
-    tokens, warnings = _compare_tokenizers(inputs.recipe, student, teacher)
+        shape = inputs.shape if teacher.shares_weights else resolve.shape_of(teacher.recipe, teacher.files, cache)
+    tokens, warnings = _compare_tokenizers(inputs.recipe, student, data, teacher) if data else (None, [])
     vocabulary, longest = min(tokens or shape.vocabulary, inputs.shape.vocabulary), inputs.sizes.longest
     if shape.vocabulary < vocabulary:
         found = f"The teacher has {shape.vocabulary} embeddings, and the student has {vocabulary} tokens."
@@ -94,17 +97,19 @@ def with_teacher(inputs: PlanInputs, student: ModelFiles, teacher: FoundTeacher 
     return inputs.model_copy(update={"teacher": info, "shape": inputs.shape.model_copy(update=changes)})
 
 
-def _compare_tokenizers(recipe: Recipe, student: ModelFiles, teacher: FoundTeacher) -> tuple[int | None, list[str]]:
+def _compare_tokenizers(
+    recipe: Recipe, student: ModelFiles, data: TokenizedData, teacher: FoundTeacher
+) -> tuple[int, list[str]]:
     """How many tokens they have, and warnings."""
-    if not model_files.has_tokenizer(student.tokenizer):  # only a plan goes on without one
-        return None, []
     from slurmtune_trainer.data.tokenize.chat_template import tokenizer_of
 
     ours = tokenizer_of(student, recipe.model)
-    if model_files.has_tokenizer(teacher.files.tokenizer):
+    if teacher.shares_weights:
+        theirs = ours
+    elif model_files.has_tokenizer(teacher.files.tokenizer):
         with _about_the_teacher():
             theirs = tokenizer_of(teacher.files, teacher.recipe.model)
-    elif teacher.files.model.resolve() == student.model.resolve():
+    elif teacher.is_base:
         theirs = ours
     else:
         found = f"{teacher.recipe.model.source} has no tokenizer, so its tokens cannot be compared with the student's."
@@ -119,11 +124,11 @@ def _compare_tokenizers(recipe: Recipe, student: ModelFiles, teacher: FoundTeach
             "one of the student's own family, with the same added tokens. Or write its answers with task predict, and "
             "learn those with sft.",
         )
-    # The student's own base may have had no template, or one that had to be repaired.
-    is_foreign = teacher.files.model.resolve() != student.model.resolve() and not recipe.model.chat_template
-    differs = is_foreign and (ours.chat_template, ours.eos_token) != (theirs.chat_template, theirs.eos_token)
-    warning = "The teacher has another chat template or end token, and is shown the student's. See model.chatTemplate."
-    return max(own.values()) + 1, [warning] if differs else []
+    # Training may have repaired the template, and a teacher that is a run's result has it in that form.
+    templates = [data.tokenizer(recipe.model.trust_remote_code).chat_template]
+    templates += [] if student.template else [ours.chat_template]
+    warning = "The teacher has another chat template, and is shown the student's. See model.chatTemplate."
+    return max(own.values()) + 1, [] if teacher.is_base or theirs.chat_template in templates else [warning]
 
 
 def has_weights(teacher: FoundTeacher | None) -> bool:

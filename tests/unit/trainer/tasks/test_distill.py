@@ -236,6 +236,38 @@ def test_a_mixture_with_spread_experts_learns_from_a_sharded_teacher_with_an_ada
     assert spread.losses == pytest.approx(alone.losses, abs=1e-3)
 
 
+@pytest.mark.extended
+@pytest.mark.xdist_group("ranks")
+@pytest.mark.parametrize(("strategy", "method"), [("fsdp", "full"), ("ddp", "full"), ("ddp", "lora")])
+def test_bf16_follows_fp32(distill, tmp_path, model, strategy, method):
+    write_adapter(tmp_path / "earlier", model, recipe_of(model, targets=["q_proj", "down_proj", "lm_head"]))
+    own_base = {"teacher": None, "student": {"source": str(model), "adapter": str(tmp_path / "earlier")}}
+    options = {"method": method, "training": {"maxSteps": 4}} | (own_base if method == "lora" else {})
+    exact, rounded = (distill(tmp_path / name, **options) for name in ("exact", "rounded"))
+    rounded.run("prepare")
+    assert rounded.train_on_ranks(2, None, strategy, ranks.in_bf16) == ["done"] * 2
+    exact.train()
+    assert rounded.losses == pytest.approx(exact.losses, rel=0.1)
+
+
+@pytest.mark.extended
+def test_text_a_student_from_scratch_padding_and_new_tokens(distill, tmp_path, model, alpaca, texts):
+    padded = make_model(tmp_path / "padded", seed=1, vocab_size=512, template="qwen3")
+    earlier = Stages(tmp_path / "earlier", {"source": str(model), "addTokens": ["Trip 1"]}, alpaca).train()
+    cases = {
+        "text": {"rows": texts, "teacher": padded},
+        "scratch": {"teacher": None, "student": {"source": str(model), "fromScratch": True}},
+        "padded": {"student": padded, "teacher": model, "on_policy": True},
+        "tokens": {"teacher": None, "student": {"source": str(model), "adapter": str(earlier)}},
+    }
+    for name, options in cases.items():
+        report = distill(tmp_path / name, **options).finish()
+        assert report.scores.tuned.teacher_kl < report.scores.base.teacher_kl, name
+        assert any("another chat template" in one for one in report.warnings) == (name in ("text", "padded"))
+    with pytest.raises(InputError, match="prompt"):
+        distill(tmp_path, on_policy=True, rows=texts).run("prepare")
+
+
 def test_the_teachers_content_decides_the_fingerprint_and_cannot_change_under_a_run(distill, tmp_path, teacher):
     copy = shutil.copytree(teacher, tmp_path / "copy")
     stages = distill(tmp_path, copy)
