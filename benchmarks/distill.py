@@ -32,7 +32,7 @@ TARGET, GOAL, WARM_UP_STEPS = 1.2, 1.5, int(CUDA)
 
 
 def trl(job_spec, stepped, micro_batch):
-    """With no gradient checkpointing. Within a step, rows of like length come together."""
+    """With no gradient checkpointing, and the static cache. Within a step, rows of like length come together."""
     from transformers import AutoModelForCausalLM, TrainerCallback
 
     from slurmtune_trainer.modeling.lora import add_adapter, lora_config
@@ -62,8 +62,8 @@ def trl(job_spec, stepped, micro_batch):
     settings |= {"per_device_train_batch_size": micro_batch, "learning_rate": recipe.learning_rate}
     settings["gradient_accumulation_steps"] = recipe.training.batch_size // micro_batch
     if recipe.distill.on_policy:
-        prompts, longest = [row.question.prompt for row in rows], recipe.distill.max_new_tokens
-        trl_distillation.on_own_answers(*models, prompts, Clock(), max_completion_length=longest, **settings).train()
+        settings |= {"max_completion_length": recipe.distill.max_new_tokens, "cache_implementation": "static"}
+        trl_distillation.on_own_answers(*models, [row.question.prompt for row in rows], Clock(), **settings).train()
     else:
         trl_distillation.on_given_answers(*models, [row.sequences[0] for row in rows], Clock(), **settings).train()
 
