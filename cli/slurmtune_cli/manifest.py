@@ -189,8 +189,8 @@ def anchor_paths(spec: Any, folder: Path) -> None:
     evaluation = spec.get("evaluation")
     places = [(dataset, "source") for part in (spec, evaluation) for dataset in _entries(part, "datasets")]
     places += [(dataset, "source") for dataset in _entries(spec.get("data"), "validation")]
-    if isinstance(distill := spec.get("distill"), dict):
-        places += [(distill.get("teacher"), field) for field in ("source", "adapter")]
+    if isinstance(distill := spec.get("distill"), dict) and isinstance(teacher := distill.get("teacher"), dict):
+        places += [(teacher, field) for field in ("source", "adapter")]
     for holder, field in places + [(spec.get("model"), field) for field in _MODEL_PATHS]:
         if isinstance(holder, dict) and isinstance(source := holder.get(field), str) and source:
             holder[field] = resolve_source(source, folder)

@@ -148,6 +148,5 @@ def _without_adapter(model: LanguageModel) -> Iterator[None]:
 
 
 def _below_adapter(layer: Any) -> Any:
-    while isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper):
-        layer = layer.base_layer if isinstance(layer, BaseTunerLayer) else layer.original_module
-    return layer
+    layer = getattr(layer, "original_module", layer)  # of a module to save, or of trained rows
+    return layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer

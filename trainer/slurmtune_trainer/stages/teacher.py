@@ -116,7 +116,7 @@ def _compare_tokenizers(
         raise InputError("InvalidTeacher", f"{found} Save its tokenizer in that folder.")
     own, other = ours.get_vocab(), theirs.get_vocab()
     if differing := [token for token in own | other if own.get(token) != other.get(token)]:
-        token = min(differing, key=lambda token: own.get(token, other.get(token)))
+        token = min(differing, key=lambda token: own[token] if token in own else other[token])
         ids = f"{own.get(token, 'unknown')} to the student and {other.get(token, 'unknown')} to the teacher"
         raise InputError(
             "InvalidTeacher",
