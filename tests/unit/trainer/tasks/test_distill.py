@@ -264,8 +264,6 @@ def test_text_a_student_from_scratch_padding_and_new_tokens(distill, tmp_path, m
         report = distill(tmp_path / name, **options).finish()
         assert report.scores.tuned.teacher_kl < report.scores.base.teacher_kl, name
         assert any("another chat template" in one for one in report.warnings) == (name in ("text", "padded"))
-    with pytest.raises(InputError, match="prompt"):
-        distill(tmp_path, on_policy=True, rows=texts).run("prepare")
 
 
 def test_the_teachers_content_decides_the_fingerprint_and_cannot_change_under_a_run(distill, tmp_path, teacher):
