@@ -16,11 +16,11 @@ from slurmtune_api.base import Model, without_nulls
 from slurmtune_api.endpoint import FineTuneEndpoint
 from slurmtune_api.kinds import Workload
 from slurmtune_api.meta import Metadata
-from slurmtune_api.profile import Gpus, ProfileSpec, SlurmProfile, Storage
+from slurmtune_api.profile import Gpus, ProfileSpec, SlurmProfile, StandaloneSpec, Storage
 from slurmtune_api.run import FineTuneRun
 from slurmtune_api.sweep import FineTuneSweep
 from slurmtune_cli.source import resolve_source
-from slurmtune_operator.standalone.profile import profile_path
+from slurmtune_operator.standalone.profile import StandaloneProfile, profile_path
 from slurmtune_operator.sweep.grid import InvalidSweepError, Point, points
 from slurmtune_trainer.core.errors import InputError
 
@@ -130,6 +130,9 @@ def read_limits(path: Path, name: str, *, required: bool) -> ProfileLimits:
 def read_profile(path: Path, name: str, tenant: dict[str, str], is_chosen: bool) -> SlurmProfile:
     """For a cluster with no operator, so it needs neither `slurm` nor `tenants`. `tenant` stands in for those."""
     fields = _profile_spec(path, name, required=True) | {"slurm": _NO_ENDPOINT}
+    if fields.keys() & (StandaloneSpec.model_fields.keys() - ProfileSpec.model_fields.keys()):  # as init writes it
+        own = validated(StandaloneSpec, fields, path).for_user(tenant["user"])
+        return StandaloneProfile(metadata=Metadata(name=name), spec=own)
     spec = validated(ProfileSpec, {"tenants": [tenant]} | fields, path)
     if is_chosen:
         spec.tenants = [own.model_copy(update={"user": tenant["user"]}) for own in spec.tenants]

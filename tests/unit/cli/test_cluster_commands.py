@@ -116,6 +116,13 @@ def test_render_refuses(tmp_path, spec, words):
     assert words in done.err
 
 
+def test_render_takes_the_profile_of_a_login_node(tmp_path):
+    profile = {"kind": "SlurmProfile", "spec": {"storage": {"root": "/data/{user}"}, "account": "lab", "minGpus": 1}}
+    (tmp_path / "both.yaml").write_text("\n---\n".join(map(json.dumps, [run_manifest(), profile])))
+    done = slurmtune("render", tmp_path / "both.yaml", "--user", "ada")
+    assert all(words in done.out for words in ("--account=lab", "/data/ada/", "gpu")), done.err
+
+
 def test_torchs_build_follows_cuda():
     pins = [_torch_arguments("torch==2.13.0", {"cuda": cuda})[0] for cuda in ("13.0", "12.6", "cpu")]
     assert pins == ["torch===2.13.0", "torch==2.13.0+cu126", "torch==2.13.0+cpu"]
