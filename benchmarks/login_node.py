@@ -37,7 +37,8 @@ def measure(label, user, *command):
     cpu, wall, requests = [], [], []
     for _ in range(REPEATS):
         asked, before, began = requests_of(user), resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic()
-        assert (done := user(*command)).code == 0, done.err
+        done = user(*command)
+        assert done.code == 0, done.err
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
         wall.append(time.monotonic() - began)
         cpu.append(after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
