@@ -89,7 +89,7 @@ def load(arguments):
         data = TokenizedData(Path(prepared.tokens_path))
         tokenizer, texts = data.tokenizer(False), (data.row(int(row)).question.prompt for row in data.train_rows)
         prompts = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
-        prompts = [prompt for prompt in prompts if len(prompt) <= (arguments.longest or len(prompt))]
+        prompts = [prompt for prompt in prompts if arguments.lengths[0] <= len(prompt) <= arguments.lengths[1]]
         model = load_base(prepared.start.model, prepared.recipe, DEVICE)
         return model, prompts[: arguments.prompts], data.contents.stop_token_id
 
@@ -98,7 +98,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=Path, help="any file that slurmtune reads, in place of XLAM")
     parser.add_argument("--prompts", type=int, default=200)
-    parser.add_argument("--longest", type=int, help="leaves out prompts of more tokens")
+    parser.add_argument("--lengths", type=int, nargs=2, default=(1, 10**6), help="a prompt's fewest and most tokens")
     parser.add_argument("--tokens", type=int, default=128, help="the most in an answer")
     parser.add_argument("--samples", type=int, default=1, help="of each prompt, at temperature 1. One alone is greedy")
     parser.add_argument("--adapter", action="store_true", help="adds a new LoRA adapter, which the peers get merged")
