@@ -47,4 +47,4 @@ def record(step: Work, *, strict: bool = False) -> Work:
 @cache
 def _side_stream(device: int) -> Any:
     """One for all graphs, since cuBLAS keeps a workspace for each stream."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
