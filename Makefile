@@ -25,7 +25,7 @@ CLUSTER := PYTHONPATH=tests $(BIN)/python -m localcluster
 
 .PHONY: demo up down check test lint format crds lock simulate image bench bench-prepare bench-controller bench-sweep
 .PHONY: bench-harness test-extended test-gpu test-models bench-gpu test-slurm-releases test-upgrade freeze
-.PHONY: wheels test-offline bench-offline bench-kernels bench-login-node
+.PHONY: wheels test-offline bench-offline bench-kernels bench-login-node bench-sampling
 
 demo: .venv/.operator  ## Train a small model on a local Kubernetes and Slurm, or without them if they cannot start
 	@if $(CLUSTER) check; then $(CLUSTER) demo; \
@@ -77,6 +77,9 @@ bench-controller: .venv/.all  ## The operator under 100, 1,000 and 10,000 runs, 
 
 bench-login-node: .venv/.all  ## slurmtune list on a login node, with 200 runs or as many as RUNS says
 	PYTHONPATH=tests $(BIN)/python benchmarks/login_node.py $(RUNS)
+
+bench-sampling: .venv/.all  ## rft and distill beside TRL, in about 40 minutes
+	for program in rft distill; do PYTHONPATH=tests $(BIN)/python benchmarks/$$program.py || exit; done
 
 bench-harness: .venv/.all  ## Two lm-eval tasks beside lm-eval's own model class, on the Parquet file GSM8K
 	PYTHONPATH=tests $(BIN)/python benchmarks/harness.py $(or $(GSM8K),$(error Name the rows: make bench-harness GSM8K=test.parquet))
