@@ -32,6 +32,9 @@ SETTINGS: dict[str, str] = {
         "lora.overrides, with PEFT's name for it"
     ),
     "rl_beta dpo_beta pref_beta": "dpo.beta",
+    "reward_funcs": "rft.rewards",
+    "num_generations": "rft.samples",
+    "max_completion_length": "rft.maxNewTokens",
     "num_epochs num_train_epochs n_epochs": "training.epochs",
     "micro_batch_size per_device_train_batch_size gradient_accumulation_steps": (
         "training.batchSize, the rows of a step over all GPUs. Micro-batches and accumulation are automatic"
