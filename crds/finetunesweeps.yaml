@@ -1309,7 +1309,7 @@ spec:
                           - message: min cannot exceed max
                             rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
                           - message: 'min of a share must be from 0 to 1: write 0.8 for 80%'
-                            rule: self.metric in ['loss', 'chatLoss', 'teacherKl'] || !has(self.min) || double(self.min) <= 1.0
+                            rule: self.metric in ['loss', 'chatLoss'] || !has(self.min) || double(self.min) <= 1.0
                           properties:
                             metric:
                               description: "The metric to judge: a field of status.scores.tuned such as exactMatch, a grader's or a reward's name, or a benchmark's task."

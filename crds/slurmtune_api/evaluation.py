@@ -8,10 +8,11 @@ from slurmtune_api.base import Model, Rule, matching
 from slurmtune_api.benchmarks import Benchmark
 from slurmtune_api.graders import Grader
 from slurmtune_api.recipe import Dataset
-from slurmtune_api.results import BUILT_IN_METRICS, LOSSES, LOWER_IS_BETTER, DatasetScores, Scores
+from slurmtune_api.results import BUILT_IN_METRICS, LOWER_IS_BETTER, DatasetScores, Scores
 from slurmtune_api.units import MetricName
 
 MOST_GRADERS, MOST_BENCHMARKS, MOST_NAMED_DATASETS, MOST_GATE_RULES = 8, 4, 4, 16
+_UNBOUNDED = ["loss", "chatLoss"]  # as released. A floor above 1 on teacherKl would be of no use
 KNOWN_METRIC = f"a grader's or a reward's name, a benchmark's task, or one of {', '.join(BUILT_IN_METRICS)}"
 
 
@@ -59,8 +60,8 @@ class GateRule(Model):
         ),
         Rule(
             "min of a share must be from 0 to 1: write 0.8 for 80%",
-            f"self.metric in {list(LOSSES)} || !has(self.min) || double(self.min) <= 1.0",
-            lambda self: self.metric in LOSSES or (self.min or 0) <= 1,
+            f"self.metric in {_UNBOUNDED} || !has(self.min) || double(self.min) <= 1.0",
+            lambda self: self.metric in _UNBOUNDED or (self.min or 0) <= 1,
         ),
     )
 
