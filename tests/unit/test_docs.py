@@ -16,7 +16,8 @@ from slurmtune_cli.manifest import anchor_paths, read_runs
 from slurmtune_operator.run.failures import POLICIES
 from slurmtune_operator.sweep.grid import points
 from slurmtune_trainer.data.formats.registry import to_example
-from slurmtune_trainer.data.sources.dataset import examples_of
+from slurmtune_trainer.data.sources.dataset import items_of
+from slurmtune_trainer.tasks.base import task_for
 from support.objects import profile_manifest, run_manifest
 
 PAGES = [*sorted(PROJECT.glob("*.md")), *sorted(PROJECT.glob("docs/*.md")), PROJECT / "examples/README.md"]
@@ -60,8 +61,8 @@ def test_sample_rows_are_read(block):
 @pytest.mark.parametrize("path", RUN_EXAMPLES, ids=lambda path: path.name)
 def test_the_example_runs_are_valid_listed_and_have_their_data(path):
     assert f"`{path.name}`" in (PROJECT / "examples/README.md").read_text()
-    for dataset in (dataset for run in read_runs(path) for dataset in run.spec.datasets):
-        assert is_hub_id(dataset.source) or list(examples_of(dataset))
+    for spec, dataset in ((run.spec, dataset) for run in read_runs(path) for dataset in run.spec.datasets):
+        assert is_hub_id(dataset.source) or list(items_of(dataset, need_answer=task_for(spec).needs_answers))
 
 
 @pytest.mark.parametrize("name", ["profile", "sweep", "endpoint", "values/slurmtune", "values/finetune-run"])
