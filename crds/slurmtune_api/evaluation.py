@@ -12,7 +12,8 @@ from slurmtune_api.results import BUILT_IN_METRICS, LOWER_IS_BETTER, DatasetScor
 from slurmtune_api.units import MetricName
 
 MOST_GRADERS, MOST_BENCHMARKS, MOST_NAMED_DATASETS, MOST_GATE_RULES = 8, 4, 4, 16
-_UNBOUNDED = ["loss", "chatLoss"]  # as released. A floor above 1 on teacherKl would be of no use
+_UNBOUNDED = ["loss", "chatLoss"]  # as released. A floor above 1 on teacher.kl would be of no use
+_RESERVED = [name for name in BUILT_IN_METRICS if "." not in name]
 KNOWN_METRIC = f"a grader's or a reward's name, a benchmark's task, or one of {', '.join(BUILT_IN_METRICS)}"
 
 
@@ -138,9 +139,9 @@ class Evaluation(Model):
         ),
         Rule(
             "each grader and benchmark needs a name of its own, which no built-in metric has",
-            f"(!has(self.graders) || self.graders.all(a, !(a.name in {list(BUILT_IN_METRICS)}) && "
+            f"(!has(self.graders) || self.graders.all(a, !(a.name in {_RESERVED}) && "
             "self.graders.exists_one(b, b.name == a.name))) && "
-            f"(!has(self.benchmarks) || self.benchmarks.all(a, !(a.task in {list(BUILT_IN_METRICS)}) && "
+            f"(!has(self.benchmarks) || self.benchmarks.all(a, !(a.task in {_RESERVED}) && "
             "self.benchmarks.exists_one(b, b.task == a.task) && "
             "!(has(self.graders) && self.graders.exists(g, g.name == a.task))))",
             lambda self: _are_distinct(self.metric_names),

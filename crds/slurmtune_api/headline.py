@@ -8,7 +8,7 @@ _WORDS = {
     "exactMatch": ("exact", "Exact match", "prompts"),
     "preferenceAccuracy": ("preferred", "Preference accuracy", "pairs"),
     "accuracy": ("tokens", "Token accuracy", "rows"),
-    "teacherKl": ("KL", "The distance to the teacher", "answers"),
+    "teacher.kl": ("KL", "The distance to the teacher", "answers"),
 }
 _VERDICTS = {"better": "That is better.", "worse": "That is worse.", "unclear": "The difference may be chance."}
 NO_HEADLINE = "The scored rows have no references, and no grader marked the answers."

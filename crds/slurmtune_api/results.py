@@ -11,7 +11,7 @@ from slurmtune_api.base import Model, matching
 Stage = Literal["prepare", "train", "evaluate", "serve"]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Share = Annotated[float, Field(ge=0, le=1)]
-# Reports name a metric by its place here, so a new one goes last.
+# Reports name a metric by its place here, so a new one goes last. Its name needs a dot, which no grader's can have.
 Metric = Literal[
     "loss",
     "accuracy",
@@ -24,11 +24,11 @@ Metric = Literal[
     "macroF1",
     "validJson",
     "jsonFields",
-    "teacherKl",
+    "teacher.kl",
 ]
 BUILT_IN_METRICS: tuple[Metric, ...] = get_args(Metric)
-LOSSES: tuple[Metric, ...] = ("loss", "chatLoss", "teacherKl")  # plain numbers. Every other metric is a share
-LOWER_IS_BETTER: tuple[Metric, ...] = ("loss", "chatLoss", "falseCalls", "teacherKl")
+LOSSES: tuple[Metric, ...] = ("loss", "chatLoss", "teacher.kl")  # plain numbers. Every other metric is a share
+LOWER_IS_BETTER: tuple[Metric, ...] = ("loss", "chatLoss", "falseCalls", "teacher.kl")
 Optimization = Literal[
     "packing",
     "sharedPrefix",
@@ -196,7 +196,7 @@ class Metrics(Model):
     """Where the references are JSON: the answer parses as it stands."""
     json_fields: Share | None = None
     """Where the references are JSON: the share of their fields that the answer has right."""
-    teacher_kl: float | None = None
+    teacher_kl: float | None = Field(None, alias="teacher.kl")
     """For distill: the KL divergence from the teacher, per answer token, in the direction of the loss."""
     graders: dict[str, Share] = Field({}, exclude_if=not_)
     """Each grader's mean mark."""
@@ -213,7 +213,7 @@ class Metrics(Model):
         """Of a built-in metric, a grader or a benchmark."""
         if metric not in BUILT_IN_METRICS:
             return (self.graders | self.benchmarks).get(metric)
-        found: float | None = getattr(self, to_snake(metric))
+        found: float | None = getattr(self, to_snake(metric).replace(".", "_"))
         return found
 
     def measured(self) -> dict[str, float]:

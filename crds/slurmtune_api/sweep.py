@@ -76,7 +76,7 @@ class SweepSpec(Model):
     objective: Annotated[str, Field(max_length=64)] = "loss"
     """The tuned model's score that ranks the runs: a metric such as exactMatch, a grader or a benchmark.
     rft.rewards is the weighted mean of the rewards, which the task rft takes if none is given. distill takes
-    teacherKl."""
+    teacher.kl."""
     early_stopping: bool = False
     """Suspends a run whose held-out loss, or reward, is clearly behind the others', by the median stopping rule."""
     budget: Budget = Budget()
@@ -87,7 +87,7 @@ class SweepSpec(Model):
     @model_validator(mode="after")
     def _rank_by_what_is_learned(self) -> Self:
         if "objective" not in self.model_fields_set and self.template.task in ("rft", "distill"):
-            self.objective = ALL_REWARDS if self.template.task == "rft" else "teacherKl"
+            self.objective = ALL_REWARDS if self.template.task == "rft" else "teacher.kl"
         return self
 
 

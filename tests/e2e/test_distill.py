@@ -25,5 +25,5 @@ def test_a_student_waits_for_its_teacher_and_ends_nearer_to_it(bench):
     quick = {"training": {"maxSteps": 2, "batchSize": 4}, "data": {"holdoutRows": 0}, "resources": {"gpus": 1}}
     bench.apply("teacher", model={"source": str(larger)}, **quick).succeeds()
     status = student.succeeds()
-    assert status["scores"]["changes"]["teacherKl"]["verdict"] == "better"
+    assert status["scores"]["changes"]["teacher.kl"]["verdict"] == "better"
     assert status["headline"].startswith("KL ") and "<h4>Teacher" in Path(status["reportPath"]).read_text()

@@ -123,6 +123,6 @@ def test_rewards_and_a_teacher_on_two_nodes(bench):
     scores = rewarded.succeeds()["scores"]
     assert "loss" not in scores["tuned"] and scores["tuned"]["graders"]["long"] > scores["base"]["graders"]["long"]
     scores = student.succeeds()["scores"]
-    assert scores["tuned"]["teacherKl"] < scores["base"]["teacherKl"]
+    assert scores["tuned"]["teacher.kl"] < scores["base"]["teacher.kl"]
     assert "none of 32 prompts" in hopeless.reaches("Failed", "NoRewardSignal")["message"]
     assert len(hopeless.outcomes()) == 1

@@ -94,13 +94,13 @@ spec:
             - message: distill.teacher is for task distill
               rule: "!has(self.distill) || !has(self.distill.teacher) || (has(self.task) && self.task == 'distill')"
             - message: each of rft.rewards needs a name of its own, which no grader, benchmark or built-in metric has
-              rule: "!(has(self.rft) && has(self.rft.rewards)) || self.rft.rewards.all(a, self.rft.rewards.exists_one(w, w.name == a.name) && !((has(self.evaluation) ? a.name in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacherKl'] || (has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == a.name)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == a.name)) : a.name in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacherKl'])))"
+              rule: "!(has(self.rft) && has(self.rft.rewards)) || self.rft.rewards.all(a, self.rft.rewards.exists_one(w, w.name == a.name) && !((has(self.evaluation) ? a.name in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacher.kl'] || (has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == a.name)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == a.name)) : a.name in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacher.kl'])))"
             - message: rft.rewards and evaluation.graders can be at most 8 together
               rule: '!(has(self.rft) && has(self.rft.rewards) && has(self.evaluation) && has(self.evaluation.graders)) || self.rft.rewards.size() + self.evaluation.graders.size() <= 8'
-            - message: a gate's metric must be a grader's or a reward's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields, teacherKl
-              rule: "!has(self.evaluation) || !has(self.evaluation.gate) || self.evaluation.gate.all(r, (has(self.evaluation) ? r.metric in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacherKl'] || (has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == r.metric)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == r.metric)) : r.metric in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacherKl']) || (has(self.rft) && has(self.rft.rewards) && self.rft.rewards.exists(w, w.name == r.metric)))"
-            - message: evaluation.objective must be a grader's or a reward's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields, teacherKl
-              rule: "!has(self.evaluation) || !has(self.evaluation.objective) || (has(self.evaluation) ? self.evaluation.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacherKl'] || (has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == self.evaluation.objective)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == self.evaluation.objective)) : self.evaluation.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacherKl']) || (has(self.rft) && has(self.rft.rewards) && self.rft.rewards.exists(w, w.name == self.evaluation.objective))"
+            - message: a gate's metric must be a grader's or a reward's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields, teacher.kl
+              rule: "!has(self.evaluation) || !has(self.evaluation.gate) || self.evaluation.gate.all(r, (has(self.evaluation) ? r.metric in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacher.kl'] || (has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == r.metric)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == r.metric)) : r.metric in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacher.kl']) || (has(self.rft) && has(self.rft.rewards) && self.rft.rewards.exists(w, w.name == r.metric)))"
+            - message: evaluation.objective must be a grader's or a reward's name, a benchmark's task, or one of loss, accuracy, validCalls, exactCalls, falseCalls, chatLoss, preferenceAccuracy, exactMatch, macroF1, validJson, jsonFields, teacher.kl
+              rule: "!has(self.evaluation) || !has(self.evaluation.objective) || (has(self.evaluation) ? self.evaluation.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacher.kl'] || (has(self.evaluation.graders) && self.evaluation.graders.exists(g, g.name == self.evaluation.objective)) || (has(self.evaluation.benchmarks) && self.evaluation.benchmarks.exists(b, b.task == self.evaluation.objective)) : self.evaluation.objective in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacher.kl']) || (has(self.rft) && has(self.rft.rewards) && self.rft.rewards.exists(w, w.name == self.evaluation.objective))"
             - message: resources.strategy fsdp works with neither qlora nor adamw8bit
               rule: "!(has(self.resources) && has(self.resources.strategy) && self.resources.strategy == 'fsdp') || !((has(self.method) && self.method == 'qlora') || (has(self.training) && has(self.training.optimizer) && self.training.optimizer == 'adamw8bit'))"
             - message: 'task evaluate scores on datasets and pushes nothing: leave out output.hub, and give each of evaluation.datasets a name'
@@ -1015,7 +1015,7 @@ spec:
                 - message: at most 4 datasets can have a name, and no two the same
                   rule: '!has(self.datasets) || (self.datasets.filter(d, has(d.name)).size() <= 4 && self.datasets.all(a, !has(a.name) || self.datasets.exists_one(b, has(b.name) && b.name == a.name)))'
                 - message: each grader and benchmark needs a name of its own, which no built-in metric has
-                  rule: (!has(self.graders) || self.graders.all(a, !(a.name in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacherKl']) && self.graders.exists_one(b, b.name == a.name))) && (!has(self.benchmarks) || self.benchmarks.all(a, !(a.task in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields', 'teacherKl']) && self.benchmarks.exists_one(b, b.task == a.task) && !(has(self.graders) && self.graders.exists(g, g.name == a.task))))
+                  rule: (!has(self.graders) || self.graders.all(a, !(a.name in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields']) && self.graders.exists_one(b, b.name == a.name))) && (!has(self.benchmarks) || self.benchmarks.all(a, !(a.task in ['loss', 'accuracy', 'validCalls', 'exactCalls', 'falseCalls', 'chatLoss', 'preferenceAccuracy', 'exactMatch', 'macroF1', 'validJson', 'jsonFields']) && self.benchmarks.exists_one(b, b.task == a.task) && !(has(self.graders) && self.graders.exists(g, g.name == a.task))))
                 - message: a gate's dataset must be the name of one of evaluation.datasets
                   rule: '!has(self.gate) || self.gate.all(r, !has(r.dataset) || (has(self.datasets) && self.datasets.exists(d, has(d.name) && d.name == r.dataset)))'
                 properties:
@@ -2075,7 +2075,7 @@ spec:
                         maximum: 1
                         minimum: 0
                         type: number
-                      teacherKl:
+                      teacher.kl:
                         description: 'For distill: the KL divergence from the teacher, per answer token, in the direction of the loss.'
                         type: number
                       graders:
@@ -2170,7 +2170,7 @@ spec:
                         maximum: 1
                         minimum: 0
                         type: number
-                      teacherKl:
+                      teacher.kl:
                         description: 'For distill: the KL divergence from the teacher, per answer token, in the direction of the loss.'
                         type: number
                       graders:
@@ -2328,7 +2328,7 @@ spec:
                               maximum: 1
                               minimum: 0
                               type: number
-                            teacherKl:
+                            teacher.kl:
                               description: 'For distill: the KL divergence from the teacher, per answer token, in the direction of the loss.'
                               type: number
                             graders:
@@ -2423,7 +2423,7 @@ spec:
                               maximum: 1
                               minimum: 0
                               type: number
-                            teacherKl:
+                            teacher.kl:
                               description: 'For distill: the KL divergence from the teacher, per answer token, in the direction of the loss.'
                               type: number
                             graders:
@@ -2817,7 +2817,7 @@ spec:
                               maximum: 1
                               minimum: 0
                               type: number
-                            teacherKl:
+                            teacher.kl:
                               description: 'For distill: the KL divergence from the teacher, per answer token, in the direction of the loss.'
                               type: number
                             graders:
@@ -2912,7 +2912,7 @@ spec:
                               maximum: 1
                               minimum: 0
                               type: number
-                            teacherKl:
+                            teacher.kl:
                               description: 'For distill: the KL divergence from the teacher, per answer token, in the direction of the loss.'
                               type: number
                             graders:
@@ -3070,7 +3070,7 @@ spec:
                                     maximum: 1
                                     minimum: 0
                                     type: number
-                                  teacherKl:
+                                  teacher.kl:
                                     description: 'For distill: the KL divergence from the teacher, per answer token, in the direction of the loss.'
                                     type: number
                                   graders:
@@ -3165,7 +3165,7 @@ spec:
                                     maximum: 1
                                     minimum: 0
                                     type: number
-                                  teacherKl:
+                                  teacher.kl:
                                     description: 'For distill: the KL divergence from the teacher, per answer token, in the direction of the loss.'
                                     type: number
                                   graders:

@@ -196,9 +196,9 @@ def test_a_teacher_is_planned_and_trained_before_its_student_and_a_sweep_ranks_b
     assert list(slurmtune("plan", file, "-o", "json").json) == ["teacher", "student"]
     options = ["--root", tmp_path / "root", "-o", "json"]
     scores = slurmtune("run", file, *options).json["student"]["scores"]
-    assert scores["tuned"]["teacherKl"] < scores["base"]["teacherKl"]
+    assert scores["tuned"]["teacher.kl"] < scores["base"]["teacher.kl"]
     sweep = slurmtune("run", file, "--name", "rates", *options).json
-    assert sweep["best"] == "rates-lr-0.001" and sweep["leaderboard"][0]["objective"] < scores["base"]["teacherKl"]
+    assert sweep["best"] == "rates-lr-0.001" and sweep["leaderboard"][0]["objective"] < scores["base"]["teacher.kl"]
 
 
 def test_a_teacher_from_the_hub_is_pinned_and_its_download_is_planned(tmp_path, hub, alpaca):

@@ -116,7 +116,7 @@ def _headline_metric(tuned: Evidence, samples: Mapping[str, int]) -> str:
         for name in candidates
         if name in samples
     }
-    return max(shares, key=shares.__getitem__, default="teacherKl" if "teacherKl" in samples else "accuracy")
+    return max(shares, key=shares.__getitem__, default="teacher.kl" if "teacher.kl" in samples else "accuracy")
 
 
 def _one_answer_warning(dataset: str, outputs: ModelOutputs) -> str | None:

@@ -140,7 +140,7 @@ METRICS: dict[Metric, MetricDefinition] = {
         lambda outputs: _loss(outputs.chat),
         "a conversation, and is no data set's own",
     ),
-    "teacherKl": MetricDefinition(
+    "teacher.kl": MetricDefinition(
         "Distance to the teacher",
         "The KL divergence from the teacher's distribution, per answer token",
         lambda outputs: _loss([row.answer for row in outputs.distances if row.answer]),

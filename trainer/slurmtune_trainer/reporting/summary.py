@@ -24,7 +24,7 @@ _TITLES_FOR_DISTANCE = _TITLES | {
     "better": "The student is nearer to its teacher",
     "worse": "The student is further from its teacher",
 }
-_UNITS = {"accuracy": "row", "teacherKl": "answer", "preferenceAccuracy": "pair"}
+_UNITS = {"accuracy": "row", "teacher.kl": "answer", "preferenceAccuracy": "pair"}
 _MOST_SETBACKS = 5
 
 
@@ -71,7 +71,7 @@ def _title(run: ReportData, sheet: ScoreSheet) -> tuple[str, str]:
         return "The scores" if run.has_two_models else "The model's score", "unclear"
     if verdict == "better" and _loses_to_the_majority(sheet):
         return "Better than the base model, but no better than always giving one label", "caution"
-    titles = {"accuracy": _TITLES_FOR_TOKENS, "teacherKl": _TITLES_FOR_DISTANCE}
+    titles = {"accuracy": _TITLES_FOR_TOKENS, "teacher.kl": _TITLES_FOR_DISTANCE}
     title = titles.get(sheet.headline.metric, _TITLES)[verdict]
     if verdict == "better" and any(rule.breach(run.scores) for rule in run.gate):
         return f"{title}, but fails the gate", "caution"
@@ -113,7 +113,7 @@ def _what_it_is_not(sheet: ScoreSheet) -> Iterator[str]:
 def _teacher(sheet: ScoreSheet) -> Iterator[str]:
     if sheet.headline.teacher:
         yield f"The teacher scores {sheet.headline.teacher.text}."
-    if (distance := sheet.rows.get("teacherKl")) and distance is not sheet.headline:
+    if (distance := sheet.rows.get("teacher.kl")) and distance is not sheet.headline:
         yield f"The distance to the teacher went from {distance.base.text} to {distance.tuned.text}."
 
 

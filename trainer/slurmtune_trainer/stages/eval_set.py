@@ -119,7 +119,7 @@ def check_gate(evaluation: Evaluation, eval_set: EvalSet, model: BaseModelSpec) 
         if eval_set.has_teacher and (
             "loss" in measurable or (eval_set.sampled_tokens and any(one.prompts for one in own))
         ):
-            measurable.add("teacherKl")
+            measurable.add("teacher.kl")
         if metric := next((name for where, name in required if where == dataset and name not in measurable), None):
             raise _unmeasurable(evaluation, metric, dataset, own)
     if needs_calls or any(metric in METRICS and metric.endswith("Calls") for _, metric in required):

@@ -61,7 +61,7 @@ def distill(tmp_path_factory, model, teacher, alpaca):
 @pytest.fixture(scope="module")
 def taught(tmp_path_factory, distill, alpaca):
     named = {"datasets": [{"name": "trips", "source": str(alpaca), "split": "train[:20]"}]}
-    evaluation = named | {"prompts": 4, "gate": [{"metric": "teacherKl", "better": True, "dataset": "trips"}]}
+    evaluation = named | {"prompts": 4, "gate": [{"metric": "teacher.kl", "better": True, "dataset": "trips"}]}
     evaluation["graders"] = [{"name": "spaces", "type": "regex", "pattern": " "}]
     stages = distill(tmp_path_factory.mktemp("taught"), job={"evaluation": evaluation})
     stages.report = stages.finish(gpus=0)
@@ -70,7 +70,7 @@ def taught(tmp_path_factory, distill, alpaca):
 
 def test_the_report_shows_base_student_and_teacher_with_the_dense_distance(taught, tmp_path, model, teacher, alpaca):
     scores, workspace = taught.report.scores, taught.workspace
-    assert (taught.report.reason, scores.changes["teacherKl"].verdict) == (None, "better")
+    assert (taught.report.reason, scores.changes["teacher.kl"].verdict) == (None, "better")
     scored = TokenizedData(Path(workspace.eval_set().tokens_path))
     rows = [scored.row(index).sequences[0] for index in scored.contents.holdout]
 
@@ -106,7 +106,7 @@ def test_a_run_is_the_teacher_of_another_which_learns_from_prompts_and_resumes_e
     job = {"teacher": str(taught.workspace.results)}
     unbroken, broken = (distill(tmp_path / name, {"fromRun": "taught"}, True, rows=prompts, job=job) for name in "ab")
     scores = unbroken.finish().scores
-    assert (scores.headline_metric, scores.tuned.loss) == ("teacherKl", None)
+    assert (scores.headline_metric, scores.tuned.loss) == ("teacher.kl", None)
     assert scores.tuned.teacher_kl < 0.8 * scores.base.teacher_kl
     assert headline(scores) == f"KL {scores.base.teacher_kl:.3f} -> {scores.tuned.teacher_kl:.3f}"
     assert "**Distance to the teacher: " in (unbroken.result / "README.md").read_text()
