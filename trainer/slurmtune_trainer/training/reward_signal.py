@@ -9,7 +9,7 @@ from slurmtune_trainer.core.records import LossHistory, RolloutCounts
 from slurmtune_trainer.tasks.base import Rollout
 
 _FEWEST_STEPS, _FEWEST_GROUPS, _RECENT_STEPS = 3, 32, 10
-_FEWEST_FAILURES = 4  # one failure in a very small batch says little
+_FEWEST_ANSWERS = 100  # among fewer, a rare failure can reach a tenth by chance
 
 
 def check_first_steps(history: LossHistory, total_steps: int) -> None:
@@ -50,7 +50,7 @@ def grading_failure(groups: list[list[Rollout]], earlier: list[RolloutCounts]) -
     if 2 * failed <= answers:
         failed += sum(step.failed for step in recent)
         answers += sum(step.answers for step in recent)
-        if failed < _FEWEST_FAILURES or not are_too_many_failed(failed, answers):
+        if answers < _FEWEST_ANSWERS or not are_too_many_failed(failed, answers):
             return None
     return InputError(
         "RewardFailed",

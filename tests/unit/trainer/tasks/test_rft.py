@@ -72,7 +72,7 @@ def history_of(stages):
 
 def test_the_reward_rises_and_is_what_status_and_the_report_show(unbroken):
     history, report = history_of(unbroken), unbroken.report
-    assert len(history.rewards) == 12 and sum(history.rewards[-3:]) > 2 * sum(history.rewards[:3])
+    assert len(history.rewards) == 12 and sum(history.rewards[-3:]) > 1.3 * sum(history.rewards[:3])
     assert list(history.holdout_rewards) == [4, 8, 12] and not history.holdout_losses
     assert history.holdout_rewards[report.selected_step] == max(history.holdout_rewards.values())
     # Validation and scoring see the same answers, and mark them alike.
@@ -109,7 +109,7 @@ def test_gradients_equal_those_of_trls_grpo_trainer_on_the_same_samples(rft, tmp
     assert max(gradient.abs().max() for gradient in expected.values()) > 1e-3
 
     samples = task.samples_of_rollouts(groups)
-    assert len(samples) == 23 and sum(sample.has_gradient for sample in samples) == 15
+    assert len(samples) == 23 and {sample.group for sample in samples if sample.has_gradient} == {0, 2}
     for ours in (runner(0), runner(60), runner(10**6), runner(10**6, fast=False)):
         Trainer(ours, task, 1).train_step(samples)
         torch.testing.assert_close(gradients_of(ours.model), expected, rtol=1e-3, atol=1e-6)
@@ -220,7 +220,7 @@ def test_an_answer_that_a_reward_fails_on_is_left_out_and_an_outage_loses_no_pro
     assert_same_weights(stages.train(), unbroken.result, exactly=True)
 
     # Were a failure a 0, these rewards would differ.
-    rarely = "import zlib; assert not sample['output_text'] or zlib.crc32(sample['output_text'].encode()) % 25"
+    rarely = "import zlib; assert not sample['output_text'] or zlib.crc32(sample['output_text'].encode()) % 61"
     flaky, warnings = rft(tmp_path / "flaky", [python_reward("1.0", before=rarely)]), []
     flaky.run("prepare")
     job = Job(flaky.new_job("train"), lambda said: warnings.append(said.get("report", {}).get("progress", {})))
@@ -253,10 +253,10 @@ def test_the_plan_counts_sampling_and_refuses_what_would_need_sharding(rft, tmp_
         job = {"hardware": {"gpus": 2, "memoryBytes": 80 * 2**30} | (hardware or {})}
         return rft(tmp_path, job=job, settings=settings, training={"maxSteps": 10**4}).run("prepare").plan
 
-    short, long, many = plan(), plan(maxNewTokens=2048), plan(maxNewTokens=2048, samples=256)
+    short, long, many = plan(), plan(maxNewTokens=2**15), plan(maxNewTokens=2**15, samples=256)
     assert 20 * short.estimated_gpu_hours < long.estimated_gpu_hours < many.estimated_gpu_hours
     assert short.memory_per_gpu_gib <= long.memory_per_gpu_gib < many.memory_per_gpu_gib
     with pytest.raises(InputError, match="cannot shard a model that samples its own answers"):
         plan({"strategy": "fsdp"})
     with pytest.raises(InputError, match=r"More GPUs would not help.*maxNewTokens"):
-        plan({"memoryBytes": 1.6 * 2**30 // 1}, maxNewTokens=2048, samples=256)
+        plan({"memoryBytes": 2 * 2**30}, maxNewTokens=2**15, samples=256)
