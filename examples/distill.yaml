@@ -14,4 +14,4 @@ spec:
   data: {holdoutRows: 24}
   training: {maxSteps: 12, batchSize: 8, learningRate: 1e-3}
   evaluation:
-    gate: [{metric: teacherKl, better: true}]
+    gate: [{metric: teacher.kl, better: true}]

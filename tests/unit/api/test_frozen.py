@@ -3,7 +3,7 @@
 import hashlib
 import json
 import lzma
-import tarfile
+import subprocess
 from copy import deepcopy
 from datetime import UTC, datetime
 
@@ -34,7 +34,7 @@ DIGESTS = {
     "0.1.0-verdicts": "7ccc6d3cc313c76c",
     "0.1.0-meshes": "2b0cc2ddc4a3fddc",
     "0.1.0-everyday": "189bed71d7213498",
-    "0.2.0": "82ff8b204b523b11",
+    "0.2.0": "9317b23120f674ee",
 }
 SINCE_0_2 = list(DIGESTS)[4:]
 NOW = datetime.now(UTC)
@@ -47,6 +47,13 @@ def frozen(request):
 
 def snapshots(frozen):
     return {path.stem: list(map(json.loads, path.read_text().splitlines())) for path in frozen.glob("stored/*")}
+
+
+def unpack(archive, folder):
+    """Not by tarfile, which in Debian 12's Python has no filters and would keep the owners."""
+    subprocess.run(
+        ["tar", "--extract", "--no-same-owner", "-C", folder], input=lzma.decompress(archive.read_bytes()), check=True
+    )
 
 
 def holds(read, stored):
@@ -130,8 +137,7 @@ def assert_left_alone(subject, profile, runs):
 @pytest.fixture
 def unpacked_run(frozen, tmp_path):
     """On other storage, so that the fingerprint has to be worked out again."""
-    with tarfile.open(frozen / "storage.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack(frozen / "storage.tar.xz", tmp_path)
 
     def stages_of(name):
         (run,) = [
@@ -182,8 +188,7 @@ def test_a_distilled_student_is_found_done(unpacked_run):
 
 @pytest.mark.parametrize("frozen", SINCE_0_2, indirect=True)
 def test_a_login_nodes_store_is_read_whole(frozen, tmp_path):
-    with tarfile.open(frozen / "store.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack(frozen / "store.tar.xz", tmp_path)
     (folder := tmp_path / f".slurmtune-{JOB_USER}").chmod(0o700)
     profile = saved_profile(Records(folder))
     profile.spec.storage.root = str(tmp_path)

@@ -84,8 +84,4 @@ def _distributed_config(mesh: Mesh, *, mixed_precision: bool) -> DistributedConf
 def for_cpus(layout: Layout, prepared: Prepared) -> Layout:
     """Few tokens already fill a CPU. One row at a time also makes dropout the same on any number of ranks."""
     can_share = not {"sharedPrefix", "packing"} & prepared.shape.unsupported.keys()
-    sampling = task_for(prepared.recipe).sampling
-    most = CPU_TOKEN_BUDGET * (
-        2 if sampling and sampling.per_prompt > 1 else 1
-    )  # a group that is split repeats its prompt
-    return layout._replace(token_budget=min(layout.token_budget, most if can_share else 0))
+    return layout._replace(token_budget=min(layout.token_budget, CPU_TOKEN_BUDGET if can_share else 0))
