@@ -53,7 +53,7 @@ def test_the_time_limit_loses_no_step_and_the_next_attempt_may_have_other_gpus(b
     wait_until(lambda: "Comment={" in bench.slurm("scontrol", "show", "job", run.job["id"]))
     bench.slurm("scancel", "--signal=USR1", "--batch", run.job["id"])  # Slurm's warning, before the first step
     run.trains(attempt=2)
-    run.edit(resources={"gpus": 3, "nodes": 2, "timeLimit": "1h"})
+    run.edit(resources={"gpus": 3, "nodes": 2, "cpusPerGpu": 1, "timeLimit": "1h"})
     run.until(lambda _: run.outcomes()[1])
     status = run.succeeds()
     assert run.outcomes() == ["TimeLimit", "TimeLimit", "Completed"]

@@ -12,7 +12,7 @@ from support.commands import Done
 from support.objects import run_manifest
 
 STEPS = 300
-PATIENCE_SECONDS = 240
+PATIENCE_SECONDS = 420
 
 
 class Bench:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import lzma
-import subprocess
 from copy import deepcopy
 from datetime import UTC, datetime
 
@@ -25,6 +24,7 @@ from slurmtune_operator.standalone.profile import saved_profile
 from slurmtune_operator.standalone.records import Records
 from slurmtune_operator.standalone.store import Store
 from slurmtune_operator.sweep import decide as sweeps
+from support.archives import unpack
 from support.schemas import narrowings, schema_of
 from support.stages import Stages
 from support.tiny import assert_same_weights
@@ -47,13 +47,6 @@ def frozen(request):
 
 def snapshots(frozen):
     return {path.stem: list(map(json.loads, path.read_text().splitlines())) for path in frozen.glob("stored/*")}
-
-
-def unpack(archive, folder):
-    """Not by tarfile, which in Debian 12's Python has no filters and would keep the owners."""
-    subprocess.run(
-        ["tar", "--extract", "--no-same-owner", "-C", folder], input=lzma.decompress(archive.read_bytes()), check=True
-    )
 
 
 def holds(read, stored):

@@ -6,7 +6,6 @@ import random
 import shutil
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -17,6 +16,7 @@ from slurmtune_trainer.core.errors import InputError, StageError
 from slurmtune_trainer.core.files import MANIFEST, atomic_write
 from slurmtune_trainer.core.integrity import find_damage
 from slurmtune_trainer.stages import train
+from support.archives import unpack
 from support.endpoints import Endpoint
 from support.hub import hub_handler, pointing_at, serving
 from support.stages import Stages, terminate
@@ -92,8 +92,7 @@ def test_a_manifest_notices_the_loss_or_shortening_of_each_file(merged, tmp_path
 
 @pytest.mark.parametrize(("pattern", "kind"), [("**/finished/*/adapter", "adapter"), ("**/tokens/*", "tokens")])
 def test_what_was_stored_without_a_manifest_is_checked_by_its_contents(tmp_path, pattern, kind):
-    with tarfile.open(PROJECT / "tests/frozen/0.1.0/storage.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack(PROJECT / "tests/frozen/0.1.0/storage.tar.xz", tmp_path)
     (folder,) = tmp_path.glob(pattern)
     for path in (path for path in files_in(folder) if path.name != "README.md"):
         whole = path.read_bytes()
