@@ -77,6 +77,7 @@ def site(user, request):
     user.cluster.slurm.cancel_jobs()
 
 
+@pytest.mark.extended
 def test_a_cancelled_controller_is_replaced_and_takes_a_sweep_through_a_short_queue(site):
     with site.changed("user", JOB_USER, MaxSubmitJobs=(3, -1)):
         site.gate.touch()

@@ -36,8 +36,8 @@ def forgets_the_moments():
 def doubles_the_gradients():
     real = Trainer._accumulate_gradients
 
-    def accumulate(trainer, samples):
-        real(trainer, samples)
+    def accumulate(trainer, *arguments):
+        real(trainer, *arguments)
         for weight in trainer._weights.values():
             weight.grad.mul_(2)
 

@@ -90,6 +90,7 @@ def test_a_model_with_tied_embeddings_answers_as_with_the_adapter(tmp_path, lora
     assert model.config.tie_word_embeddings == ("lm_head.weight" not in weights_of(merged)) == stays_tied
 
 
+@pytest.mark.extended
 def test_the_memory_of_a_merge_does_not_grow_with_the_layers(tmp_path):
     sizes = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 8, "num_experts_per_tok": 2}
     sizes |= {"vocab_size": 600, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
