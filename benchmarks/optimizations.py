@@ -46,7 +46,8 @@ def climb(folder, *, one_tool_list):
         for title, optimizations in [*LADDER.items()] * ROUNDS:
             engine.configure(optimizations)
             began = time.perf_counter()
-            trainer._accumulate_gradients([Sample([sequence]) for sequence in sequences])
+            samples = [Sample([sequence]) for sequence in sequences]
+            trainer._accumulate_gradients(samples, trainer.task.loss_divisor(samples))
             speeds[title].append(sum(len(sequence.tokens) for sequence in sequences) / (time.perf_counter() - began))
     return speeds
 
