@@ -162,8 +162,7 @@ def decoding_error(engine: Engine, prompts: list[list[int]], new_tokens: int) ->
     with without_training(engine.model):
         decoder = Decoder(engine, [], cache_budget(engine), max_slots=len(groups), lanes=2, record=record)
         list(decoder.answer(groups, token_budget(engine), lambda: None))
-        rows = [(one.prompt + one.answer, [False] * len(one.prompt) + [True] * len(one.answer)) for one in requests]
-        expected = engine.forward([TokenSequence(*row) for row in rows]).logprobs.cpu()
+        expected = engine.forward([TokenSequence.answering(one.prompt, one.answer) for one in requests]).logprobs.cpu()
     found = torch.tensor([logprob for request in requests for logprob in request.logprobs])
     return float((found - expected).norm() / (expected - expected.mean()).norm().clamp(min=1e-3))
 

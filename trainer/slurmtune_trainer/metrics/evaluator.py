@@ -71,7 +71,7 @@ class Evaluator:
         """`base` is None for the base model itself."""
         rows = [row for part in self._parts for row in self._score_rows(engine, part)]
         own_chat = base.own_chat if base else self._chat(engine)
-        chat = self._totals(engine, [[_with_answer(*tokens)] for tokens in own_chat])
+        chat = self._totals(engine, [[TokenSequence.answering(*tokens)] for tokens in own_chat])
         answers = [answer for part in self._parts for answer in self._answer_prompts(engine, part)]
         evidence = Evidence(ModelOutputs(rows, answers, chat))
         estimates = evidence.estimates(evidence.observations())
@@ -99,7 +99,7 @@ class Evaluator:
         texts = answer.prompt, answer.answer if answer.generated is None else answer.generated
         prompt, tokens = (self.tokenizer.encode(text, add_special_tokens=False) for text in texts)
         tokens += [] if answer.capped and tokens else [part.tokens.contents.stop_token_id]
-        return _with_answer(prompt, tokens[: positions and max(positions - len(prompt), 1)])
+        return TokenSequence.answering(prompt, tokens[: positions and max(positions - len(prompt), 1)])
 
     def _score_rows(self, engine: Engine, part: Questions) -> list[ScoredRow]:
         totals = iter(self._totals(engine, [row.sequences for row in part.rows if row.sequences]))
@@ -155,7 +155,3 @@ class Evaluator:
             )
             for prompt, completion in zip(prompts, completions, strict=True)
         ]
-
-
-def _with_answer(prompt: list[int], answer: list[int]) -> TokenSequence:
-    return TokenSequence(prompt + answer, [False] * len(prompt) + [True] * len(answer))

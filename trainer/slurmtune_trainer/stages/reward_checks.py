@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy
 
@@ -12,6 +11,7 @@ from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.core.records import PlanInputs
 from slurmtune_trainer.data.store import TokenizedData
 from slurmtune_trainer.metrics.graders import grading
+from slurmtune_trainer.metrics.graders.grading import evenly_spaced
 from slurmtune_trainer.metrics.graders.marks import Sample
 from slurmtune_trainer.metrics.graders.telling import Trial, has_reference, trial_of
 from slurmtune_trainer.metrics.questions import perfect_answer, sample_of
@@ -19,7 +19,6 @@ from slurmtune_trainer.metrics.records import EvalSet
 from slurmtune_trainer.runtime.reporter import Reporter
 from slurmtune_trainer.tasks.base import task_for
 
-T = TypeVar("T")
 _LOOKED_AT, _MARKED, _JUDGED = 10_000, 32, 4
 
 
@@ -45,7 +44,7 @@ class RewardChecks:
 
     def _on_training_rows(self, tokens: TokenizedData) -> list[str]:
         rows = numpy.unique(tokens.train_rows).tolist()
-        samples = _samples(tokens, _spread(rows, _LOOKED_AT))
+        samples = _samples(tokens, evenly_spaced(rows, _LOOKED_AT))
         usable = [self._usable(reward, samples) for reward in self._rewards]
         for reward, own in zip(self._rewards, usable, strict=True):
             if not own:
@@ -75,14 +74,15 @@ class RewardChecks:
         """The rows that it applies to, by their place. It is run on a few, to find its own mistakes."""
         usable = grading.with_references(reward, samples, self._heartbeat, self._secrets)
         if usable and (self._asks_judges or reward.type != "judge"):
-            self._check(reward, [samples[place] for place in _spread(list(usable), _MARKED)])
+            self._check(reward, [samples[place] for place in evenly_spaced(list(usable), _MARKED)])
         return usable
 
     def _trial(self, reward: Grader, samples: list[Sample], usable: dict[int, Sample]) -> Trial | None:
         """None where no right answer is known."""
         is_judge = reward.type == "judge"
         known = [place for place in usable if has_reference(reward, samples[place])]
-        if not (places := _spread(known, _JUDGED if is_judge else _MARKED)) or (is_judge and not self._asks_judges):
+        places = evenly_spaced(known, _JUDGED if is_judge else _MARKED)
+        if not places or (is_judge and not self._asks_judges):
             return None
         return trial_of(reward, [samples[at] for at in places], [usable[at] for at in places], self._grade)
 
@@ -105,8 +105,3 @@ class RewardChecks:
 def _samples(tokens: TokenizedData, rows: Sequence[int]) -> list[Sample]:
     asked = ((row, question) for row in rows if (question := tokens.row(row).question))
     return [sample_of(perfect_answer(one, tokens.contents.stop_token), tokens.item(row)) for row, one in asked]
-
-
-def _spread(items: list[T], most: int) -> list[T]:
-    count = min(len(items), most)
-    return [items[place * (len(items) - 1) // max(count - 1, 1)] for place in range(count)]

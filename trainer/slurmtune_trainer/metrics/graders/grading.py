@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from typing import TypeVar
 
 from slurmtune_api.base import digest
 from slurmtune_api.graders import Grader
@@ -20,6 +21,7 @@ _MOST_HANGS_IN_A_ROW = 10
 _JUDGE_TRIALS, _TRIALS, _EMPTY_TRIALS = 4, 1000, 2
 _NEEDS = {"number": "a number", "json": "a JSON object or list", "calls": "a list of calls"}
 
+T = TypeVar("T")
 Heartbeat = Callable[[], None]
 Result = float | GraderError | None
 
@@ -129,7 +131,8 @@ def check(
         usable = [sample for sample in reference_samples if marker.with_reference(sample)]
         if not usable:
             raise no_row_error(grader, reference_samples)
-        references = [_answered_rightly(grader, sample) for sample in _spread(usable, grader)]
+        tried = evenly_spaced(usable, _JUDGE_TRIALS if grader.type == "judge" else _TRIALS)
+        references = [_answered_rightly(grader, sample) for sample in tried]
         empty = [replace(sample, output_text="", output_tools=[]) for sample in references[:_EMPTY_TRIALS]]
         results = _results(grader, marker, references + empty, cache, heartbeat, is_trial=True)
         for index, result in enumerate(results):
@@ -181,9 +184,9 @@ def _why_no_row(grader: Grader, samples: Sequence[Sample]) -> str:
     return f"no reference has {needed}. Choose another type, or name a column in reference"
 
 
-def _spread(samples: list[Sample], grader: Grader) -> list[Sample]:
-    count = min(len(samples), _JUDGE_TRIALS if grader.type == "judge" else _TRIALS)
-    return [samples[trial * (len(samples) - 1) // max(count - 1, 1)] for trial in range(count)]
+def evenly_spaced(items: list[T], most: int) -> list[T]:
+    count = min(len(items), most)
+    return [items[place * (len(items) - 1) // max(count - 1, 1)] for place in range(count)]
 
 
 def _answered_rightly(grader: Grader, sample: Sample) -> Sample:
