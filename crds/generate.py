@@ -27,6 +27,8 @@ def generated() -> dict[Path, str]:
 
 def _reference() -> Iterator[str]:
     yield f"# Reference\n\n{_NOTE} `kubectl explain` shows the same. Required fields are bold."
+    yield "\n`slurmtune submit` and `slurmtune run` also take [relative paths](commands.md#submit) for absolute ones."
+    yield "A login node's profile has [a few fields of its own](profile.md#only-on-a-login-node)."
     described: dict[str, str] = {}
     for definition in definitions().values():
         kind, schema = (

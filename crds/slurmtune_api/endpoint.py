@@ -75,7 +75,8 @@ class EndpointStatus(WorkloadStatus):
     state: EndpointState | None = None
     """The endpoint's phase. It is Serving only while its job answers health probes."""
     url: str | None = None
-    """The base URL for an OpenAI client within Kubernetes. It stays the same from job to job."""
+    """The base URL for an OpenAI client. On Kubernetes it is a Service's, and stays the same from job to job.
+    On a login node it is the job's own."""
     address: str | None = None
     """The host and port of the job, while it answers."""
     models: list[str] = []
@@ -83,7 +84,7 @@ class EndpointStatus(WorkloadStatus):
 
 
 class FineTuneEndpoint(Resource):
-    """Serves the results of runs, and their base model, from a Slurm job behind a Service."""
+    """Serves the results of runs, and their base model, from a Slurm job, over the OpenAI API."""
 
     rules = (
         Rule(

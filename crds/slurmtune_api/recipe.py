@@ -319,9 +319,10 @@ class Training(Model):
     """How often the held-out loss is measured: a number of steps, or epoch. It is also measured at the end.
     Default: about ten times."""
     select: Literal["last", "best"] = "last"
-    """Which step is the result. best: the one with the lowest held-out loss, which status.selectedStep names."""
+    """Which step is the result. best: the one with the lowest held-out loss, or for rft the highest reward.
+    status.selectedStep names it."""
     patience: int | None = Field(None, ge=1, le=10**6)
-    """Early stopping: end after this many validations in a row with no new lowest loss. Use it with select: best."""
+    """Early stopping: end after this many validations in a row with no new best step. Use it with select: best."""
 
     @property
     def depends_on_validation(self) -> bool:

@@ -50,7 +50,7 @@ def _check_values(values):
 def test_manifests_and_parts_of_specs_are_valid(block):
     document = YAML(typ="safe").load(block)
     anchor_paths(document.get("spec", document), PROJECT)  # as the command line does
-    if "runtime" in document:  # a part of a profile
+    if {"runtime", "sourceFiles"} & document.keys():  # a part of a profile
         document = profile_manifest(**document)
     _check(document if {"kind", "tenants", "runs", "profile"} & document.keys() else run_manifest(**document))
 
@@ -78,7 +78,7 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-        assert not anchor or anchor in [heading.lower().replace(" ", "-").replace("'", "") for heading in headings]
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
 
 
 def test_the_guide_builds_the_image_that_the_chart_asks_for():
@@ -90,3 +90,15 @@ def test_the_guide_builds_the_image_that_the_chart_asks_for():
 def test_every_failure_is_in_the_manual_with_its_limit(reason):
     row = next(line for line in MANUAL.splitlines() if line.startswith("| `") and f"`{reason}`" in line.split("|")[1])
     assert not POLICIES[reason].limit or f"| {POLICIES[reason].limit} |" in row
+
+
+def test_every_reason_that_the_source_gives_is_in_troubleshooting():
+    files = [path for folder in ("operator", "trainer", "cli") for path in (PROJECT / folder).rglob("*.py")]
+    given = re.findall(r'(?:Error\(\s*|reason=)"((?:[A-Z][a-z]+)+)"', "".join(path.read_text() for path in files))
+    page = (PROJECT / "docs/troubleshooting.md").read_text()
+    assert given and {reason for reason in given if f"`{reason}`" not in page} == set()
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (PROJECT / "README.md").read_text()
+    assert [page.name for page in PROJECT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []

@@ -53,7 +53,7 @@ spec:
       priority: 1
     schema:
       openAPIV3Schema:
-        description: Serves the results of runs, and their base model, from a Slurm job behind a Service.
+        description: Serves the results of runs, and their base model, from a Slurm job, over the OpenAI API.
         type: object
         required:
         - spec
@@ -987,7 +987,7 @@ spec:
                     description: The work ended while the spec or the profile could not say whether a result mail is wanted.
                     type: boolean
               url:
-                description: The base URL for an OpenAI client within Kubernetes. It stays the same from job to job.
+                description: The base URL for an OpenAI client. On Kubernetes it is a Service's, and stays the same from job to job. On a login node it is the job's own.
                 type: string
               address:
                 description: The host and port of the job, while it answers.

@@ -774,13 +774,13 @@ spec:
                     - message: must be a number of steps, or epoch
                       rule: "type(self) == int ? self >= 1 : self.matches(r'^(epoch)$')"
                   select:
-                    description: 'Which step is the result. best: the one with the lowest held-out loss, which status.selectedStep names. Default: last.'
+                    description: 'Which step is the result. best: the one with the lowest held-out loss, or for rft the highest reward. status.selectedStep names it. Default: last.'
                     enum:
                     - last
                     - best
                     type: string
                   patience:
-                    description: 'Early stopping: end after this many validations in a row with no new lowest loss. Use it with select: best.'
+                    description: 'Early stopping: end after this many validations in a row with no new best step. Use it with select: best.'
                     maximum: 1000000
                     minimum: 1
                     type: integer
