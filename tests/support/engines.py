@@ -99,9 +99,9 @@ def one_rank(device):
     return ProcessGroup(RankInfo(), device, Reporter(lambda _: None), hang_seconds=60)
 
 
-def one_step(model, optimizations, budget=10**6, checkpointed_share=0, selective=False):
+def one_step(model, optimizations, budget=10**6, checkpointed_share=0, selective=False, samples=None):
     """Each row's loss, and the gradients of a sum in which each has a weight of its own, as in DPO."""
-    samples, losses = [Sample([row]) for row in rows()], {}
+    samples, losses = samples or [Sample([row]) for row in rows()], {}
     model.zero_grad()
     with closing(Engine(model)) as engine:
         engine.chunk_tokens = 4
@@ -109,13 +109,10 @@ def one_step(model, optimizations, budget=10**6, checkpointed_share=0, selective
         runner = MicroBatchRunner(
             engine, Layout(Mesh(), budget, checkpointed_share, selective), one_rank(model.device), lambda: None
         )
-        prefix_tokens, micro_batches = runner.split(samples)
-        prefix = engine.prefill_prefix(prefix_tokens)
-        for batch in micro_batches:
+        for batch, prefix in runner.micro_batches(samples):
             found = runner.forward([samples[index] for index in batch], prefix, Sft(None).losses)
             sum((index - 1.5) / 20 * loss for index, loss in zip(batch, found, strict=True)).backward()
             losses.update(zip(batch, found.detach(), strict=True))
-        prefix.backward()
     gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
     return torch.stack([losses[index] for index in sorted(losses)]), gradients
 

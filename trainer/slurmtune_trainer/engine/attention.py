@@ -206,7 +206,9 @@ class HoistedPrefix:
             self.leaves[module] = tuple(map(_leaf, tensors))
 
     def backward(self) -> None:
+        """It also lets go of the keys and values, to make room for the next prefix."""
         pairs = [pair for module, kv in self._computed.items() for pair in zip(kv, self.leaves[module], strict=True)]
+        self.leaves, self._computed = {}, {}
         if reached := [(tensor, leaf.grad.to(tensor.dtype)) for tensor, leaf in pairs if leaf.grad is not None]:
             torch.autograd.backward(*zip(*reached, strict=True))  # type: ignore[arg-type]
 

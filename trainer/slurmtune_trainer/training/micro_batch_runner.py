@@ -1,7 +1,7 @@
 """Splits this rank's part of a batch into micro-batches that fit its memory, and runs the forward pass of each."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
@@ -10,13 +10,14 @@ from peft import PeftModel
 
 from slurmtune_trainer.data.store import TokenSequence
 from slurmtune_trainer.engine.attention import HoistedPrefix
-from slurmtune_trainer.engine.engine import Engine, ForwardPass, forward_request
+from slurmtune_trainer.engine.engine import Engine, ForwardPass
 from slurmtune_trainer.engine.micro_batches import split_over_ranks
-from slurmtune_trainer.engine.packing import ForwardRequest, IntArray, Schedule
+from slurmtune_trainer.engine.packing import Schedule
 from slurmtune_trainer.modeling.device import has_bf16
 from slurmtune_trainer.modeling.loading import reshard
 from slurmtune_trainer.planning.memory import CHECKPOINTED_SHARES, Layout
 from slurmtune_trainer.tasks.base import LossFunction, Sample
+from slurmtune_trainer.training.batch_scheduler import BatchScheduler
 from slurmtune_trainer.training.distributed import ProcessGroup
 
 log = logging.getLogger(__name__)
@@ -45,46 +46,35 @@ class MicroBatchRunner:
         self.layout = layout
         self.engine.configure(self.engine.optimizations, layout.checkpointed_share, selective=layout.selective)
 
-    def split(self, samples: list[Sample]) -> tuple[IntArray, list[list[int]]]:
-        """The tokens of the hoisted prefix (see packing.py), and this rank's micro-batches as indexes of `samples`."""
+    def split(self, samples: list[Sample]) -> list[Schedule]:
+        """This rank's micro-batches, as indexes of `samples`. Each schedule hoists a prefix of its own, or none."""
         is_sharded = self.layout.mesh.is_sharded
-        requests = [list(map(forward_request, sample.sequences)) for sample in samples]
-        groups = _groups(samples, requests)
-
-        def requests_of(indexes: list[int]) -> list[ForwardRequest]:
-            return [request for index in indexes for request in requests[index]]
-
-        costs = self.engine.token_costs(list(map(requests_of, groups)))
-        by_rank = split_over_ranks(costs, self.group.world_size)
         # No hoisting under FSDP, which gathers a layer for backward only through its output, and the prefix's backward
         # skips that. Nor for full tuning in bf16, as the prefix's graph would keep a second bf16 copy of the model.
         may_hoist = not (is_sharded or (has_bf16(self.model.device) and not isinstance(self.model, PeftModel)))
-
-        budget, shares_prefixes = self.layout.token_budget, "sharedPrefix" in self.engine.optimizations
-
-        def schedule(own: list[int]) -> Schedule:
-            whole = {index for index in own if len(groups[index]) > 1 and shares_prefixes and costs[index] <= budget}
-            parts = [
-                part for index in own for part in ([groups[index]] if index in whole else [[i] for i in groups[index]])
-            ]
-            prefix, batches, largest = self.engine.schedule(
-                list(map(requests_of, parts)), budget, may_hoist_prefix=may_hoist
-            )
-            indexes = [[index for part in batch for index in parts[part]] for batch in batches]
-            return Schedule(prefix, indexes, max([largest, *(costs[index] for index in whole)]))
-
+        scheduler = BatchScheduler(self.engine, samples, self.layout.token_budget, may_hoist_prefix=may_hoist)
+        by_rank = split_over_ranks(scheduler.costs, self.group.world_size)
         mine = by_rank[self.group.rank]
-        prefix_tokens, batches, self._largest_splittable_tokens = schedule(mine)
-        self.tokens_computed += sum(costs[index] for index in mine)
-        # Under FSDP each pass needs every rank's shards, so a rank with fewer micro-batches adds empty ones.
-        empty = max(len(schedule(indexes).batches) for indexes in by_rank) - len(batches) if is_sharded else 0
-        return prefix_tokens, batches + [[]] * empty
+        schedules = scheduler.schedules(mine)
+        self._largest_splittable_tokens = max(schedule.largest_splittable_tokens for schedule in schedules)
+        self.tokens_computed += sum(scheduler.costs[index] for index in mine)
+        if is_sharded:  # each pass needs every rank's shards, so a rank with fewer micro-batches adds empty ones
+            most = max(_count_passes(scheduler.schedules(own)) for own in by_rank)
+            schedules[-1].batches.extend([[]] * (most - _count_passes(schedules)))
+        return schedules
 
     def passes(self, samples: list[Sample]) -> int:
         """How many micro-batches this rank makes of them."""
-        tokens_computed, count = self.tokens_computed, len(self.split(samples)[1])
+        tokens_computed, count = self.tokens_computed, _count_passes(self.split(samples))
         self.tokens_computed = tokens_computed
         return count
+
+    def micro_batches(self, samples: list[Sample]) -> Iterator[tuple[list[int], HoistedPrefix]]:
+        """This rank's, each with its prefix, such as a system prompt. Take each backward before asking for the next."""
+        for prefix_tokens, batches, _ in self.split(samples):
+            prefix = self.forward_pass.prefill_prefix(prefix_tokens)
+            yield from ((indexes, prefix) for indexes in batches)
+            prefix.backward()  # the micro-batches left their gradients, if any, at the prefix's keys and values
 
     def forward(self, samples: list[Sample], prefix: HoistedPrefix, loss_function: LossFunction) -> torch.Tensor:
         """One loss for each sample of a micro-batch."""
@@ -100,9 +90,7 @@ class MicroBatchRunner:
         losses = torch.zeros(len(samples), device=self.model.device)
 
         def compute_losses() -> None:
-            prefix_tokens, micro_batches = self.split(samples)
-            prefix = self.forward_pass.prefill_prefix(prefix_tokens)
-            for indexes in micro_batches:
+            for indexes, prefix in self.micro_batches(samples):
                 losses[indexes] = self.forward([samples[index] for index in indexes], prefix, loss_function)
 
         was_training = self.model.training
@@ -143,9 +131,5 @@ class MicroBatchRunner:
         return layout._replace(selective=False) if layout.selective else None
 
 
-def _groups(samples: list[Sample], requests: list[list[ForwardRequest]]) -> list[list[int]]:
-    """As indexes of `samples`, sorted by their tokens so that neighbours share the most."""
-    groups: dict[int, list[int]] = {}
-    for index, sample in enumerate(samples):
-        groups.setdefault(~index if sample.group is None else sample.group, []).append(index)
-    return [sorted(group, key=lambda index: requests[index][0].tokens.tobytes()) for group in groups.values()]
+def _count_passes(schedules: list[Schedule]) -> int:
+    return sum(len(schedule.batches) for schedule in schedules)

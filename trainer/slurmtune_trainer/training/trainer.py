@@ -85,14 +85,11 @@ class Trainer:
         for weight in self._fsdp_weights:
             weight.grad = None
 
-        prefix_tokens, micro_batches = runner.split(samples)
-        prefix = runner.forward_pass.prefill_prefix(prefix_tokens)  # such as a system prompt that all samples share
-        for indexes in micro_batches:
+        for indexes, prefix in runner.micro_batches(samples):
             torch.manual_seed(hash((step_seed, *indexes[:1])))  # so dropout needs no saved random state
             loss = self._micro_batch_loss([samples[index] for index in indexes], prefix, divisor)
             loss.backward()
             self._loss += loss.detach()
-        prefix.backward()  # the micro-batches left their gradients at the prefix's keys and values
 
     def _micro_batch_loss(self, samples: list[Sample], prefix: HoistedPrefix, divisor: int) -> torch.Tensor:
         if not self._balancing:

@@ -57,14 +57,11 @@ def chunked(student, teacher, reverse, own=FAST, teachers=FAST, budget=40, check
         runner = MicroBatchRunner(engine, Layout(Mesh(), budget, checkpointed), one_rank(student.device), lambda: None)
         frozen = Teacher(other if teacher else engine, VOCABULARY, shares_weights=not teacher)
         runner.forward_pass = DistillationPass(engine, frozen, reverse=reverse)
-        prefix_tokens, micro_batches = runner.split(samples)
-        assert bool(len(prefix_tokens)) == (own == FAST and budget == 40)
-        prefix = runner.forward_pass.prefill_prefix(prefix_tokens)
-        for batch in micro_batches:
+        for batch, prefix in runner.micro_batches(samples):
+            assert bool(prefix.length) == (own == FAST and budget == 40)
             found = runner.forward([samples[index] for index in batch], prefix, Sft(None).losses)
             (found * torch.tensor(WEIGHTS)[batch]).sum().backward()
             losses[batch] = found.detach()
-        prefix.backward()
     found = losses, gradients_of(student)
     student.zero_grad()
     return found
