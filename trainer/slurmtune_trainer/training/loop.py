@@ -24,7 +24,7 @@ from slurmtune_trainer.training import reward_signal
 from slurmtune_trainer.training.checkpoints import Checkpoints
 from slurmtune_trainer.training.distributed import ProcessGroup
 from slurmtune_trainer.training.gpu_monitor import GpuMonitor
-from slurmtune_trainer.training.rollouts import AbandonedError, Rollouts, counts_of, mean_reward
+from slurmtune_trainer.training.rollouts import SaveAndStopError, Rollouts, counts_of, mean_reward
 from slurmtune_trainer.training.step_timer import StepTimer
 from slurmtune_trainer.training.trainer import Trainer
 from slurmtune_trainer.training.validation import TrainingRows, Validation
@@ -55,14 +55,14 @@ class TrainingLoop:
         self.reporter.report(Report(progress=self._progress(), checkpoint_step=self._saved_step))
         try:
             self._train()
-        except AbandonedError as abandoned:
+        except SaveAndStopError as stopped:
             if self.checkpoints.has_pending_save:
                 self._finish_save()
             if self.trainer.step > self._saved_step:
                 self._begin_save()
                 self._finish_save()
-            self.group.barrier()
-            raise abandoned.cause from None
+            self.group.barrier()  # a rank that left early might take the job down in mid-save
+            raise stopped.cause from None
 
     def _train(self) -> None:
         trainer, group, checkpoints, timer = self.trainer, self.group, self.checkpoints, self.timer
@@ -85,14 +85,12 @@ class TrainingLoop:
             )
             if read_gpus:
                 self.gpu_monitor.read(trainer.runner.tokens_computed)
-            if checkpoints.has_pending_save and (stop or save or not writing):
-                self._finish_save()
-            if stop or save:
-                self._begin_save()
             if stop:
+                raise SaveAndStopError(self._stopped(out_of_time=out_of_time))
+            if checkpoints.has_pending_save and (save or not writing):
                 self._finish_save()
-                group.barrier()  # a rank that left early might take the job down in mid-save
-                raise StageError(Exit.BUDGET_SPENT if out_of_time else Exit.STOPPED, f"Stopped at step {trainer.step}.")
+            if save:
+                self._begin_save()
 
     def _step_and_log(self) -> None:
         trainer, history, epoch = self.trainer, self.trainer.history, self.rows.of_an_epoch
@@ -108,7 +106,7 @@ class TrainingLoop:
         self.snapshot_if_due(trainer.step)  # before this step's checkpoint, so that no resume skips it
         try:
             is_validated = self._validate_if_due()
-        except AbandonedError:
+        except SaveAndStopError:
             self._log()
             raise
         if trainer.step == self.prepared.total_steps and not is_validated:
@@ -128,14 +126,15 @@ class TrainingLoop:
         assert self.rollouts
         groups = self.rollouts.sample(rows, self.trainer.step, self._why_to_stop, held_out=held_out)
         if failure := reward_signal.grading_failure(groups, [] if held_out else self.trainer.history.rollouts):
-            raise AbandonedError(failure)
+            raise SaveAndStopError(failure)
         return groups
 
     def _why_to_stop(self) -> StageError | None:
         is_late = self.timer.must_save_now(saving=self.checkpoints.is_writing)
-        if not (is_late or self.stop.requested):
-            return None
-        return StageError(Exit.BUDGET_SPENT if is_late else Exit.STOPPED, f"Stopped at step {self.trainer.step}.")
+        return self._stopped(out_of_time=is_late) if is_late or self.stop.requested else None
+
+    def _stopped(self, *, out_of_time: bool) -> StageError:
+        return StageError(Exit.BUDGET_SPENT if out_of_time else Exit.STOPPED, f"Stopped at step {self.trainer.step}.")
 
     def _validate_if_due(self) -> bool:
         trainer, validation = self.trainer, self.validation

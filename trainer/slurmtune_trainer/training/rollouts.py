@@ -25,7 +25,7 @@ from slurmtune_trainer.training.validation import TrainingRows
 WhyToStop = Callable[[], StageError | None]
 
 
-class AbandonedError(Exception):
+class SaveAndStopError(Exception):
     """Raised on all ranks, between two updates. What has been learned is to be saved, and `cause` then raised."""
 
     def __init__(self, cause: StageError) -> None:
@@ -59,7 +59,7 @@ class Rollouts:
         def heartbeat() -> None:
             self.heartbeat()
             if cause := why_to_stop():
-                raise AbandonedError(cause)
+                raise SaveAndStopError(cause)
 
         groups = self._groups(rows, 0 if held_out else steps_done + 1)
         own = split_over_ranks([len(group.requests[0].prompt) for group in groups], self.group.world_size)
@@ -68,11 +68,11 @@ class Rollouts:
         try:
             mine = {index: groups[index] for index in own[self.group.rank]}
             rollouts = dict(zip(mine, self._answered(list(mine.values()), steps_done, heartbeat), strict=True))
-        except AbandonedError as error:
+        except SaveAndStopError as error:
             abandoned = error.cause.code, str(error.cause)
         for theirs, stopped in self.group.all_gather((rollouts, abandoned)):
             if stopped:
-                raise AbandonedError(StageError(*stopped))
+                raise SaveAndStopError(StageError(*stopped))
             rollouts |= theirs
         return [rollouts[index] for index in range(len(groups))]
 
