@@ -28,7 +28,7 @@ from slurmtune_trainer.stages.finish import conclude
 from slurmtune_trainer.stages.job import Job
 from slurmtune_trainer.stages.lineage import continued
 from slurmtune_trainer.stages.reward_checks import RewardChecks
-from slurmtune_trainer.stages.teacher import find_teacher, has_weights, pin_teacher, with_teacher
+from slurmtune_trainer.stages.teacher import compare_tokenizers, find_teacher, has_weights, pin_teacher, with_teacher
 from slurmtune_trainer.tasks.base import task_for
 
 log = logging.getLogger(__name__)
@@ -121,11 +121,9 @@ def _resolve(job: Job, pinned: Prepared | None) -> Prepared:
     commit = pinned.teacher_weights.commit if pinned and pinned.teacher_weights else None
     teacher = find_teacher(recipe, files, spec.teacher, commit, cache)
     inputs, tokens = resolve.plan_inputs_of(recipe, files, cache, job.reporter.set_activity)
-    inputs = with_teacher(inputs, files, tokens, teacher, cache)
-    # A download can take an hour, so all that can fail does so first.
+    teacher = teacher and compare_tokenizers(teacher, recipe, files, tokens)
     if not (resolve.has_weights(recipe, files) and has_weights(teacher)):
-        _preflight(job, inputs, _pin_eval_set(job, inputs, tokens), trains=True)
-        check_free_space(storage_of(inputs, spec), spec)
+        _check_before_download(job, with_teacher(inputs, teacher, cache), tokens)
 
     job.reporter.set_activity("fetching the weights")
     weights = resolve.weights_digest(recipe, files, cache)
@@ -135,7 +133,7 @@ def _resolve(job: Job, pinned: Prepared | None) -> Prepared:
     teacher_weights = None
     if teacher:
         teacher_weights, of_task["teacher"] = pin_teacher(teacher, recipe, files, weights, cache)
-        inputs = with_teacher(inputs, files, tokens, teacher, cache)
+        inputs = with_teacher(inputs, teacher, cache)
     if inputs.validation_path:
         of_task["validation"] = TokenizedData(Path(inputs.validation_path)).contents.digest
 
@@ -160,6 +158,12 @@ def _resolve(job: Job, pinned: Prepared | None) -> Prepared:
     prepared = extended(prepared, workspace, fingerprint_of)
     workspace.store(workspace.recipe_file, prepared)
     return prepared
+
+
+def _check_before_download(job: Job, inputs: PlanInputs, tokens: TokenizedData) -> None:
+    """A download can take an hour, so all that can fail does so first."""
+    _preflight(job, inputs, _pin_eval_set(job, inputs, tokens), trains=True)
+    check_free_space(storage_of(inputs, job.spec), job.spec)
 
 
 def _preflight(job: Job, inputs: PlanInputs, eval_set: EvalSet, *, trains: bool) -> None:

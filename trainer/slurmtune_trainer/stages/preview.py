@@ -24,7 +24,7 @@ from slurmtune_trainer.stages import predict_prepare, resolve
 from slurmtune_trainer.stages.eval_set import check_gate, check_graders, pin_eval_set, without_rewards
 from slurmtune_trainer.stages.reward_checks import RewardChecks
 from slurmtune_trainer.stages.scored_rows import prompting_of, without_validation
-from slurmtune_trainer.stages.teacher import find_teacher, with_teacher
+from slurmtune_trainer.stages.teacher import compare_tokenizers, find_teacher, with_teacher
 from slurmtune_trainer.tasks.base import task_for
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,8 @@ def preview(spec: JobSpec, show: int, *, stand_ins: bool = False) -> Preview:
     if model_files.has_tokenizer(files.tokenizer) or show:
         inputs, tokens = resolve.plan_inputs_of(recipe, files, cache, log.info, sample)
         # A stand-in lacks the tokens that its run will add.
-        inputs = with_teacher(inputs, replace(files, add_tokens=()) if stand_ins else files, tokens, teacher, cache)
+        student = replace(files, add_tokens=()) if stand_ins else files
+        inputs = with_teacher(inputs, teacher and compare_tokenizers(teacher, recipe, student, tokens), cache)
         eval_set = pin_eval_set(spec.evaluation, inputs, tokens, cache, log.info)
         rewards = RewardChecks(inputs, cache, Reporter(lambda _: None), [], asks_judges=False)
         eval_set.sizes.warnings[:0] = rewards.run(tokens, eval_set)
@@ -65,7 +66,7 @@ def preview(spec: JobSpec, show: int, *, stand_ins: bool = False) -> Preview:
         log.warning("%s has no tokenizer, so tokens are guessed from the text. Set model.tokenizer.", files.tokenizer)
         sizes = guessed_sizes(without_validation(recipe), sample or math.inf, prompting_of(recipe))
         inputs = resolve.plan_inputs_from(recipe, resolve.shape_of(recipe, files, cache), sizes)
-        inputs = scored = with_teacher(inputs, files, None, teacher, cache)
+        inputs = scored = with_teacher(inputs, teacher, cache)
     check_training_fits(inputs, spec.hardware)
     check_scoring_fits(scored, spec.hardware)
     check_quota(inputs, spec)

@@ -14,6 +14,7 @@ from slurmtune_trainer.core.records import InitialWeights, PlanInputs, TeacherIn
 from slurmtune_trainer.data.store import TokenizedData
 from slurmtune_trainer.hub import fingerprint, model_files
 from slurmtune_trainer.hub.model_files import ModelFiles
+from slurmtune_trainer.planning.sampling import trained_sizes
 from slurmtune_trainer.stages import resolve
 from slurmtune_trainer.stages.lineage import continued
 from slurmtune_trainer.tasks.base import task_for
@@ -29,6 +30,9 @@ class FoundTeacher(NamedTuple):
     files: ModelFiles
     is_base: bool
     shares_weights: bool
+    tokens: int | None = None
+    """How many both tokenizers have, once they are compared. A plan may have no tokenizer."""
+    warnings: tuple[str, ...] = ()
 
 
 def find_teacher(
@@ -65,16 +69,14 @@ def _changes_its_base(adapter: Path | None) -> bool:
     return bool(rewrites or settings.get("bias", "none") != "none" or settings.get("layer_replication"))
 
 
-def with_teacher(
-    inputs: PlanInputs, student: ModelFiles, data: TokenizedData | None, teacher: FoundTeacher | None, cache: Path
-) -> PlanInputs:
-    """Refuses a teacher that cannot read the student's tokens. Only a plan with no tokenizer has no `data`."""
+def with_teacher(inputs: PlanInputs, teacher: FoundTeacher | None, cache: Path) -> PlanInputs:
+    """Refuses a teacher that has too few embeddings or positions for the student's rows."""
     if not teacher:
         return inputs
     with _about_the_teacher():
         shape = inputs.shape if teacher.shares_weights else resolve.shape_of(teacher.recipe, teacher.files, cache)
-    tokens, warnings = _compare_tokenizers(inputs.recipe, student, data, teacher) if data else (None, [])
-    vocabulary, longest = min(tokens or shape.vocabulary, inputs.shape.vocabulary), inputs.sizes.longest
+    vocabulary = min(teacher.tokens or shape.vocabulary, inputs.shape.vocabulary)
+    longest, warnings = max(inputs.sizes.longest, trained_sizes(inputs).longest), list(teacher.warnings)
     if shape.vocabulary < vocabulary:
         found = f"The teacher has {shape.vocabulary} embeddings, and the student has {vocabulary} tokens."
         raise InputError("InvalidTeacher", f"{found} Choose a teacher of the student's own family.")
@@ -84,7 +86,7 @@ def with_teacher(
         advice = f"Keep data.maxLength{' plus distill.maxNewTokens' * bool(new_tokens)} within that."
         raise InputError("InvalidTeacher", f"The teacher has only {shape.positions} positions. {advice}")
     if shape.context and longest > shape.context and not teacher.shares_weights:
-        warnings.append(f"The longest row has {longest} tokens, and the teacher's context is {shape.context}.")
+        warnings.append(f"A row and its answer reach {longest} tokens, and the teacher's context is {shape.context}.")
     ruled_out = {name: f"the teacher: {why}" for name, why in shape.unsupported.items() if name in _SHAPE_A_MICRO_BATCH}
     changes = {"unsupported": ruled_out | inputs.shape.unsupported, "warnings": warnings + inputs.shape.warnings}
     info = TeacherInfo(
@@ -97,10 +99,8 @@ def with_teacher(
     return inputs.model_copy(update={"teacher": info, "shape": inputs.shape.model_copy(update=changes)})
 
 
-def _compare_tokenizers(
-    recipe: Recipe, student: ModelFiles, data: TokenizedData, teacher: FoundTeacher
-) -> tuple[int, list[str]]:
-    """How many tokens they have, and warnings."""
+def compare_tokenizers(teacher: FoundTeacher, recipe: Recipe, student: ModelFiles, data: TokenizedData) -> FoundTeacher:
+    """Refuses a teacher with another vocabulary. Gives it back with `tokens` and `warnings`."""
     from slurmtune_trainer.data.tokenize.chat_template import tokenizer_of
 
     ours = tokenizer_of(student, recipe.model)
@@ -128,7 +128,8 @@ def _compare_tokenizers(
     templates = [data.tokenizer(recipe.model.trust_remote_code).chat_template]
     templates += [] if student.template else [ours.chat_template]
     warning = "The teacher has another chat template, and is shown the student's. See model.chatTemplate."
-    return max(own.values()) + 1, [] if teacher.is_base or theirs.chat_template in templates else [warning]
+    has_template = teacher.is_base or theirs.chat_template in templates
+    return teacher._replace(tokens=max(own.values()) + 1, warnings=() if has_template else (warning,))
 
 
 def has_weights(teacher: FoundTeacher | None) -> bool:
@@ -142,12 +143,19 @@ def pin_teacher(
     with _about_the_teacher():
         weights = resolve.weights_digest(teacher.recipe, teacher.files, cache)
         start = resolve.start_of(teacher.recipe, teacher.files, weights, cache)
-    own, students = (fingerprint.content_digest([one.model / "config.json"], cache) for one in (teacher.files, student))
-    if (weights, own) == (students_weights, students) and recipe.tuning != "qlora":
+    own, students = (_architecture_digest(files, cache) for files in (teacher.files, student))
+    is_quantised = (recipe if teacher.shares_weights else teacher.recipe).tuning == "qlora"
+    if (weights, own) == (students_weights, students) and (is_quantised or recipe.tuning != "qlora"):
         raise InputError(
             "InvalidTeacher", f"The teacher has the student's own weights, and nothing to teach. {_ANOTHER}"
         )
-    return start, digest([weights, own, (recipe if teacher.shares_weights else teacher.recipe).tuning == "qlora"])
+    return start, digest([weights, own, is_quantised])
+
+
+def _architecture_digest(files: ModelFiles, cache: Path) -> str:
+    """Not of its tokenizer or its template, since it is shown the student's tokens."""
+    code = [path for path in model_files.config_files(files.model, files.runs_code) if path.suffix == ".py"]
+    return fingerprint.content_digest([files.model / "config.json", *code], cache)
 
 
 @contextmanager

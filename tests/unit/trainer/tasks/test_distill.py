@@ -266,12 +266,17 @@ def test_text_a_student_from_scratch_padding_and_new_tokens(distill, tmp_path, m
         assert any("another chat template" in one for one in report.warnings) == (name in ("text", "padded"))
 
 
-def test_the_teachers_content_decides_the_fingerprint_and_cannot_change_under_a_run(distill, tmp_path, teacher):
+def test_the_teachers_content_decides_the_fingerprint_and_cannot_change_under_a_run(distill, tmp_path, model, teacher):
     copy = shutil.copytree(teacher, tmp_path / "copy")
     stages = distill(tmp_path, copy)
     first = stages.run("prepare").fingerprint
     assert distill(tmp_path / "other").run("prepare").fingerprint == first
     assert distill(tmp_path / "other", on_policy=True).run("prepare").fingerprint != first
+    student, found = {"source": str(model), "trustRemoteCode": True}, set()
+    for code in ("SCALE = 1", "SCALE = 2"):
+        (copy / "modeling_own.py").write_text(code)
+        found.add(distill(tmp_path / "other", copy, student=student).run("prepare").fingerprint)
+    assert len(found) == 2
     make_model(copy, seed=2, hidden_size=48, initializer_range=0.1)
     with pytest.raises(StageError, match="has changed or gone since prepare"):
         stages.run("train")
@@ -280,7 +285,7 @@ def test_the_teachers_content_decides_the_fingerprint_and_cannot_change_under_a_
     assert stages.run("prepare", fingerprint=None).fingerprint != first
 
 
-def test_a_teacher_that_cannot_teach_is_refused_with_advice(distill, tmp_path, model, teacher):
+def test_a_teacher_that_cannot_teach_is_refused_with_advice(distill, tmp_path, model, teacher, alpaca):
     def refusal(teacher, **options):
         with pytest.raises(InputError) as caught:
             distill(tmp_path, teacher, **options).run("prepare")
@@ -289,6 +294,10 @@ def test_a_teacher_that_cannot_teach_is_refused_with_advice(distill, tmp_path, m
     assert "no adapter to switch off. Name another model in distill.teacher" in refusal(None)
     assert "it is the student" in refusal(model)
     assert "the student's own weights" in refusal(shutil.copytree(model, tmp_path / "twin"), method="full")
+    quantised = Stages(tmp_path / "4-bit", model, alpaca, task="evaluate", method="qlora")
+    quantised.run("prepare")
+    in_4_bits = {"job": {"teacher": str(quantised.workspace.results)}, "method": "qlora"}
+    assert "the student's own weights" in refusal({"fromRun": "quantised"}, **in_4_bits)
     assert "Check distill.teacher.source" in refusal(tmp_path / "nowhere")
     assert "same storage" in refusal({"fromRun": "gone"})
     other = shutil.copytree(teacher, tmp_path / "other")
