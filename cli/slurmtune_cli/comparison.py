@@ -12,6 +12,7 @@ from slurmtune_api.base import Json
 from slurmtune_api.results import LOWER_IS_BETTER, Change
 from slurmtune_cli.stored_scores import StoredScores
 from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.data.overlap import is_about_overlap
 from slurmtune_trainer.metrics.assessment import Evidence, change_of
 from slurmtune_trainer.metrics.records import ALL_ROWS
 from slurmtune_trainer.metrics.registry import ModelOutputs
@@ -99,10 +100,14 @@ def _places_of_prompts(side: StoredScores) -> dict[tuple[str, int], int]:
     return places
 
 
+def _has_same_token_names(a: StoredScores, b: StoredScores) -> bool:
+    names = [[(part.name, PurePosixPath(part.tokens_path).name) for part in side.eval_set.parts] for side in (a, b)]
+    return a.eval_set.key == b.eval_set.key or names[0] == names[1]
+
+
 def _has_same_tokens(a: StoredScores, b: StoredScores) -> bool:
     """The cache names tokens by their content. Tokens under two names are the same if the base losses are."""
-    names = [[(part.name, PurePosixPath(part.tokens_path).name) for part in side.eval_set.parts] for side in (a, b)]
-    if a.eval_set.key == b.eval_set.key or names[0] == names[1]:
+    if _has_same_token_names(a, b):
         return True
     # A model from scratch has nearly one loss on all text, so only equal prompts allow for rounding.
     asked = [[(answer.prompt, answer.reference) for answer in side.base.answers] for side in (a, b)]
@@ -117,10 +122,25 @@ def _has_same_tokens(a: StoredScores, b: StoredScores) -> bool:
     )
 
 
+def _has_same_distance(a: StoredScores, b: StoredScores) -> bool:
+    """Whether teacher.kl is from one teacher, in one direction, and on the same text."""
+
+    def measure(side: StoredScores) -> object:
+        prepared, teacher, weights = side.prepared, side.prepared.teacher, side.prepared.teacher_weights
+        if not (teacher and weights):
+            return None
+        is_quantised = (prepared if teacher.shares_weights else teacher).recipe.tuning == "qlora"
+        tokens = [(row.dataset, row.answer and row.answer.tokens) for row in side.tuned.distances]
+        return weights.digest, is_quantised, prepared.recipe.distill.on_policy, tokens
+
+    return _has_same_token_names(a, b) and measure(a) == measure(b)
+
+
 def _evidence(side: StoredScores, other: StoredScores, places: list[int], has_same_tokens: bool) -> Evidence:
     tuned, has_same_graders = side.tuned, side.eval_set.verdict_key == other.eval_set.verdict_key
     chat = tuned.chat if tuned.own_chat == other.tuned.own_chat else []
-    outputs = ModelOutputs(tuned.rows if has_same_tokens else [], [tuned.answers[place] for place in places], chat)
+    rows, answers = tuned.rows if has_same_tokens else [], [tuned.answers[place] for place in places]
+    outputs = ModelOutputs(rows, answers, chat, tuned.distances if _has_same_distance(side, other) else [])
     marks = {name: [both[place][1] for place in places] for name, both in side.assessment.marks.items()}
     benchmarks = {
         task: result
@@ -150,6 +170,8 @@ def _notes(a: StoredScores, b: StoredScores, first: Evidence, second: Evidence) 
         )
     if not first.outputs.rows and any(row.answer for side in (a, b) for row in side.tuned.rows):
         yield "Loss and token accuracy are left out, since the rows, the tokenizers or the templates differ."
+    if not first.outputs.distances and (a.tuned.distances or b.tuned.distances):
+        yield "teacher.kl is left out. Both runs need the same teacher, settings of distill, and rows for that."
     named = {name for side in (a, b) for name in [*side.assessment.marks, *side.benchmarks]}
     if left_out := sorted(named - {*first.marks, *first.benchmarks}):
         yield f"Left out: {', '.join(left_out)}. Both runs need the same graders, benchmarks and rows for those."
@@ -165,7 +187,7 @@ def _notes(a: StoredScores, b: StoredScores, first: Evidence, second: Evidence) 
 
 def _overlap_warnings(side: StoredScores) -> list[str]:
     warnings = [*side.prepared.sizes.warnings, *side.eval_set.sizes.warnings]
-    return [warning for warning in dict.fromkeys(warnings) if "with a training row" in warning]
+    return [warning for warning in dict.fromkeys(warnings) if is_about_overlap(warning)]
 
 
 def _differing_settings(a: StoredScores, b: StoredScores) -> dict[str, tuple[Any, Any]]:

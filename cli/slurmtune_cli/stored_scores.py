@@ -13,6 +13,7 @@ from slurmtune_cli.cluster.results import Result, names_in
 from slurmtune_trainer.core.records import Prepared, load
 from slurmtune_trainer.metrics.benchmarks.result import BenchmarkResult
 from slurmtune_trainer.metrics.records import Assessment, EvalSet, ModelScores
+from slurmtune_trainer.runtime.result_files import ResultAt
 
 
 @dataclass(frozen=True)
@@ -27,17 +28,19 @@ class StoredScores:
 
 
 @contextmanager
-def copy_of(result: Result, *names: str) -> Iterator[Path]:
-    """A temporary folder with those of the result's files and folders that exist."""
+def copy_of(result: Result, *, with_scores: bool) -> Iterator[ResultAt]:
+    """A temporary copy of its recipe and its eval sets, as far as they exist."""
     with tempfile.TemporaryDirectory() as folder:
-        if found := sorted(set(names) & set(names_in(result.files, result.folder))):
-            fetch(result.files, result.folder, found, Path(folder))
-        yield Path(folder)
+        copy = ResultAt(Path(folder))
+        wanted = [copy.recipe_file, copy.eval_sets_folder, *[copy.all_scores_file, copy.scores_folder] * with_scores]
+        if found := sorted({path.name for path in wanted} & set(names_in(result.files, result.folder))):
+            fetch(result.files, result.folder, found, copy.results)
+        yield copy
 
 
-def prepared_in(folder: Path, result: Result) -> Prepared:
+def prepared_in(copy: ResultAt, result: Result) -> Prepared:
     try:
-        prepared = load(Prepared, folder / "recipe.json")
+        prepared = load(Prepared, copy.recipe_file)
     except ValueError:  # the task predict stores another kind
         raise CommandError(f"{result.name} only predicts, or is from a newer release than this command") from None
     if not prepared:
@@ -45,22 +48,15 @@ def prepared_in(folder: Path, result: Result) -> Prepared:
     return prepared
 
 
-def eval_sets_in(folder: Path) -> list[EvalSet]:
-    return [found for path in sorted(folder.glob("exams/[!.]*.json")) if (found := load(EvalSet, path))]
-
-
 def read_scores(result: Result) -> StoredScores:
     """A folder keeps the scores of every evaluation that it has had. scores.json tells which is the last."""
-    with copy_of(result, "recipe.json", "scores.json", "exams", "scores") as folder:
-        prepared, last = prepared_in(folder, result), load(Scores, folder / "scores.json")
-        for eval_set in eval_sets_in(folder):
-            own = folder / "scores" / eval_set.key
-            assessment = load(Assessment, own / f"verdict-{eval_set.verdict_key}.json")
-            base, tuned = (load(ModelScores, own / f"{side}.json") for side in ("base", "tuned"))
-            if assessment and assessment.scores == last and base and tuned:
-                files = {task: f"scores/benchmarks/{key}-tuned.json" for task, key in eval_set.benchmarks.items()}
-                found = {task: one for task, file in files.items() if (one := load(BenchmarkResult, folder / file))}
-                return StoredScores(result.name, prepared, eval_set, base, tuned, assessment, found)
+    with copy_of(result, with_scores=True) as copy:
+        prepared, last = prepared_in(copy, result), load(Scores, copy.all_scores_file)
+        for eval_set in copy.eval_sets():
+            assessment = load(Assessment, copy.assessment_file(eval_set))
+            if assessment and assessment.scores == last and (both := copy.model_scores(eval_set.key)):
+                benchmarks = copy.benchmark_results(eval_set, "tuned")
+                return StoredScores(result.name, prepared, eval_set, *both, assessment, benchmarks)
     raise CommandError(
         f"{result.name} has no scored answers. It has yet to end, holds out no rows, or was scored by release 0.1.0. "
         "An edit to its evaluation scores it, and trains nothing again"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from slurmtune_api.base import Json
 from slurmtune_api.recipe import Dataset, Recipe
 from slurmtune_cli.cluster.results import Result
-from slurmtune_cli.stored_scores import copy_of, eval_sets_in, prepared_in
+from slurmtune_cli.stored_scores import copy_of, prepared_in
 from slurmtune_trainer.core.errors import StageError
 from slurmtune_trainer.core.records import Prepared
 from slurmtune_trainer.data.examples import Conversation, MalformedRowError, Pair, UnusableRowError
@@ -31,8 +31,8 @@ class Habits(NamedTuple):
 
 
 def read_habits(result: Result) -> tuple[Prepared, Habits]:
-    with copy_of(result, "recipe.json", "exams") as folder:
-        prepared, rows = prepared_in(folder, result), [one.row for found in eval_sets_in(folder) for one in found.asked]
+    with copy_of(result, with_scores=False) as copy:
+        prepared, rows = prepared_in(copy, result), [one.row for found in copy.eval_sets() for one in found.asked]
     return prepared, _habits(prepared.recipe, rows)
 
 

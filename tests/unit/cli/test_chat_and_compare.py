@@ -106,6 +106,18 @@ def test_compare_pairs_rows_in_any_order_and_names_what_it_leaves_out(runs):
     assert (done.code, "scored on different rows" in done.err) == (2, True)
 
 
+def test_two_students_are_compared_by_their_distance_only_to_one_teacher(runs):
+    def student(name, teacher, steps=1):
+        distill = {"teacher": {"fromRun": teacher}, "onPolicy": False}
+        return runs.run(name, steps=steps, graders=[], task="distill", distill=distill).scores.tuned.teacher_kl
+
+    distances = student("idle", "good"), student("eager", "good", steps=4)
+    found = runs.cli("compare", "idle", "eager", "-o", "json").json["metrics"]["teacher.kl"]
+    assert (found["a"], found["b"], found["verdict"]) == (*distances, "better")
+    found = runs.cli("compare", "eager", "good", "-o", "json").json
+    assert "teacher.kl" not in found["metrics"] and "teacher.kl is left out" in " ".join(found["notes"])
+
+
 @pytest.mark.extended
 def test_another_model_is_compared_by_its_answers_alone(runs):
     other = make_model(runs.folder / "llama3", template="llama3", eos="<|eot_id|>")

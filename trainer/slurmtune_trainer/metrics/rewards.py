@@ -1,6 +1,7 @@
 """Graders as rewards: an answer's reward is the weighted mean of the marks that apply to its row."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 
@@ -18,7 +19,16 @@ ReadAnswer = Callable[[EvalPrompt, Json, list[int]], Sample]
 
 
 def rewards_digest(rewards: Sequence[Reward]) -> str | None:
-    return digest(list(map(grading.identity, rewards))) if rewards else None
+    """Without what only decides whether a reward can be asked, so that correcting it loses no step."""
+    asked = (reward.model_copy(update={"timeout": None, "key_variable": None}) for reward in rewards)
+    return digest(list(map(grading.identity, asked))) if rewards else None
+
+
+def edit_warnings(rewards: Sequence[Reward], pinned_digest: str | None) -> list[str]:
+    with suppress(InputError):  # a source that cannot be read shows as failed marks
+        if rewards_digest(rewards) != pinned_digest:
+            return ["A reward's source has changed since training, so its score is not of the code that was learned."]
+    return []
 
 
 def check_unchanged(rewards: Sequence[Reward], pinned_digest: str | None) -> None:

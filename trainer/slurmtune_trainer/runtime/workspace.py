@@ -14,16 +14,13 @@ from slurmtune_trainer.core.files import PARTIAL, Ownership, atomic_write, disca
 from slurmtune_trainer.core.integrity import is_intact
 from slurmtune_trainer.core.records import LossHistory, PlanInputs, Prepared, load
 from slurmtune_trainer.hub.fingerprint import inputs_intact
-from slurmtune_trainer.metrics.benchmarks.result import BenchmarkResult
 from slurmtune_trainer.metrics.records import Assessment, EvalSet, ModelScores
 from slurmtune_trainer.planning.advice import batch_warnings
 from slurmtune_trainer.planning.checks import context_warnings
 from slurmtune_trainer.planning.memory import scoring_gpus
 from slurmtune_trainer.planning.plan import plan_of
 from slurmtune_trainer.runtime.checkpoint_folder import CheckpointFolder
-
-Side = Literal["base", "tuned", "teacher"]
-SIDES: tuple[Side, Side] = ("base", "tuned")
+from slurmtune_trainer.runtime.result_files import SIDES, ResultFiles, Side
 
 
 class Scored(NamedTuple):
@@ -32,7 +29,7 @@ class Scored(NamedTuple):
     tuned: ModelScores
 
 
-class Workspace:
+class Workspace(ResultFiles):
     def __init__(self, spec: JobSpec) -> None:
         self._spec = spec
         self.fingerprint = spec.fingerprint
@@ -73,10 +70,6 @@ class Workspace:
         return self.results / "model"
 
     @property
-    def recipe_file(self) -> Path:
-        return self.results / "recipe.json"
-
-    @property
     def training_file(self) -> Path:
         return self.results / "training.json"
 
@@ -89,30 +82,17 @@ class Workspace:
         return self.results / "answers.jsonl"
 
     @property
-    def all_scores_file(self) -> Path:
-        return self.results / "scores.json"
-
-    @property
     def eval_set_file(self) -> Path:
         settings = self._spec.evaluation.choices()
         for field in ("gate", "objective"):  # these read the scores, and change none
             settings.pop(field, None)
-        return self.results / "exams" / f"{digest(settings)}.json"
+        return self.eval_sets_folder / f"{digest(settings)}.json"
 
     @property
     def pushed_file(self) -> Path:
         """Names what this run last pushed to its repository, under whichever fingerprint."""
         assert self._spec.output.hub
         return Path(self._spec.directory, "pushed", digest(self._spec.output.hub.repo))
-
-    def scores_file(self, key: str, side: Side) -> Path:
-        return self.results / "scores" / key / f"{side}.json"
-
-    def benchmark_file(self, key: str, side: Side) -> Path:
-        return self.results / "scores" / "benchmarks" / f"{key}-{side}.json"
-
-    def assessment_file(self, eval_set: EvalSet) -> Path:
-        return self.results / "scores" / eval_set.key / f"verdict-{eval_set.verdict_key}.json"
 
     def atomic_write(self, target: Path) -> AbstractContextManager[Path]:
         """Writes `target` atomically, through a draft. First removes the drafts of killed jobs, as large as a model."""
@@ -152,7 +132,7 @@ class Workspace:
         for mark in Path(self._spec.directory).glob("pushed/*"):
             if Path(mark.read_text(encoding="utf-8")).parent == self.results:
                 remove(mark)
-        for path in (self.results / "scores", self.model, self.report_file, self.answers_file, self.all_scores_file):
+        for path in (self.scores_folder, self.model, self.report_file, self.answers_file, self.all_scores_file):
             discard(path)
 
     def tuned_adapter(self, prepared: Prepared) -> Path | None:
@@ -163,16 +143,6 @@ class Workspace:
 
     def eval_set(self) -> EvalSet | None:
         return load(EvalSet, self.eval_set_file)
-
-    def model_scores(self, key: str) -> tuple[ModelScores, ModelScores] | None:
-        base, tuned = (load(ModelScores, self.scores_file(key, side)) for side in SIDES)
-        return (base, tuned) if base and tuned else None
-
-    def benchmark_results(self, eval_set: EvalSet, side: Side) -> dict[str, BenchmarkResult]:
-        found = {
-            task: load(BenchmarkResult, self.benchmark_file(key, side)) for task, key in eval_set.benchmarks.items()
-        }
-        return {task: result for task, result in found.items() if result}
 
     def needs_the_models(self, eval_set: EvalSet) -> bool:
         """Whether answers are missing. Grading the stored ones needs no GPU."""

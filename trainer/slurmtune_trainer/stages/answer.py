@@ -30,7 +30,7 @@ from slurmtune_trainer.metrics.registry import METRICS
 from slurmtune_trainer.modeling.device import choose_device, precision
 from slurmtune_trainer.modeling.loading import LanguageModel, load_base
 from slurmtune_trainer.modeling.lora import load_adapter
-from slurmtune_trainer.runtime.workspace import Side
+from slurmtune_trainer.runtime.result_files import Side
 from slurmtune_trainer.stages.job import Job
 from slurmtune_trainer.tasks.base import task_for
 

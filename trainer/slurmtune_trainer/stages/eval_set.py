@@ -16,7 +16,7 @@ from slurmtune_trainer.metrics.questions import Questions, samples_of
 from slurmtune_trainer.metrics.records import EvalPart, EvalSet, RowTotals, ScoredRow
 from slurmtune_trainer.metrics.registry import METRICS, ModelOutputs, observe_all
 from slurmtune_trainer.runtime.reporter import Reporter
-from slurmtune_trainer.stages.scored_rows import SetActivity, for_scoring, warnings_about
+from slurmtune_trainer.stages.scored_rows import SetActivity, for_scoring, inherited_overlap, warnings_about
 from slurmtune_trainer.tasks.base import task_for
 
 _SCORING_VERSION = 2  # 0.1.0 measured chatLoss on the task's own rows, and its scores may still be in the cache
@@ -33,6 +33,7 @@ def pin_eval_set(
         datasets = [dataset for dataset in evaluation.datasets if dataset.name == name]
         by_name[name] = part = for_scoring(datasets, inputs, tokens, cache, set_activity)
         warnings += warnings_about(f"the data set {name}" if name else "evaluation.datasets", part, tokens)
+    warnings[:0] = inherited_overlap(by_name.values(), inputs.recipe)
     parts = [EvalPart(name=name, tokens_path=str(part.folder)) for name, part in by_name.items()]
     asked = [row for part in parts for row in Questions(part, evaluation.prompts).source_rows]
     _check_there_is_something_to_score(

@@ -15,10 +15,12 @@ from slurmtune_trainer.metrics.assessment import Evidence, assess, outputs_of
 from slurmtune_trainer.metrics.graders import grading
 from slurmtune_trainer.metrics.questions import samples_of
 from slurmtune_trainer.metrics.records import EvalSet, ModelScores
+from slurmtune_trainer.metrics.rewards import edit_warnings
 from slurmtune_trainer.reporting.push import push
-from slurmtune_trainer.runtime.workspace import SIDES, Side
+from slurmtune_trainer.runtime.result_files import SIDES, Side
 from slurmtune_trainer.stages.finish import conclude, write_cards
 from slurmtune_trainer.stages.job import Job
+from slurmtune_trainer.tasks.base import task_for
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +71,7 @@ def _assess(job: Job, prepared: Prepared, eval_set: EvalSet) -> None:
         comparable = scored if prepared.teacher.is_base else scored.model_copy(update={"chat": []})
         teacher = _evidence(job, eval_set, "teacher", comparable)
     assessment = assess(base, tuned, job.spec.evaluation.dataset_names, teacher)
+    assessment.warnings[:0] = edit_warnings(task_for(prepared.recipe).rewards, prepared.rewards_digest)
     job.workspace.store(job.workspace.assessment_file(eval_set), assessment)
     scores = assessment.scores
     log.info("Base: %s\nTuned: %s", scores.base.wire(), scores.tuned.wire())

@@ -12,7 +12,8 @@ from slurmtune_trainer.data.store import CONTENTS_FILE, SKIPPED_FILE, DataInfo
 from slurmtune_trainer.reporting.card import render_card
 from slurmtune_trainer.reporting.report import render_report
 from slurmtune_trainer.reporting.report_data import ReportData
-from slurmtune_trainer.runtime.workspace import SIDES, Workspace, warnings_of
+from slurmtune_trainer.runtime.result_files import SIDES
+from slurmtune_trainer.runtime.workspace import Workspace, warnings_of
 from slurmtune_trainer.stages.job import Job
 
 log = logging.getLogger(__name__)

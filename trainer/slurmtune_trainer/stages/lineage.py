@@ -1,13 +1,18 @@
 """model.fromRun: the recipe that continues from an earlier run's result."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from slurmtune_api.recipe import BaseModelSpec, Lora, Recipe
 from slurmtune_trainer.core.errors import InputError
+from slurmtune_trainer.core.integrity import is_intact
 from slurmtune_trainer.core.records import Prepared, load
+from slurmtune_trainer.data.store import TokenizedData
 from slurmtune_trainer.hub.fingerprint import weights_digest, weights_intact
 from slurmtune_trainer.hub.model_files import ModelFiles, check_result
+from slurmtune_trainer.runtime.result_files import ResultAt
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +23,7 @@ def continued(recipe: Recipe, parent_folder: str | None, cache: Path) -> Recipe:
     if not own.from_run:
         return recipe
     folder = Path(parent_folder or "")
-    if not (parent_folder and (parent := load(Prepared, folder / "recipe.json"))):
+    if not (parent_folder and (parent := load(Prepared, ResultAt(folder).recipe_file))):
         raise InputError(
             "ParentNotFound",
             f"The result of {own.from_run} is not at {folder}, or has lost its recipe.json. Both runs need the same "
@@ -44,6 +49,19 @@ def continued(recipe: Recipe, parent_folder: str | None, cache: Path) -> Recipe:
     own_adapter = {"source": earlier.model.source, "adapter": str(folder / "adapter")}
     model = earlier.model.choices() if not earlier.trains else own_adapter
     return inherit_from_parent(recipe, earlier, model | {"revision": start.commit})
+
+
+def earlier_training(model: BaseModelSpec) -> Iterator[tuple[str, TokenizedData]]:
+    """The name and the tokens of each run that led to this model, as far as the cache still has them."""
+    seen = set()
+    with suppress(OSError, ValueError):  # another user's folder, or another program's recipe.json
+        while (weights := Path(model.adapter or model.source or "")).is_absolute() and weights not in seen:
+            seen.add(weights)
+            if not (earlier := load(Prepared, ResultAt(weights.parent).recipe_file)):
+                return
+            if earlier.recipe.trains and is_intact(tokens := Path(earlier.tokens_path), "tokens"):
+                yield weights.parent.parent.name, TokenizedData(tokens)
+            model = earlier.recipe.model
 
 
 def inherit_from_parent(recipe: Recipe, earlier: Recipe, model: dict[str, object]) -> Recipe:

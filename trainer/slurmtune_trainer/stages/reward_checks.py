@@ -1,7 +1,9 @@
 """Tries a run's rewards on its rows, and refuses those from which no GPU hour could teach anything."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import numpy
@@ -9,7 +11,7 @@ import numpy
 from slurmtune_api.graders import Grader
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.core.records import PlanInputs
-from slurmtune_trainer.data.store import TokenizedData
+from slurmtune_trainer.data.store import Row, TokenizedData
 from slurmtune_trainer.metrics.graders import grading
 from slurmtune_trainer.metrics.graders.grading import evenly_spaced
 from slurmtune_trainer.metrics.graders.marks import Sample
@@ -20,6 +22,9 @@ from slurmtune_trainer.runtime.reporter import Reporter
 from slurmtune_trainer.tasks.base import task_for
 
 _LOOKED_AT, _MARKED, _JUDGED = 10_000, 32, 4
+_MEASURED, _TOLERATED_SHARE = 1000, 0.1
+_COMPARING = ("exact", "contains", "number", "json", "calls")
+_ANY_TEXT = "Let me think. I am not sure that I can answer this, but it might be one of 2 or 3 things."
 
 
 class RewardChecks:
@@ -49,12 +54,31 @@ class RewardChecks:
         for reward, own in zip(self._rewards, usable, strict=True):
             if not own:
                 raise grading.no_row_error(reward, samples)
+            self._check_takes_any_text(reward, [samples[place] for place in evenly_spaced(list(own), _MARKED)])
         trials = [self._trial(reward, samples, own) for reward, own in zip(self._rewards, usable, strict=True)]
         warnings = self._conclude([trial for trial in trials if trial]) if all(trials) else []
         if without := len(samples) - len(set().union(*usable)):
             tried = "training rows" if len(samples) == len(rows) else "training rows that were tried"
             warnings.insert(0, f"No reward applies to {without} of the {len(samples)} {tried}, which teach nothing.")
-        return warnings
+        return warnings + self._length_warnings(tokens, evenly_spaced(rows, _MEASURED))
+
+    def _check_takes_any_text(self, reward: Grader, samples: list[Sample]) -> None:
+        """Code that takes the references and an empty answer can still fail on all that a model writes."""
+        if reward.source:
+            marks = self._grade(reward, [replace(sample, output_text=_ANY_TEXT) for sample in samples])
+            if all(mark.error for mark in marks):
+                found = f"Grader {reward.name}: on a wrong answer, {marks[0].error}."
+                raise InputError("InvalidGrader", f"{found} Correct it, so that it marks any text.")
+
+    def _length_warnings(self, tokens: TokenizedData, rows: list[int]) -> list[str]:
+        """For rewards that want the row's whole answer, which one that is cut off cannot be."""
+        whole = [one for one in self._rewards if one.type in _COMPARING and not (one.reference or one.json_schema)]
+        limit = task_for(self._inputs.recipe).max_new_tokens
+        lengths = [min(own) for row in rows if (own := _answer_lengths(tokens.row(row)))] if whole else []
+        if (too_long := sum(length > limit for length in lengths)) <= _TOLERATED_SHARE * len(lengths):
+            return []
+        found = f"{too_long / len(lengths):.0%} of the references are longer than rft.maxNewTokens"
+        return [f"{found}, so such an answer would be cut off. They have up to {max(lengths)} tokens."]
 
     def _on_held_out_rows(self, tokens: TokenizedData, *, validates: bool) -> list[str]:
         samples = _samples(tokens, tokens.contents.holdout[:_LOOKED_AT])
@@ -100,6 +124,11 @@ class RewardChecks:
         if all(trial.other is not None and not trial.tells_from_other for trial in trials):
             return ["No reward marks a row's own answer higher than another row's, so only the form is learned."]
         return []
+
+
+def _answer_lengths(row: Row) -> list[int]:
+    runs = (run for sequence in row.sequences for is_answer, run in groupby(sequence.trained) if is_answer)
+    return [len(list(run)) for run in runs]
 
 
 def _samples(tokens: TokenizedData, rows: Sequence[int]) -> list[Sample]:

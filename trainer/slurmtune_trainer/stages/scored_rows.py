@@ -1,19 +1,19 @@
 """Rows from other sources than those of training: data.validation and evaluation.datasets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
-
-import numpy
 
 from slurmtune_api.recipe import Dataset, Recipe
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.core.records import ModelShape, PlanInputs
+from slurmtune_trainer.data.overlap import overlap_warnings
 from slurmtune_trainer.data.prompting import Prompting
 from slurmtune_trainer.data.store import TokenizedData
 from slurmtune_trainer.data.tokenize.cache import tokenized
 from slurmtune_trainer.hub.model_files import ModelFiles
 from slurmtune_trainer.metrics.graders.columns_read import prompting_for
 from slurmtune_trainer.planning.checks import check_capacity
+from slurmtune_trainer.stages.lineage import earlier_training
 from slurmtune_trainer.tasks.base import task_for
 
 SetActivity = Callable[[str], None]
@@ -73,9 +73,15 @@ def with_validation(inputs: PlanInputs, trained: TokenizedData, cache: Path, set
 
 
 def warnings_about(subject: str, scored: TokenizedData, trained: TokenizedData) -> list[str]:
-    found = [f"In {subject}: {warning}" for warning in scored.sizes.warnings]
-    scored_keys, trained_keys = scored.holdout_prompt_keys(), trained.trained_prompt_keys()
-    if scored_keys is not None and trained_keys is not None and (seen := numpy.isin(scored_keys, trained_keys).sum()):
-        share = f"{seen} of the {len(scored_keys)} rows of {subject}"
-        found.insert(0, f"{share} share their prompt with a training row, so the scores may flatter the tuned model.")
-    return found
+    overlap = overlap_warnings(f"rows of {subject}", scored, trained, ", so the scores may flatter the tuned model.")
+    return overlap + [f"In {subject}: {warning}" for warning in scored.sizes.warnings]
+
+
+def inherited_overlap(scored: Collection[TokenizedData], recipe: Recipe) -> list[str]:
+    """A run holds out rows by its own data alone, so an earlier run in its line may have trained on them."""
+    return [
+        warning
+        for name, trained in earlier_training(recipe.model)
+        for part in scored
+        for warning in overlap_warnings("scored rows", part, trained, f" of {name}, so the scores may flatter.")
+    ]

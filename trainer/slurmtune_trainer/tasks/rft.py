@@ -78,7 +78,8 @@ class Rft(Task[RolloutSample]):
         advantages = numpy.array([sample.advantage for sample in samples], numpy.float32)
         # In bf16 the sampler's distribution is not quite this one. The importance ratio makes up for that.
         gap = scores.logprobs.detach() - to_device(sampled, device)
-        self._sampler_gap = gap.abs().mean()
+        if scores.logprobs.requires_grad:  # the check after the last update has other weights than the sampler had
+            self._sampler_gap = gap.abs().mean()
         weighted = gap.exp().clamp(max=_LARGEST_RATIO) * scores.logprobs
         return -to_device(advantages, device) * scores.sum_by_sequence(weighted)
 

@@ -24,7 +24,7 @@ from slurmtune_trainer.training import reward_signal
 from slurmtune_trainer.training.checkpoints import Checkpoints
 from slurmtune_trainer.training.distributed import ProcessGroup
 from slurmtune_trainer.training.gpu_monitor import GpuMonitor
-from slurmtune_trainer.training.rollouts import SaveAndStopError, Rollouts, counts_of, mean_reward
+from slurmtune_trainer.training.rollouts import Rollouts, SaveAndStopError, counts_of, mean_reward
 from slurmtune_trainer.training.step_timer import StepTimer
 from slurmtune_trainer.training.trainer import Trainer
 from slurmtune_trainer.training.validation import TrainingRows, Validation

@@ -26,7 +26,10 @@ def _advice(history: LossHistory) -> str:
     if fmean(rewards) > 0.99:
         return "Every answer had the full reward. Use harder prompts, or a stricter reward."
     if 2 * sum(step.capped for step in history.rollouts) > sum(step.answers for step in history.rollouts):
-        return "Most answers were cut off. Raise rft.maxNewTokens, or start from a run of sft with model.fromRun."
+        return (
+            "Most answers were cut off. Raise rft.maxNewTokens, turn thinking off in model.chatTemplateKwargs, or "
+            "start from a run of sft with model.fromRun."
+        )
     if fmean(rewards) < 0.01:
         return "Every reward was 0. Start from a run of sft with model.fromRun, or add a reward for partial answers."
     return "Raise rft.temperature or rft.samples, or use a reward that tells answers apart."

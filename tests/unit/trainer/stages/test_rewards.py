@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from slurmtune_api.recipe import BaseModelSpec
 from slurmtune_api.run import RunSpec
 from slurmtune_trainer.core.errors import InputError
 from support.chat_server import chat_server, says
@@ -47,7 +48,9 @@ def cache(tmp_path_factory):
         ([code("1 / (1 + len(text))"), FORM | {"pattern": "^x"}], SUMS, "No reward marks a reference higher"),
         ([NUMBER], PROMPTS, "no row has an answer to compare with"),
         ([FORM, NUMBER | {"reference": "answr"}], SUMS, "no row has the column 'answr'"),
-        ([code("len(text) < item['least']")], PROMPTS, "KeyError"),
+        ([code("len(text) < item['least']")], PROMPTS, "on an empty answer, its code raised KeyError"),
+        ([code("len(text)")], PROMPTS, "on a wrong answer, its code returned more than 1"),
+        ([code("int(text or 0) == int(item['answer'])")], SUMS, "on a wrong answer, its code raised ValueError"),
     ],
 )
 def test_rewards_that_could_teach_nothing_are_refused_with_no_row_held_out(run_of, rewards, rows, said):
@@ -62,7 +65,7 @@ def test_rewards_that_could_teach_nothing_are_refused_with_no_row_held_out(run_o
         ([NUMBER | {"extract": "<b>(.*)</b>"}], SUMS, None),
         ([NUMBER | {"reference": "sum"}], [{"prompt": row["prompt"], "sum": row["answer"]} for row in SUMS], None),
         ([code("text == '<answer>' + item['answer'] + '</answer>'")], SUMS, None),
-        ([{"name": "calls", "type": "calls"}], xlam_rows(8), None),
+        ([{"name": "calls", "type": "calls"}], xlam_rows(8), "100% of the references are longer than rft.maxNewTokens"),
         ([FORM], SUMS, "so only the form is learned"),
         ([NUMBER], [*SUMS, {"prompt": "Why?"}], "No reward applies to 1 of the 11 training rows"),
     ],
@@ -70,6 +73,20 @@ def test_rewards_that_could_teach_nothing_are_refused_with_no_row_held_out(run_o
 def test_one_reward_that_tells_is_enough(run_of, rewards, rows, warned):
     warnings = run_of(rewards, rows, holdoutRows=0).run("prepare").warnings
     assert [warned in warning for warning in warnings] == [True] if warned else warnings == []
+
+
+def test_scored_rows_that_an_earlier_run_of_the_line_trained_on_get_a_warning(tmp_path, model, run_of, cache):
+    rows = write_jsonl(tmp_path / "sums.jsonl", SUMS)
+    first = Stages(tmp_path / "first", model, rows, {"cache": str(cache)}, data={"holdoutRows": 2})
+    first.train()
+
+    def warnings(held_out):
+        stages = run_of([NUMBER], holdoutRows=held_out)
+        stages.recipe.model = BaseModelSpec(from_run="first")
+        return stages.run("prepare", parent=str(first.workspace.results)).warnings
+
+    assert warnings(2) == []
+    assert warnings(5)[0].startswith("3 of the 5 scored rows share their prompt with a training row of directory")
 
 
 def test_a_judge_that_likes_everything_is_refused(run_of):

@@ -239,13 +239,23 @@ def test_rewards_decide_the_fingerprint_and_their_code_cannot_change_under_a_run
 
     stages = rft(tmp_path, [reward])
     first = stages.run("prepare").fingerprint
-    assert fingerprint([reward | {"name": "other"}]) == first
+    assert fingerprint([reward | {"name": "other", "timeout": "5m"}]) == first
     others = [fingerprint([reward | {"weight": 2}]), fingerprint([reward], samples=4)]
     file.write_text(python_reward("0.5")["source"])
     assert len({first, fingerprint([reward]), *others}) == 4
     for stage in ("prepare", "train"):
         with pytest.raises(InputError, match="A reward's source has changed"):
             stages.run(stage)
+
+
+def test_a_reward_that_is_edited_before_scoring_gets_a_warning(rft, tmp_path):
+    file = tmp_path / "reward.py"
+    file.write_text(python_reward(DIGITS)["source"])
+    reward = {"name": "digits", "type": "python", "source": str(file)}
+    stages = rft(tmp_path, [reward], {"evaluation": {"graders": [reward], "prompts": 1}}, {"maxSteps": 1})
+    stages.train()
+    file.write_text(python_reward("1.0")["source"])
+    assert "A reward's source has changed since training" in stages.finish().warnings[0]
 
 
 def test_the_plan_counts_sampling_and_refuses_what_would_need_sharding(rft, tmp_path):

@@ -137,7 +137,8 @@ def check(
         results = _results(grader, marker, references + empty, cache, heartbeat, is_trial=True)
         for index, result in enumerate(results):
             if isinstance(result, GraderError):
-                trial = "a reference" if index < len(references) else "an empty answer"
+                answer = (references + empty)[index]
+                trial = "a reference" if answer.output_text or answer.output_tools else "an empty answer"
                 raise GraderError(f"on {trial}, {result}", result.detail)
         if grader.type == "judge":
             check_reachable(grader)
