@@ -35,8 +35,8 @@ demo: .venv/.operator  ## Train a small model on a local Kubernetes and Slurm, o
 up: .venv/.operator  ## Start that cluster and the operator
 	@$(CLUSTER) up
 
-down: .venv/.operator  ## Stop it
-	@$(CLUSTER) down
+down: .venv/.operator  ## Stop it, or the CLUSTERS that a pattern names
+	@$(CLUSTER) down --cluster '$(CLUSTERS)'
 
 check: lint  ## Lint, types and the quick tests, with no root and no cluster
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not extended' tests/unit

@@ -11,11 +11,12 @@ from localcluster.smoke_test import try_image
 parser = argparse.ArgumentParser(prog="localcluster")
 parser.add_argument("command", choices=["check", "install", "up", "down", "demo", "image"])
 parser.add_argument("--image", help="the operator's, as buildah names it")
+parser.add_argument("--cluster", help="for down: a name or a pattern, such as what a killed test has left (demo)")
 parser.add_argument("--slurm", choices=machine.SUITES, default=os.getenv("SLURM_RELEASE", "24.11"))
 arguments = parser.parse_args()
 
 if arguments.command == "down":
-    for folder in machine.HOME.glob("clusters/*"):
+    for folder in machine.HOME.glob(f"clusters/{arguments.cluster or 'demo'}"):
         Cluster(folder.name).down()
     sys.exit()
 if problem := machine.obstacle():
