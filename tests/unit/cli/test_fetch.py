@@ -11,7 +11,7 @@ from support.hub import hub_handler, serving
 from support.objects import endpoint_manifest, run_manifest, sweep_manifest
 
 WEIGHTS = {"config.json": b"{}", "model.safetensors": b"weights", "pytorch_model.bin": b"the same again"}
-REPOSITORIES = {f"org/{name}": WEIGHTS for name in ("a", "b", "served", "random")}
+REPOSITORIES = {f"org/{name}": WEIGHTS for name in ("a", "b", "served", "random", "teacher")}
 REPOSITORIES["org/adapter"] = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"lora"}
 DATA = {"datasets": [{"source": "./not-here-yet.jsonl"}]}
 
@@ -45,7 +45,12 @@ def test_every_model_of_a_file_goes_where_jobs_look_and_only_once(fetch, tmp_pat
         "model": {"source": "org/served", "adapter": "org/adapter"},
     }
     scratch = run_manifest(task="pretrain", model={"source": "org/random", "fromScratch": True}, **DATA)
-    done = fetch(sweep, endpoint, scratch)
+    teachers = {"taught": {"source": "org/teacher"}, "later": {"fromRun": "taught"}}
+    students = [
+        run_manifest(name, task="distill", model={"fromRun": "run"}, distill={"teacher": teacher}, **DATA)
+        for name, teacher in teachers.items()
+    ]
+    done = fetch(sweep, endpoint, scratch, *students)
     assert done.err.count("Fetching the model org/a\n") == 1 and "offline: true" in done.err, done.err
     files = [path for path in Path(done.json["cache"]).glob("hub/*/snapshots/*/*") if path.suffix != ".json"]
     assert sorted((path.parts[-4].rpartition("-")[2], path.name) for path in files) == [
@@ -53,6 +58,7 @@ def test_every_model_of_a_file_goes_where_jobs_look_and_only_once(fetch, tmp_pat
         ("adapter", "adapter_model.safetensors"),
         ("b", "model.safetensors"),
         ("served", "model.safetensors"),
+        ("teacher", "model.safetensors"),
     ]
 
 
