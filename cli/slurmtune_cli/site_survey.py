@@ -164,9 +164,8 @@ def partitions_in(printed: str) -> list[Partition]:
 
 async def _associations() -> list[dict[str, str]]:
     query = [f"user={caller()}"]
-    with suppress(RefusedError):  # one database may serve several clusters
-        found = re.search(r"(?m)^ClusterName\s*=\s*(\S+)", await call("scontrol", "show", "config"))
-        query += [f"cluster={found[1]}"] if found else []
+    if cluster := await CommandClient().cluster_name():  # one database may serve several
+        query.append(f"cluster={cluster}")
     return await sacctmgr(("Account", "QOS", "DefaultQOS"), "association", *query)
 
 

@@ -90,6 +90,16 @@ def test_the_callers_variables_change_nothing_and_no_secret_is_on_a_command_line
     assert site.job(plain.id).state == "CANCELLED"
 
 
+def test_a_release_that_the_site_refuses_is_named(site, monkeypatch, tmp_path):
+    held, released = site.submit_held(site.request), site.start()
+    (tmp_path / "scontrol").write_text("#!/bin/sh\necho No changes here >&2; exit 1")
+    (tmp_path / "scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    site.release(released, None)
+    with pytest.raises(OutageError, match="No changes here"):
+        site.release(held, None)
+
+
 def test_any_name_and_comment_are_read_back(site):
     number = site.submit(replace(site.request, scheduling=Scheduling(partitions=["paused"])))
     text = b"a|b|\n7|RUNNING|\r %s\t\x1b[0m JobState=FAILED \xff\xfe \xc3\xa9 " + b"|" * 900

@@ -2,12 +2,14 @@
 
 import json
 import re
+import time
 from contextlib import contextmanager, suppress
 
 import pytest
 
 from localcluster.daemons import wait_until
 from localcluster.machine import JOB_USER, ClusterError
+from slurmtune_api.base import digest
 from support.bench import PATIENCE_SECONDS
 from support.objects import run_manifest, sweep_manifest
 
@@ -18,6 +20,7 @@ class Site:
     def __init__(self, user, name):
         self.user, self.slurm, self.folder = user, user.slurm, user.home / name
         self.gate, self.store = self.folder / "gate", self.folder / f".slurmtune-{JOB_USER}"
+        self.variables = {"XDG_CONFIG_HOME": str(self.folder)}
         assert user.shell("mkdir", "-p", self.folder / "slurmtune").code == 0
         self.configure()
 
@@ -32,7 +35,7 @@ class Site:
 
     def __call__(self, *arguments):
         hostile = {"SBATCH_GRES": "gpu:1", "SBATCH_PARTITION": "paused", "SLURM_MEM_PER_NODE": "1", "MINE": "private"}
-        done = self.user(*arguments, XDG_CONFIG_HOME=str(self.folder), **hostile)
+        done = self.user(*arguments, **self.variables, **hostile)
         assert done.code == 0, done.err
         return done.err
 
@@ -41,7 +44,8 @@ class Site:
 
     def controllers(self, field="%i", states="PENDING"):
         rows = self.slurm("squeue", "--noheader", "--all", f"--states={states}", f"--format=%j {field}").splitlines()
-        return [row.partition(" ")[2] for row in rows if row.startswith("slurmtune-controller")]
+        name = f"slurmtune-controller-{digest(str(self.store))[:8]}"  # Slurm still lists those of earlier tests
+        return [row.partition(" ")[2] for row in rows if row.startswith(name)]
 
     def states(self):
         """From the store, since a command would move the runs on."""
@@ -97,18 +101,35 @@ def test_a_cancelled_controller_is_replaced_and_takes_a_sweep_through_a_short_qu
 @pytest.mark.extended
 def test_with_room_for_two_jobs_the_controller_requeues_itself(site):
     def is_over():
-        for job in site.controllers("%i %r"):  # Slurm would have it wait two minutes each time
-            if job.endswith("BeginTime") and not site.controllers(states="RUNNING"):
+        for job in site.controllers("%i %r %E"):  # Slurm would have it wait two minutes each time
+            if "BeginTime" in job and not site.controllers(states="RUNNING"):
+                time.sleep(2)  # a node refuses a job in the second in which it ended there
                 with suppress(ClusterError):
                     site.slurm("scontrol", "update", f"JobId={job.split()[0]}", "StartTime=now")
+            if "afterany" in job and f"job {job.split()[0]}: The queue has no place" in log.read_text():
+                waited.add(job.split()[-1])
         return not site.user.queue()
 
     site.configure(seconds_a_stage=6)
+    log, waited = site.store / "controller.log", set()
     with site.changed("user", JOB_USER, MaxSubmitJobs=(2, -1)):
         site.submit(sweep_manifest([1e-4, 2e-4, 3e-4, 4e-4], maxParallel=4))
+        assert site.user.shell("touch", log).code == 0
         wait_until(is_over, 3 * PATIENCE_SECONDS, site.user.queue)
     site.ends_unattended(count=5)
-    assert (site.store / "controller.log").read_text().count("is requeued") > 5
+    assert log.read_text().count("is requeued") > 5
+    assert waited, "a requeued job waits for the work, and does not come back every two minutes"
+
+
+@pytest.mark.extended
+def test_with_room_for_one_job_in_a_qos_the_controller_goes_to_another(site):
+    site.configure(scheduling={"qos": "low"}, seconds_a_stage=2)
+    with site.changed("qos", "low", MaxSubmitJobsPerUser=(1, -1)):
+        site.gate.touch()
+        assert "cannot be queued" not in site.submit(run_manifest())
+        assert set(site.controllers("%q")) == {"normal"}
+        site.gate.unlink()
+        site.ends_unattended()
 
 
 @pytest.mark.extended
@@ -163,11 +184,31 @@ def test_the_chain_outlives_a_controller_that_is_killed_in_its_pass(site):
     )
     (folder / "sbatch").chmod(0o755)
     site.gate.touch()
-    variables = {"XDG_CONFIG_HOME": str(site.folder), "PATH": f"{folder}:{site.user.environment['PATH']}"}
-    assert site.user("submit", "--detach", site.user.write("controlled.yaml", run_manifest()), **variables).code == 0
+    site.variables["PATH"] = f"{folder}:{site.user.environment['PATH']}"
+    site.submit(run_manifest())
     site.gate.unlink()
     site.ends_unattended()
     assert (site.folder / "killed").exists()
+
+
+@pytest.mark.extended
+def test_a_wrapper_with_a_banner_that_closes_descriptors_and_serves_only_login_nodes(site):
+    (folder := site.folder / "bin").mkdir()
+    (folder / "sbatch").write_text(
+        "#!/usr/bin/python3\nimport os, subprocess, sys\n"
+        "if 'ENVIRONMENT' in os.environ: sys.exit('Use a login node')\n"
+        "print('Hours left:\\n120000', flush=True)\n"
+        f"sys.exit(subprocess.call(['{site.user.cluster.slurm.bin}/sbatch', *sys.argv[1:]]))\n"
+    )
+    (folder / "sbatch").chmod(0o755)
+    site.variables["PATH"] = f"{folder}:{site.user.environment['PATH']}"
+    site.gate.touch()
+    site.submit(run_manifest())
+    site.gate.unlink()
+    site.ends_unattended(state="Pending")
+    assert "has waited for this command" in site("list")
+    site.ends_unattended()
+    assert "bad is Failed. Slurm refused" in site.submit(run_manifest("bad", scheduling={"qos": "none"}))
 
 
 @pytest.mark.extended

@@ -35,7 +35,7 @@ class CommandSlurm(ModelSlurm):
 
     def __init__(self, world, on_release):
         super().__init__(world, on_release)
-        self.controllers, self.starts = {}, 0
+        self.name, self.controllers, self.starts = "model", {}, 0
         self.max_submit = world.random.choice([inf, inf, 2, 3, 4])
         self.next_command, self.seen_edits = inf, 0
 
@@ -90,16 +90,22 @@ class CommandSlurm(ModelSlurm):
         return await self._exchange(create)
 
     async def update(self, job_id, *settings):
-        def update(job, given):
-            if job.state not in (("PENDING",) if "StartTime" in given else ("PENDING", "RUNNING")):
-                return False
-            job.dependency, job.begin = given["Dependency"], self._time(given.get("StartTime", "now+0"))
-            return True
+        return await self._exchange(lambda: self._update(self.controllers[job_id], settings))
 
-        return await self._exchange(lambda: update(self.controllers[job_id], dict(one.split("=") for one in settings)))
+    def _update(self, job, settings):
+        if job.state == "PENDING":
+            given = dict(one.split("=") for one in settings)
+            job.dependency = given["Dependency"]
+            job.begin = self._time(given["StartTime"]) if "StartTime" in given else job.begin
+        return job.state == "PENDING"
 
-    async def requeue(self, job_id):
-        await self._exchange(lambda: self.put_back(self.controllers[job_id]))
+    async def requeue_self(self, job_id, *settings):
+        def requeue(job):
+            self.put_back(job)
+            if not self._world.mishap(0.1):  # it was killed in between
+                self._update(job, settings)
+
+        await self._exchange(lambda: requeue(self.controllers[job_id]))
         return True
 
     def put_back(self, job):
@@ -110,6 +116,15 @@ class CommandSlurm(ModelSlurm):
         if job_id < _FIRST_ID:
             return await super().cancel(job_id)
         return await self._exchange(lambda: setattr(self.controllers[job_id], "state", "CANCELLED"))
+
+    async def check(self, request):
+        await self._exchange(self._check_limit)
+
+    async def partitions(self):
+        return []
+
+    async def cluster_name(self):
+        return await self._exchange(lambda: self.name)
 
     async def gpu_minimum(self, account):
         return GpuMinimum()

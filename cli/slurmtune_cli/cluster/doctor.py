@@ -28,11 +28,13 @@ from slurmtune_cli.cluster.errors import CommandError
 from slurmtune_cli.cluster.login_node import LoginNode
 from slurmtune_cli.output import print_message, print_result
 from slurmtune_operator.run.site import Site
+from slurmtune_operator.standalone.triggers import NOT_FROM_A_NODE
 from slurmtune_trainer.core.errors import InputError
 from slurmtune_trainer.stages.selftest.results import SelfTest
 from slurmtune_trainer.stages.selftest.table import MARKS, table
 
 _OPERATOR_SECONDS, _DELETE_SECONDS = 45, 120
+_PASSING = ("TenantLimit", "SubmitLimit", NOT_FROM_A_NODE)
 _CHECKUP_MINUTES, _SELFTEST_SPARE_MINUTES = 10, 20  # the spare ones are for starting, and for cases that hang
 
 
@@ -146,7 +148,7 @@ def _checkup(
         said, began = None, time.monotonic()
         while True:
             run, waited = cluster.run(name), time.monotonic() - began
-            is_blocked = run.status.state == "Pending" and run.status.reason not in ("TenantLimit", "SubmitLimit")
+            is_blocked = run.status.state == "Pending" and run.status.reason not in _PASSING
             patience = arguments.timeout + selftest_seconds if run.status.state else _OPERATOR_SECONDS
             if run.is_at_rest or is_blocked or waited > patience:
                 return run

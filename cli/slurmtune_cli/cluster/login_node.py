@@ -17,7 +17,7 @@ from slurmtune_operator.run.site import Site
 from slurmtune_operator.standalone.controller import Controller
 from slurmtune_operator.standalone.profile import ProfileError, load_profile, profile_path
 from slurmtune_operator.standalone.records import DamagedError, StoreError
-from slurmtune_operator.standalone.store import Store, store_folder
+from slurmtune_operator.standalone.store import Store, check_namespace, store_folder
 from slurmtune_trainer.core.errors import InputError
 
 SLURM_POLL_SECONDS = 5  # as the operator's. All of a user's commands share one pass in that time
@@ -30,6 +30,7 @@ class LoginNode(Cluster):
         super().__init__(namespace, [])
         self.where_profiles_go = f"Here every run uses {profile_path()}: copy its settings there."
         with _explained():
+            check_namespace(self.namespace)  # `default/` has that namespace's folder, and none of its runs
             self.store = Store(load_profile())
         self.controller = Controller(self.store)
         self._advance(unless_within=0)

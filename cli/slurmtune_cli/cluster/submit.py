@@ -35,6 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     entries = submit(connection.connect(arguments), read_documents(arguments.file), arguments.file, print_message)
     if arguments.detach:
+        for entry in entries:  # on a login node, Slurm has had its say by now
+            entry.subject = entry.cluster.again(entry.subject) if entry.cluster.is_login_node else entry.subject
+            if up_to_date(entry.subject).status.state == "Failed":
+                _conclude(entry)
         _say_how_to_follow(entries)
     else:
         try:

@@ -3,11 +3,13 @@
 import os
 import pwd
 import re
+import signal
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 
 from slurmtune_operator.slurm import columns
 from slurmtune_operator.slurm.errors import AGAINST_POLICY, UNKNOWN_JOB, ErrorMapper, RefusedError
@@ -26,6 +28,7 @@ from slurmtune_operator.slurm.protocol import (
 # scontrol cannot lift a hold and clear a Comment in one request. So a job is held by a begin time, which it can move.
 _HELD = (f"--begin=now+{columns.HELD_FOR.days}days", f"--comment={AWAITING_RELEASE}")
 _RELEASED = ("StartTime=2001-01-01", "Comment=")  # Slurm reads a time in the past as now, by its own clock
+_JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?$", re.MULTILINE)
 # sbatch names the limit. Those on queued jobs, and on an allowance of time, pass by themselves.
 _LASTING_LIMIT = re.compile(r"\b(?!\w*(Submit|Grp\w*Minutes|GrpWall))(QOS|Assoc)?(Max|Min|Grp)[A-Z]\w+")
 
@@ -66,6 +69,15 @@ class CommandClient:
     def __init__(self) -> None:
         self._errors = ErrorMapper("here", caller())
         self._accounted: tuple[str, ...] = ()
+        self._cluster_name = ""
+
+    async def cluster_name(self) -> str:
+        """Empty if Slurm keeps it to itself."""
+        if not self._cluster_name:
+            with suppress(RefusedError):
+                found = re.search(r"(?m)^ClusterName\s*=\s*(\S+)", await call("scontrol", "show", "config"))
+                self._cluster_name = found[1] if found else ""
+        return self._cluster_name
 
     async def versions(self) -> Versions:
         await self.states()
@@ -108,11 +120,18 @@ class CommandClient:
     async def gpu_minimum(self, account: str | None) -> GpuMinimum:
         return await read_gpu_minimum(caller(), account)
 
-    async def requeue(self, job_id: int) -> bool:
-        with suppress(RefusedError):
+    async def requeue_self(self, job_id: int, *settings: str) -> bool:
+        """Only a pending job takes a dependency, so `settings` follow in the time between Slurm's TERM and its KILL."""
+        handler = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        try:
             await call("scontrol", "requeue", str(job_id))
+            with suppress(OutageError):  # it then only runs too early
+                await self.update(job_id, *settings)
             return True
-        return False
+        except RefusedError:
+            return False
+        finally:
+            signal.signal(signal.SIGTERM, handler)
 
     async def past_jobs(self, job_id: int) -> list[SlurmJob]:
         with suppress(OutageError, RefusedError):  # accounting is optional
@@ -133,9 +152,12 @@ class CommandClient:
     async def submit(self, request: JobRequest, *options: str) -> int:
         """Not held. `options` are further ones of sbatch, such as --dependency or --begin."""
         printed = await self._sbatch(request, "--parsable", *options)
-        if not (found := re.search(r"^(?:Submitted batch job )?(\d+)(;\S+)?$", printed, re.MULTILINE)):
+        found = set(map(int, _JOB_ID.findall(printed)))
+        if len(found) > 1:  # a wrapper's banner has a number too
+            found &= {job.id for job in await self.jobs() if job.name == request.name}
+        if not found:
             raise outage("sbatch named no job")
-        return int(found[1])
+        return max(found)
 
     async def check(self, request: JobRequest) -> None:
         """Raises what submitting would, and makes no job."""
@@ -144,10 +166,10 @@ class CommandClient:
     async def release(self, job_id: int, time_limit_minutes: int | None) -> None:
         if time_limit_minutes:
             await self.shorten(job_id, time_limit_minutes)
-        await self.update(job_id, *_RELEASED)
+        await self._release(job_id)
 
     async def release_with_mail(self, job_id: int, address: str) -> None:
-        await self.update(job_id, *_RELEASED, f"MailUser={address}", "MailType=END,FAIL")
+        await self._release(job_id, f"MailUser={address}", "MailType=END,FAIL")
 
     async def shorten(self, job_id: int, time_limit_minutes: int) -> None:
         await self.update(job_id, f"TimeLimit={time_limit_minutes}")
@@ -165,6 +187,16 @@ class CommandClient:
     async def cancel(self, job_id: int) -> None:
         await _scancel(job_id)
 
+    async def _release(self, job_id: int, *settings: str) -> None:
+        try:
+            await call("scontrol", "update", f"JobId={job_id}", *_RELEASED, *settings)
+        except RefusedError as refusal:  # it may have been released or cancelled meanwhile
+            if (job := await self.job(job_id)) and job.awaits_release:
+                problem = (
+                    f"Slurm does not let job {job_id} begin ({refusal}). scontrol update has to work for your jobs."
+                )
+                raise OutageError("SlurmUnreachable", problem) from refusal
+
     async def _sbatch(self, request: JobRequest, *options: str) -> str:
         """Other users can read a command line, so the script and the variables go through descriptors."""
         warning = [f"--signal=B:USR1@{request.warning_seconds}"] if request.warning_seconds else []
@@ -178,8 +210,14 @@ class CommandClient:
                 file.write("".join(f"{name}={value}\0" for name, value in variables.items()).encode())
                 file.seek(0)
                 # Slurm 26.05 drops the file's variables unless --export is given. With a file, ALL adds none.
-                given += ["--export=ALL", f"--export-file={file.fileno()}"]
-                return await call("sbatch", *given, stdin=request.script.encode(), pass_fds=[file.fileno()])
+                run = partial(call, "sbatch", *given, "--export=ALL", stdin=request.script.encode())
+                try:
+                    return await run(f"--export-file={file.fileno()}", pass_fds=[file.fileno()])
+                except RefusedError as refusal:
+                    if "Could not open user environment file" not in str(refusal):
+                        raise
+                # A site's wrapper has closed the descriptor.
+                return await run(f"--export-file=/proc/{os.getpid()}/fd/{file.fileno()}")
         except OSError as error:
             raise outage(f"no temporary file can be written for sbatch: {error.strerror}") from error
         except RefusedError as refusal:

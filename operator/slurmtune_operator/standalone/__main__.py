@@ -26,10 +26,10 @@ async def control(controller: Controller, slurm: CommandClient, job_id: int, sle
     while True:
         for notice in await controller.make_pass():
             log.warning("%s", notice)
-        if controller.must_requeue:
+        if controller.requeue_with:
             log.info("The queue has no place for a successor, so this job is requeued")
             with suppress(OutageError):
-                if await slurm.requeue(job_id):
+                if await slurm.requeue_self(job_id, *controller.requeue_with):
                     return
         elif controller.is_secured:
             return

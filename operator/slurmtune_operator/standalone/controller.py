@@ -13,7 +13,7 @@ from slurmtune_operator.slurm.protocol import JobRequest, NotedError, OutageErro
 from slurmtune_operator.standalone.controller_jobs import ControllerJobs
 from slurmtune_operator.standalone.memory import LEASE, Lease, LeaseLostError, Memory
 from slurmtune_operator.standalone.network import DirectNetwork
-from slurmtune_operator.standalone.one_pass import Pass, Sleep
+from slurmtune_operator.standalone.one_pass import OtherClusterError, Pass, Sleep
 from slurmtune_operator.standalone.profile import save_profile, saved_profile
 from slurmtune_operator.standalone.reconciling import Listing
 from slurmtune_operator.standalone.records import StoreError
@@ -40,7 +40,7 @@ class Controller:
         self._said: set[str] = set()
         self.is_secured = True
         """Whether the last pass left a job for all that is still to come."""
-        self.must_requeue = False
+        self.requeue_with: list[str] = []
 
     def advance(self, unless_within: float = 0) -> list[str]:
         """Makes a pass, and returns the notices that it has not returned before. It raises no error of Slurm's or of
@@ -64,6 +64,9 @@ class Controller:
             self.is_secured = await self._passes(0 if has_edited else unless_within, has_edited, notices)
         except LeaseLostError:
             pass
+        except OtherClusterError as error:
+            notices.append(str(error))
+            self.is_secured, self.requeue_with = True, []  # by the jobs there
         except OutageError as outage:
             notices.append(f"{outage} Runs are shown as they were last seen.")
         except StoreError as error:
@@ -98,7 +101,7 @@ class Controller:
                 inputs = await one.make(Listing(store, listing))
             finally:
                 lease.release(inputs)
-            self.must_requeue = one.jobs.must_requeue
+            self.requeue_with = one.jobs.requeue_with
             # A command that met the lease has left its edit to this process.
             if (listing := Listing(store, one.listing)).inputs == one.listing.inputs:
                 return True

@@ -24,6 +24,7 @@ from slurmtune_operator.standalone.triggers import Trigger
 GUARD = timedelta(minutes=2)
 _HELD = ("JobHeldUser", "JobHeldAdmin", "DependencyNeverSatisfied")
 _CLOSED = ("PartitionDown", "PartitionInactive")
+_LOG_NOT_WRITTEN = 120  # Python's exit code when it cannot flush its output
 _ADVICE = "Meanwhile runs move on only while a slurmtune command runs. See controller.scheduling in the profile."
 _Result = TypeVar("_Result")
 
@@ -33,7 +34,9 @@ class ControllerJobs:
         """`own_id` is that of the job that this process is."""
         self._store, self._slurm, self._memory, self._own_id = store, slurm, memory, own_id
         self.pending: list[int] = []
-        self.is_running = self.has_submitted = self.must_requeue = False
+        self.is_running = self.has_submitted = False
+        self.requeue_with: list[str] = []
+        """If this job has to be its own successor: the settings that say when."""
         self.troubles: list[str] = []
         """What had become of earlier jobs."""
         self.notices: list[str] = []
@@ -73,6 +76,34 @@ class ControllerJobs:
         if not any(trigger and trigger.covers(Trigger(at=at)) for trigger in given):
             with suppress(NotYetError, RejectedError):  # `arrange` tries again, and says so
                 await self._set(self.pending[0] if self.pending else None, Trigger(at=at))
+
+    async def blames_this_node(self, refusal: RejectedError) -> bool:
+        """Whether a login node may get the same job through. A partition's AllocNodes has these words, and a site's
+        own rule shows in that it would refuse this very job too."""
+        if not self._own_id or "Access/permission denied" in str(refusal):
+            return bool(self._own_id)
+        try:
+            await self.check()
+        except (NotYetError, RejectedError) as own:
+            return isinstance(own, RejectedError)
+        return False
+
+    async def step_aside(self) -> bool:
+        """A limit on queued jobs may be that of one QoS or partition. If Slurm has room elsewhere, this goes there."""
+        if not ((self.has_submitted or self._own_id) and self._label(controller_request(self._store))):
+            return False
+        full: list[str] = []
+        async for request in placements(self._store, self._slurm):
+            with suppress(NotYetError, RejectedError):
+                if self._label(request) and (request.gpus or not await self.needs_gpu(request)):
+                    await self._slurm.check(request)
+                    if full:
+                        self._memory.avoided += full
+                        await self.make_room(keep=0)
+                        await self.guard(self._store.clock())
+                    return bool(full)
+            full += filter(None, [self._label(request)])
+        return False
 
     async def make_room(self, keep: int) -> bool:
         spare = self.pending[keep:]
@@ -161,10 +192,11 @@ class ControllerJobs:
         self._memory.jobs[job_id] = trigger
 
     async def _do_without(self, wanted: list[Trigger], refusal: NotedError) -> None:
-        if self._own_id:  # it has a place in the queue, and keeps it. Slurm delays a requeued job by two minutes
-            watch = next((trigger for trigger in wanted[:1] if trigger.ends), Trigger(at=self._store.clock()))
-            await self._slurm.update(self._own_id, f"Dependency={watch.dependency}")
-            self._memory.jobs[self._own_id], self.must_requeue = watch, True
+        if self._own_id:  # it has a place in the queue, and keeps it
+            trigger, now = wanted[0], self._store.clock()
+            self._memory.jobs[self._own_id], self.requeue_with = trigger, [f"Dependency={trigger.dependency}"]
+            if trigger.at and not trigger.ends and trigger.at > now + GUARD:  # Slurm itself delays it by two minutes
+                self.requeue_with.append(f"StartTime={trigger.begin(now)}")
         elif not self.is_running:
             cause = str(refusal).removesuffix(" The run will try again.")
             self.notices.append(f"The controller's job cannot be queued. {cause} {_ADVICE}")
@@ -177,6 +209,8 @@ class ControllerJobs:
     def _ending(self, job_id: int, job: SlurmJob | None) -> str:
         if job and job.state == "CANCELLED":
             return f"The controller's job {job_id} was cancelled."
+        if job and (job.state == "COMPLETED" or job.exit_code == _LOG_NOT_WRITTEN):
+            return f"The controller's job {job_id} could not write to the store, as on a full disk."
         if job and job.state == "FAILED" and not job.signal:
             python = controller_python(self._store)
             advice = f"If the nodes cannot run {python}, set controller.python in the profile"

@@ -27,6 +27,8 @@ def claim_folder(site: Site, *, dry_run: bool = False) -> None:
             if (owner := Path(site.directory).stat().st_uid) != os.geteuid():
                 advice = "Choose another name, or another namespace"
                 raise InvalidObjectError(f"{site.directory} belongs to {_user(owner)}. {advice}")
+        if not dry_run:  # before 23.02, Slurm fails a job whose log has no folder
+            Path(site.directory, "logs").mkdir(exist_ok=True)
     except PermissionError as error:
         advice = "Choose another namespace, or have the folder's owner open it to your group"
         raise InvalidObjectError(f"cannot create {site.directory}: {error.strerror}. {advice}") from error

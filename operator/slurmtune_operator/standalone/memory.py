@@ -49,6 +49,8 @@ class Memory(Model):
     """Until then, a submit that had no answer may still turn into a job."""
     jobs: dict[int, Trigger | None] = {}
     """The controller's jobs that have yet to make a pass."""
+    cluster: str = ""
+    """The Slurm cluster that the last jobs went to."""
     launch: str = ""
     """A digest of how those jobs start."""
     avoided: list[str] = []

@@ -4,17 +4,22 @@ from collections.abc import Awaitable, Callable
 from datetime import datetime, timedelta
 
 from slurmtune_operator.ports import Network
+from slurmtune_operator.run.names import origin
 from slurmtune_operator.slurm.commands import CommandClient
 from slurmtune_operator.standalone.controller_jobs import GUARD, ControllerJobs
 from slurmtune_operator.standalone.memory import Lease
-from slurmtune_operator.standalone.queue_view import QueueView
+from slurmtune_operator.standalone.queue_view import NO_JOBS_FROM_NODES, QueueView
 from slurmtune_operator.standalone.reconciling import Listing, Reconciling
 from slurmtune_operator.standalone.store import Store
-from slurmtune_operator.standalone.triggers import Trigger, next_poll, triggers
+from slurmtune_operator.standalone.triggers import NOT_FROM_A_NODE, Trigger, next_poll, triggers
 
 _MOST_LISTINGS = 4
 _ORPHAN_AGE, _LATE_SUBMIT = timedelta(seconds=65), timedelta(minutes=5)
 Sleep = Callable[[float], Awaitable[None]]
+
+
+class OtherClusterError(Exception):
+    """The store's jobs are on another cluster, which shares its disk."""
 
 
 class Pass:
@@ -29,9 +34,9 @@ class Pass:
         notices: list[str],
     ) -> None:
         self._store, self._network, self._sleep, self._is_job = store, network, sleep, own_id is not None
-        self._lease, self._memory, self._notices = lease, lease.memory, notices
+        self._slurm, self._lease, self._memory, self._notices = slurm, lease, lease.memory, notices
         self.jobs = ControllerJobs(store, slurm, lease.memory, own_id)
-        self._queue = QueueView(slurm, store.profile.spec.min_gpus, self.jobs.needs_gpu, self._guard, notices)
+        self._queue = QueueView(slurm, store.profile.spec.min_gpus, self.jobs, self._guard, notices)
         self._is_guarded = self._is_at_limit = False
         self.listing: Listing
 
@@ -42,7 +47,10 @@ class Pass:
             memory.orphans_until, memory.jobs = memory.orphans_until or now + _ORPHAN_AGE, dict.fromkeys(memory.jobs)
         memory.changed_at = memory.changed_at if memory.inputs in ("", listing.inputs) and memory.changed_at else now
         await queue.refresh()
+        await self._check_cluster(listing)
         await self.jobs.survey(queue.jobs.values())
+        if any(one.status.reason == NOT_FROM_A_NODE for one in listing.subjects.values()) and not self._is_job:
+            self._notices.append(f"A run has waited for this command. {NO_JOBS_FROM_NODES}")
         if self._is_job:
             await self._guard()
         work = Reconciling(self._store, listing, queue, self._network, self._lease.renew)
@@ -65,6 +73,19 @@ class Pass:
             self._notices.append(f"{names[0]}{others} cannot move on now: {problem.rstrip('.')}.")
         return "" if work.problems else self.listing.inputs
 
+    async def _check_cluster(self, listing: Listing) -> None:
+        """Another cluster would take every job for lost, and start a second beside it."""
+        memory, ids = self._memory, _job_ids(listing)
+        if memory.cluster and any(job.id in ids and origin(job.name) for job in self._queue.jobs.values()):
+            return
+        here = await self._slurm.cluster_name() or memory.cluster
+        if ids and memory.cluster not in ("", here):
+            raise OtherClusterError(
+                f"Your runs have jobs on the cluster {memory.cluster}, and this is {here}. Runs move on and edits take "
+                f"effect only there. If it is gone, delete {self._store.records.folder}/controller."
+            )
+        memory.cluster = here
+
     async def _settle(self, work: Reconciling) -> None:
         """After acting on jobs it looks again, as the operator does."""
         queue = self._queue
@@ -84,8 +105,11 @@ class Pass:
     async def _make_room(self, listing: Listing) -> bool:
         """At a limit on queued jobs the controller keeps one place, unless that leaves none for the work.
 
-        A job can do without, by requeueing itself. A command gives its place up only if the limit is a single job.
+        It then goes where the limit does not hold. Where there is no such place, a job can do without, by requeueing
+        itself, and a command gives its place up only if the limit is a single job.
         """
+        if not listing.jobs() and await self.jobs.step_aside():
+            return True
         is_alone = self.jobs.has_submitted and self._queue.alive <= set(self.jobs.pending)
         is_starved = not listing.jobs() and (self._is_job or is_alone)
         return await self.jobs.make_room(keep=0 if is_starved else 1)

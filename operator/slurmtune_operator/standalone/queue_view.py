@@ -17,11 +17,17 @@ from slurmtune_operator.slurm.protocol import (
     SlurmClient,
     SlurmJob,
 )
+from slurmtune_operator.standalone.controller_jobs import ControllerJobs
+from slurmtune_operator.standalone.triggers import NOT_FROM_A_NODE
 
 _ACTIONS = ("release", "release_with_mail", "shorten", "ask_to_stop", "cancel")
 _HOLDS_A_GPU = (
     "Slurm starts no job there without a GPU, so stages that need none hold one. If another partition takes them, "
     "name it in the profile's prepare.scheduling.partitions."
+)
+NO_JOBS_FROM_NODES = (
+    "Slurm takes no such job from a compute node, so it needs a slurmtune command on a login node. If other nodes may "
+    "submit jobs, name them in the profile's controller.scheduling."
 )
 
 
@@ -32,11 +38,11 @@ class QueueView:
         self,
         slurm: CommandClient,
         min_gpus: int,
-        needs_gpu: Callable[[JobRequest], Awaitable[bool]],
+        controllers: ControllerJobs,
         before_submit: Callable[[], Awaitable[None]],
         notices: list[str],
     ) -> None:
-        self._slurm, self._min_gpus, self._needs_gpu = slurm, min_gpus, needs_gpu
+        self._slurm, self._min_gpus, self._controllers = slurm, min_gpus, controllers
         self._before_submit, self._notices = before_submit, notices
         self.jobs: dict[int, SlurmJob] = {}
         self.submitted: set[int] = set()
@@ -86,6 +92,10 @@ class QueueView:
         except NotYetError:
             self.was_refused = True
             raise
+        except RejectedError as error:
+            if await self._controllers.blames_this_node(error):
+                raise NotYetError(NOT_FROM_A_NODE, f"{NO_JOBS_FROM_NODES} {error}") from error
+            raise
         except OutageError:
             self.may_have_orphan = True
             raise
@@ -96,7 +106,7 @@ class QueueView:
         if request.gpus:
             return await self._guarded.submit_held(request)
         refusal = None
-        if not await self._needs_gpu(request):
+        if not await self._controllers.needs_gpu(request):
             try:
                 return await self._guarded.submit_held(request)
             except RejectedError as error:  # a site's plugin says so in its own words, so only a second try can tell

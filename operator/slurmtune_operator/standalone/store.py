@@ -232,8 +232,7 @@ class Store:
         except ValidationError as error:
             name = document["metadata"].get("name", "")
             raise InvalidObjectError(f"the {document['kind']} {name}: {describe_error(error.errors()[0])}") from None
-        if not _is_possible(key_of(document)):
-            raise InvalidObjectError("a namespace has at most 63 lower-case letters, digits and -")
+        check_namespace(key_of(document).namespace)
 
     def _claim(self, site: Site, dry_run: bool) -> None:
         try:
@@ -256,6 +255,11 @@ def key_of(document: Json) -> Key:
 def with_spec(document: Json, spec: Json) -> Json:
     generation = document["metadata"]["generation"] + (spec != document["spec"])
     return document | {"spec": spec, "metadata": document["metadata"] | {"generation": generation}}
+
+
+def check_namespace(name: str) -> None:
+    if not _NAMESPACE.fullmatch(name):
+        raise InvalidObjectError(f"a namespace has at most 63 lower-case letters, digits and -, unlike {name}")
 
 
 def _is_possible(key: Key) -> bool:

@@ -11,8 +11,9 @@ from slurmtune_api.sweep import SWEEP_LABEL, FineTuneSweep
 from slurmtune_operator.mail.due import is_unsent
 from slurmtune_operator.run.observe import live_job
 
+NOT_FROM_A_NODE = "NotFromANode"
 # These waits end with a command, or with the end of a job that is waited for anyway.
-_NO_TIMER = ("WaitingForRun", "FromRunCycle", "TenantLimit", "SecretNotFound", "SecretNotText")
+_NO_TIMER = ("WaitingForRun", "FromRunCycle", "TenantLimit", "SecretNotFound", "SecretNotText", NOT_FROM_A_NODE)
 _MINUTE, _LONGEST_POLL, _LONGEST_QUEUE_CHECK = timedelta(minutes=1), timedelta(minutes=15), timedelta(hours=6)
 _MAIL_QUEUE = timedelta(seconds=35)
 _SOON = timedelta(minutes=10)

@@ -155,6 +155,14 @@ def test_suspend_outlasts_a_submit_and_no_command_guesses_what_to_stop(here, mon
     assert (slurmtune("delete", "run").code, here.store.everything()) == (0, {})
 
 
+@pytest.mark.parametrize("namespace", ["default/", "./default", "../runs/default"])
+def test_gc_takes_no_other_spelling_of_a_namespaces_folder(here, namespace):
+    here.submit(run_manifest(suspend=True))
+    (checkpoints := here.root / "default/run" / ("f" * 16) / "checkpoints").mkdir(parents=True)
+    done = slurmtune("gc", "--delete", "-n", namespace)
+    assert (done.code, "a namespace has" in done.err, checkpoints.exists()) == (2, True, True)
+
+
 def test_a_damaged_record_stops_gc_and_can_be_deleted(here):
     here.submit(run_manifest(), run_manifest("whole"))
     for file in here.store.records.folder.glob("finetuneruns/default/run/*.json"):

@@ -23,7 +23,7 @@ from slurmtune_operator.ports import Key
 from slurmtune_operator.reconciler import Reconciler
 from slurmtune_operator.run.site import Site
 from slurmtune_operator.slurm.commands import caller
-from slurmtune_operator.slurm.protocol import OutageError
+from slurmtune_operator.slurm.protocol import OutageError, RejectedError
 from slurmtune_operator.standalone.controller import Controller
 from slurmtune_operator.standalone.controller_request import controller_request
 from slurmtune_operator.standalone.memory import Lease
@@ -217,6 +217,38 @@ def test_with_room_for_one_job_the_work_gets_it_and_the_command_says_so(login):
     (notice,) = login.command(run_manifest())
     assert "cannot be queued" in notice and login.slurm.jobs[1].released
     login.until(lambda: login.status().state == "Succeeded")
+
+
+def test_another_cluster_that_shares_the_disk_leaves_live_runs_alone(login):
+    login.command(run_manifest())
+    login.until(lambda: login.status().state == "Training")
+    own, other, before = login.slurm, CommandSlurm(login.world, lambda _: None), login.status()
+    other.name, other.max_submit, login.slurm = "other", float("inf"), other
+    (notice,) = login.command(run_manifest("new"))
+    assert "on the cluster model, and this is other" in notice
+    assert (other.jobs, other.controllers, login.status()) == ({}, {}, before)
+
+    login.slurm = own
+    login.until(lambda: login.status().state == login.status("new").state == "Succeeded")
+    login.slurm = other
+    assert login.command(run_manifest("later")) == [] and len(other.jobs) == 1
+
+
+@pytest.mark.parametrize(("refuses_all", "words"), [(True, "Not here"), (False, "Access/permission denied")])
+def test_a_job_that_a_compute_node_may_not_submit_waits_for_a_command(login, refuses_all, words):
+    async def refuse(*_):
+        raise RejectedError("JobRejected", words)
+
+    login.command(run_manifest())
+    login.wait(100)
+    job, node = login.slurm.live_controllers()[0], Client(login.slurm)
+    job.state = "RUNNING"
+    vars(node).update(dict.fromkeys(["submit_held", *["submit", "check"] * refuses_all], refuse))
+    Controller(login.kubernetes.open(), node, login.network, lambda _: asyncio.sleep(0), job.id).advance()
+    job.state = "COMPLETED"
+    assert (login.status().state, login.status().reason, login.controllers()) == ("Pending", "NotFromANode", [])
+    (notice,) = login.command()
+    assert "has waited for this command" in notice and login.slurm.jobs[2].released
 
 
 def test_an_edit_that_meets_a_dead_hosts_lease_is_left_to_a_job(login):
