@@ -88,6 +88,15 @@ class ControllerJobs:
             return isinstance(own, RejectedError)
         return False
 
+    async def has_the_last_place(self) -> bool:
+        """Otherwise the work is refused for another cause, and cancelling this job would gain nothing."""
+        try:
+            if self.pending:
+                await self.check()
+        except (NotYetError, RejectedError) as refusal:
+            return _is_queue_limit(refusal)
+        return False
+
     async def step_aside(self) -> bool:
         """A limit on queued jobs may be that of one QoS or partition. If Slurm has room elsewhere, this goes there."""
         if not ((self.has_submitted or self._own_id) and self._label(controller_request(self._store))):
@@ -172,7 +181,7 @@ class ControllerJobs:
             try:
                 return request, await attempt(request)
             except (NotYetError, RejectedError) as refusal:
-                if "Submit" in str(refusal):  # a limit on queued jobs
+                if _is_queue_limit(refusal):
                     raise
                 refusals.append(refusal)
         raise refusals[0]
@@ -217,3 +226,7 @@ class ControllerJobs:
             return f"The controller's job {job_id} failed. {advice}. Its log is {log_path(self._store)}."
         how = f"ended as {job.state}" if job else "was cancelled, or failed,"
         return f"The controller's job {job_id} {how} before it did its work. Its log is {log_path(self._store)}."
+
+
+def _is_queue_limit(refusal: NotedError) -> bool:
+    return "Submit" in str(refusal)

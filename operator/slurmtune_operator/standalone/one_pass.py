@@ -110,8 +110,8 @@ class Pass:
         """
         if not listing.jobs() and await self.jobs.step_aside():
             return True
-        is_alone = self.jobs.has_submitted and self._queue.alive <= set(self.jobs.pending)
-        is_starved = not listing.jobs() and (self._is_job or is_alone)
+        is_alone = self._queue.alive <= set(self.jobs.pending)
+        is_starved = not listing.jobs() and (self._is_job or (is_alone and await self.jobs.has_the_last_place()))
         return await self.jobs.make_room(keep=0 if is_starved else 1)
 
     async def _guard(self) -> None:

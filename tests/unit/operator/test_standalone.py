@@ -216,6 +216,10 @@ def test_with_room_for_one_job_the_work_gets_it_and_the_command_says_so(login):
     login.slurm.max_submit = 1
     (notice,) = login.command(run_manifest())
     assert "cannot be queued" in notice and login.slurm.jobs[1].released
+    login.until(lambda: login.status().state == "Training")
+    login.slurm._end(login.slurm.jobs[2], "FAILED", 1)
+    login.command()
+    assert len(login.controllers()) == 1, "it has the place during the pause before a retry"
     login.until(lambda: login.status().state == "Succeeded")
 
 
