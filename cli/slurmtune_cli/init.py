@@ -28,6 +28,7 @@ from slurmtune_cli.site_survey import (
     prepare_share,
     survey,
 )
+from slurmtune_operator.slurm.commands import caller
 from slurmtune_operator.slurm.protocol import OutageError
 from slurmtune_operator.standalone.profile import profile_path
 from slurmtune_trainer.core.errors import InputError
@@ -79,9 +80,9 @@ def execute(arguments: argparse.Namespace) -> int:
 def _root(given: str) -> str:
     root = os.path.abspath(os.path.expanduser(given))  # noqa: PTH100, PTH111 (a symlink may be what the nodes share)
     try:
-        Storage(root=root)
-        Path(root).mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=root).close()
+        Storage(root=given and root)  # an unset variable must not stand for this folder
+        (own := Path(root.replace("{user}", caller()))).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=own).close()
     except ValidationError as error:
         raise InputError("InvalidArguments", f"--{describe_error(error.errors()[0])}") from None
     except OSError as error:

@@ -4,6 +4,7 @@ import pytest
 
 from slurmtune_cli import init
 from slurmtune_cli.site_survey import Node, Place, Survey, partitions_in
+from slurmtune_operator.slurm.commands import caller
 from slurmtune_operator.standalone.profile import load_profile
 from support.commands import slurmtune
 
@@ -36,12 +37,14 @@ def test_the_profile_fits_the_nodes_and_names_stay_text(place, gpu_type, cpus, m
     monkeypatch.setattr(init, "survey", survey)
     monkeypatch.setattr(init.shutil, "which", lambda name: f"/usr/bin/{name}")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    assert slurmtune("init", "--root", tmp_path / "é😀").code == 0
+    assert slurmtune("init", "--root", "").code == 2
+    assert slurmtune("init", "--root", tmp_path / "é😀/{user}").code == 0
+    assert [path.name for path in (tmp_path / "é😀").iterdir()] == [caller()]
     spec = load_profile().spec
     assert (spec.account, spec.scheduling.qos, spec.scheduling.partitions) == ("007", "a#b", [main.partition.name])
     assert (spec.gpus.type, spec.resources.cpus_per_gpu, spec.env) == (gpu_type, cpus, [])
     assert (spec.prepare.scheduling.partitions, spec.prepare.scheduling.qos) == (["cpu"], "no")
-    assert (spec.prepare.resources.memory_per_gpu, spec.storage.root) == ("7800Mi", str(tmp_path / "é😀"))
+    assert (spec.prepare.resources.memory_per_gpu, spec.storage.root) == ("7800Mi", f"{tmp_path}/é😀/{{user}}")
 
 
 def test_away_from_slurm_nothing_is_written(monkeypatch, tmp_path):
