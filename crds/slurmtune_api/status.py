@@ -324,9 +324,19 @@ class RunStatus(Outcome, WorkloadStatus):
 
     def _how_training_ended(self) -> Iterator[str]:
         step, total = (self.progress.step, self.progress.total_steps) if self.progress else (0, 0)
+        better = "reward no longer rose" if self._has_rewards else "loss no longer fell"
         if self.finished_step:
             yield f"Finished on request at step {self.finished_step} of {total}. Unset spec.finish to train the rest."
         elif 0 < step < total:
-            yield f"Stopped early at step {step} of {total}, as the held-out loss no longer fell."
+            yield f"Stopped early at step {step} of {total}, as the held-out {better}."
         if self.selected_step:
-            yield f"The result is from step {self.selected_step}, which had the lowest held-out loss."
+            yield f"The result is from step {self.selected_step}, which had the {self.best_measure}."
+
+    @property
+    def best_measure(self) -> str:
+        """What `selected_step` was chosen for."""
+        return "highest held-out reward" if self._has_rewards else "lowest held-out loss"
+
+    @property
+    def _has_rewards(self) -> bool:
+        return bool(self.progress and self.progress.has_rewards)

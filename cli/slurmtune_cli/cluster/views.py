@@ -59,7 +59,7 @@ def _add_run(facts: Table, run: FineTuneRun) -> None:
     if status.finished_step:
         facts.add_row("Finished", Text(f"early, at step {status.finished_step}", "yellow"))
     if status.selected_step:
-        facts.add_row("Selected", f"step {status.selected_step}, with the lowest held-out loss")
+        facts.add_row("Selected", f"step {status.selected_step}, with the {status.best_measure}")
     if status.data and status.data.formats:
         facts.add_row("Format", Text(escape_controls(", ".join(status.data.formats))))
 

@@ -81,8 +81,8 @@ def caveats(spec: SweepSpec) -> Iterator[str]:
         yield "The runs are scored on different rows. To compare them, set evaluation.datasets in the template."
     elif template.data.holdout_rows == 0 and not template.evaluation.datasets and template.trains:
         yield "No rows are held out, so no run gets a score."
-    if spec.objective == "teacher.kl" and any(overlaps(path, "distill.teacher", "distill.onPolicy") for path in paths):
-        yield "teacher.kl compares only runs that have one teacher and one onPolicy. Choose another objective."
+    if spec.objective == "teacher.kl" and any(overlaps(path, "distill") for path in paths):
+        yield "teacher.kl compares only runs with one teacher, onPolicy and maxNewTokens. Choose another objective."
     is_reward = spec.objective in (ALL_REWARDS, *(reward.name for reward in template.rft.rewards))
     if is_reward and any(overlaps(path, ALL_REWARDS) for path in paths):
         yield "The runs have different rewards. To compare them, make one of evaluation.graders the objective."

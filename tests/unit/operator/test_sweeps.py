@@ -189,6 +189,8 @@ def test_a_run_that_waits_for_its_parent_holds_up_no_other_and_a_doubtful_rankin
     assert [scenario.status.state for scenario in sweep.active] == ["Pending", "Preparing"]
     assert "one tokenizer" in sweep.status.message
     assert "different rows" in Sweep(parameters=over(data_maxLength=[64, 128])).status.message
+    distilling = Sweep(template={"task": "distill"}, parameters=over(distill_maxNewTokens=[64, 128]))
+    assert "teacher.kl compares only" in distilling.status.message
 
 
 def test_the_templates_budget_limits_each_run():

@@ -11,8 +11,10 @@ from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from slurmtune_api.evaluation import Evaluation
 from slurmtune_api.exits import Exit
 from slurmtune_api.job_spec import Hardware
+from slurmtune_api.status import RunStatus
 from slurmtune_trainer.core.errors import InputError, StageError
 from slurmtune_trainer.core.records import LossHistory, load
 from slurmtune_trainer.data.store import TokenizedData
@@ -81,6 +83,9 @@ def test_the_reward_rises_and_is_what_status_and_the_report_show(unbroken):
     assert (progress.loss, progress.curve, progress.reward) == (None, None, round(history.rewards[-1], 4))
     assert 0 < progress.answer_tokens <= 6 and progress.capped_answers > 0.5 and progress.mixed_groups is not None
     assert json.loads(unbroken.workspace.training_file.read_text())["rewards"] == history.rewards
+    status = RunStatus(progress=progress.model_copy(update={"step": 8}), selected_step=4)
+    said = "as the held-out reward no longer rose. The result is from step 4, which had the highest held-out reward."
+    assert said in status.verdict(Evaluation())[2]
     page = unbroken.workspace.report_file.read_text()
     assert all(words in page for words in ("Reward by step", "rewards differ", "Answer length", "highest held-out"))
 
@@ -111,8 +116,9 @@ def test_gradients_equal_those_of_trls_grpo_trainer_on_the_same_samples(rft, tmp
     samples = task.samples_of_rollouts(groups)
     assert len(samples) == 23 and {sample.group for sample in samples if sample.has_gradient} == {0, 2}
     for ours in (runner(0), runner(60), runner(10**6), runner(10**6, fast=False)):
-        Trainer(ours, task, 1).train_step(samples)
+        (trainer := Trainer(ours, task, 1)).train_step(samples)
         torch.testing.assert_close(gradients_of(ours.model), expected, rtol=1e-3, atol=1e-6)
+        trainer.checked_loss(samples[:1], "loss")  # as after a run's last update
         assert task.step_values()["train/sampler_gap"] < 1e-4
 
 
