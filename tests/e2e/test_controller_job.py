@@ -167,8 +167,8 @@ def test_a_controller_that_cannot_start_is_named_and_replaced(site):
 
     site.gate.touch()
     site.configure(prepare={"scheduling": {"partitions": ["paused"]}})
-    site.submit(run_manifest("other"))
-    wait_until(lambda: "could not start (PartitionDown)" in site("list"), PATIENCE_SECONDS)
+    said = site.submit(run_manifest("other"))  # it makes two passes, and Slurm may give its reason between them
+    wait_until(lambda: "could not start (PartitionDown)" in said + site("list"), PATIENCE_SECONDS)
     assert set(site.controllers("%P")) == {"main"}
     site.slurm("scontrol", "hold", ",".join(site.controllers()))
     assert "could not start (JobHeldAdmin)" in site("list")
