@@ -47,8 +47,10 @@ def test_preemption_suspend_and_scancel_lose_no_step(bench, unbroken):
 
 
 @pytest.mark.xdist_group("patient")
+@pytest.mark.extended
 def test_the_time_limit_loses_no_step_and_the_next_attempt_may_have_other_gpus(bench, unbroken):
-    run = bench.apply("time-limit", switches=["slow"], resources={"gpus": 1, "timeLimit": "1m"}, retries=0)
+    # Long enough for a busy machine to reach the first step, and too short for all the slowed steps.
+    run = bench.apply("time-limit", switches=["slow"], resources={"gpus": 1, "timeLimit": "2m"}, retries=0)
     run.until(lambda status: "progress" in status and status["state"] == "Training")
     wait_until(lambda: "Comment={" in bench.slurm("scontrol", "show", "job", run.job["id"]))
     bench.slurm("scancel", "--signal=USR1", "--batch", run.job["id"])  # Slurm's warning, before the first step
