@@ -11,7 +11,7 @@ from slurmtune_operator.sweep import budgets
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("kind", "count"), [("run", 100), ("sweep", 22), ("endpoint", 30)])
+@pytest.mark.parametrize(("kind", "count"), [("run", 100), ("sweep", 40), ("endpoint", 30)])
 def test_every_history_keeps_the_invariants(kind, count):
     subjects = [KINDS[kind](seed).play().subject for seed in range(count)]
     reasons = {subject and (subject.status.reason or subject.status.state) for subject in subjects}
