@@ -1,12 +1,11 @@
-import os
 import shutil
 from pathlib import Path
 
 import pytest
 
 from localcluster import machine
-from localcluster.cluster import Cluster
 from support.bench import Bench
+from support.clusters import new_cluster
 from support.installs import install_outside_checkout
 from support.login_node import LoginNode
 
@@ -22,42 +21,23 @@ def pytest_itemcollected(item):
 
 @pytest.fixture(scope="package")
 def cluster(worker_id):
-    if problem := machine.obstacle():
-        (pytest.fail if os.getenv("CI") else pytest.skip)(problem)
-    name = f"{os.getenv('CLUSTER_NAME', 'test')}-{worker_id}"
-    Cluster(name).destroy()
-    cluster = Cluster(name, os.getenv("SLURM_RELEASE", "24.11"))
-    try:
+    with new_cluster(worker_id) as cluster:
         cluster.up()
         yield cluster
-    finally:
-        cluster.down()
 
 
 @pytest.fixture(scope="package")
 def cluster_without_accounting(worker_id):
     """Only slurmctld and the nodes."""
-    if problem := machine.obstacle():
-        (pytest.fail if os.getenv("CI") else pytest.skip)(problem)
-    name = f"{os.getenv('CLUSTER_NAME', 'test')}-{worker_id}-bare"
-    Cluster(name).destroy()
-    cluster = Cluster(name, os.getenv("SLURM_RELEASE", "24.11"), accounting=False)
-    try:
+    with new_cluster(f"{worker_id}-bare", accounting=False) as cluster:
         cluster.start_slurm()
         yield cluster
-    finally:
-        cluster.down()
 
 
 @pytest.fixture(scope="package")
 def user(worker_id, model, alpaca, pairs):
     """On the login node of a cluster that has only Slurm."""
-    if problem := machine.obstacle():
-        (pytest.fail if os.getenv("CI") else pytest.skip)(problem)
-    name = f"{os.getenv('CLUSTER_NAME', 'test')}-{worker_id}-login"
-    Cluster(name).destroy()
-    cluster = Cluster(name, os.getenv("SLURM_RELEASE", "24.11"))
-    try:
+    with new_cluster(f"{worker_id}-login") as cluster:
         cluster.start_slurm()
         (user := LoginNode(cluster)).install()
         user.init()
@@ -67,8 +47,6 @@ def user(worker_id, model, alpaca, pairs):
             shutil.copyfile(data, user.home / data.name)
         assert not cluster.daemons.pid("apiserver") and not cluster.daemons.pid("slurmrestd")
         yield user
-    finally:
-        cluster.down()
 
 
 @pytest.fixture(scope="package")

@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from localcluster import machine
-from localcluster.cluster import Cluster
 from localcluster.daemons import wait_until
 from localcluster.machine import JOB_USER, JOBS_PYTHON
 from support.bench import PATIENCE_SECONDS
 from support.benchmark_tasks import CHOICE, question_rows, write_task
+from support.clusters import new_cluster
 from support.commands import Done
 from support.hub import hub_handler, serving
 from support.login_node import LoginNode
@@ -51,21 +51,14 @@ class OfflineSite(LoginNode):
 
 @pytest.fixture(scope="module")
 def user(worker_id):
-    if problem := machine.obstacle():
-        (pytest.fail if os.getenv("CI") else pytest.skip)(problem)
-    name = f"{os.getenv('CLUSTER_NAME', 'test')}-{worker_id}-offline"
-    Cluster(name).destroy()
-    cluster = Cluster(name, os.getenv("SLURM_RELEASE", "24.11"), accounting=False)
-    machine.install_apptainer()
-    try:
+    with new_cluster(f"{worker_id}-offline", accounting=False) as cluster:
+        machine.install_apptainer()
         cluster.slurm.cut_off()
         cluster.start_slurm()
         (user := OfflineSite(cluster)).install()
         user.environment["PATH"] += f":{machine.APPTAINER_BIN}"
         user.init()
         yield user
-    finally:
-        cluster.down()
 
 
 @pytest.fixture(scope="module")
