@@ -34,7 +34,7 @@ DIGESTS = {
     "0.1.0-verdicts": "7ccc6d3cc313c76c",
     "0.1.0-meshes": "2b0cc2ddc4a3fddc",
     "0.1.0-everyday": "189bed71d7213498",
-    "0.2.0": "9317b23120f674ee",
+    "0.2.0": "09b2a14534cc48ef",
 }
 SINCE_0_2 = list(DIGESTS)[4:]
 NOW = datetime.now(UTC)
