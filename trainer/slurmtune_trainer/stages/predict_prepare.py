@@ -23,6 +23,7 @@ from slurmtune_trainer.planning.checks import check_free_space, check_quota
 from slurmtune_trainer.planning.plan import Storage, storage_of
 from slurmtune_trainer.planning.prediction import at_full_length, check_copy_fits, prediction_plan
 from slurmtune_trainer.runtime.predictions import PreparedPrediction
+from slurmtune_trainer.runtime.result_files import ResultAt
 from slurmtune_trainer.stages import resolve
 from slurmtune_trainer.stages.job import Job
 from slurmtune_trainer.stages.lineage import continued
@@ -108,7 +109,7 @@ def asked_like(recipe: Recipe, parent: Recipe) -> Recipe:
 def _resolve(job: Job, pinned: PreparedPrediction | None) -> PreparedPrediction:
     spec, workspace, cache, limit = job.spec, job.workspace, job.workspace.cache, _max_new_tokens(job.spec)
     recipe = continued(spec.recipe, spec.parent, cache)
-    if spec.parent and (parent := load(Prepared, Path(spec.parent, "recipe.json"))):
+    if spec.parent and (parent := load(Prepared, ResultAt(Path(spec.parent)).recipe_file)):
         recipe = asked_like(recipe, parent.recipe)
     job.reporter.set_activity("finding the model")
     files = model_files.find(recipe.model, pinned.start.commit if pinned else None)
